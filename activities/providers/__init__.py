@@ -1,0 +1,1 @@
+"""Model providers, reached through the openai package."""

@@ -1,0 +1,1 @@
+"""Where large payloads and transcript segments are kept."""

@@ -1,0 +1,1 @@
+"""The kinds of function a worker can run."""

@@ -1,0 +1,91 @@
+"""What every runnable thing gives the call activity: a definition, a check and a run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from perdure.core.base import JsonObject
+from perdure.core.definitions import FunctionDef, ToolDef
+
+
+@dataclass(frozen=True)
+class ToolContext:
+    """What a function may know about its run. The model sees none of it.
+
+    A tool, step, guardrail or instructions function gets one by declaring a parameter of this type.
+    """
+
+    run_id: str
+    """The run of the agent that made the call."""
+    root_id: str
+    idempotency_key: str
+    """The same each time this call runs again, and different for every other call."""
+    context: Mapping[str, Any] = field(default_factory=dict)
+    """The `context` that the root run was started with."""
+    agent: str = ""
+    parent_chain: tuple[str, ...] = ()
+    """The names of the agents above this one, root first."""
+    session_id: str | None = None
+    attempt: int = 1
+    approved_by: str | None = None
+    services: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """Live objects given to the worker, such as a database client."""
+    outputs: Mapping[str, Any] = field(default_factory=dict)
+    """In a pipeline: the outputs of earlier steps, by name."""
+
+
+class InvalidArguments(Exception):
+    """The arguments do not fit. Nothing ran, and the model is told the message."""
+
+
+class ToolError(Exception):
+    """Raise this from a tool to give the model exactly this message, with no retry."""
+
+
+class OutcomeUnknown(Exception):
+    """The request may have taken effect, but no answer came back."""
+
+
+class Function(ABC):
+    """Something this worker was given to run.
+
+    Its own `definition.effect` and `needs_approval` are a floor that no run's definition lowers.
+    The engine enforces the timeout and turns exceptions into scrubbed error results.
+    """
+
+    definition: FunctionDef
+
+    def select(self, config: JsonObject) -> "Function":
+        """The function that a call with this `FunctionDef.config` means. A toolset picks a member."""
+        return self
+
+    def check(self, args: JsonObject) -> Any:
+        """Return the arguments in the form that `run` takes, or raise `InvalidArguments`."""
+        return args
+
+    async def needs_approval(self, args: Any, context: ToolContext) -> bool:
+        return False
+
+    @abstractmethod
+    async def run(self, args: Any, context: ToolContext) -> Any:
+        """Do the work on the worker's own event loop, without blocking it."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Release kept connections. Called on the worker's loop when it shuts down."""
+
+
+class Tool(Function):
+    """A function that a model can call."""
+
+    tool: ToolDef
+    """How the tool appears in a definition. `tool.function` is `definition`."""
+
+
+class Toolset(Function):
+    """A source of tools, listed once per run.
+
+    Its own `run` returns a list of `ToolDef`, each with this toolset's `definition` plus the
+    `config` from which `select` finds that tool again, on any worker and without listing. The
+    engine makes their names legal and unique before the model sees them.
+    """

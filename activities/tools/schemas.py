@@ -1,0 +1,32 @@
+"""Check values against raw JSON Schemas."""
+
+from collections.abc import Callable
+
+from perdure.core.base import Json, JsonObject
+from perdure.core.errors import DefinitionError
+
+
+def schema_checker(schema: JsonObject, owner: str) -> Callable[[Json], str]:
+    """Return a function that lists what is wrong with a value, or returns an empty string."""
+    import jsonschema
+    import referencing.exceptions
+
+    kind = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
+    try:
+        kind.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise DefinitionError(f"{owner} is not a valid JSON Schema at {error.json_path}: {error.message}.") from None
+    # With the default registry, a `$ref` would be fetched from any URL or file.
+    validator = kind(schema, registry=referencing.Registry())
+
+    def problems(value: Json) -> str:
+        try:
+            found = [
+                f"{'.'.join(map(str, error.absolute_path)) or 'value'}: {error.message[:300]}"
+                for error in validator.iter_errors(value)
+            ]
+        except referencing.exceptions.Unresolvable as error:
+            return f"{owner} refers to {error.ref!r}, which is outside the schema"
+        return "; ".join(found[:10])
+
+    return problems

@@ -1,0 +1,1 @@
+"""Pure translation to and from other systems' formats."""

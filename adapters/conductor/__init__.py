@@ -1,0 +1,1 @@
+"""The Agentspan/Conductor wire format."""

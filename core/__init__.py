@@ -1,0 +1,1 @@
+"""Frozen data and pure decisions. Nothing here does I/O."""

@@ -1,0 +1,52 @@
+"""The base of everything that enters history, and text helpers that go with it."""
+
+import hashlib
+import re
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+Json = Any
+"""A value made of dicts, lists, strings, numbers, booleans and None."""
+
+JsonObject = dict[str, Any]
+
+
+class Frozen(BaseModel):
+    """An immutable record.
+
+    Fields at their default are left out of history, so a default is part of the stored
+    format: add fields freely, but never change a default or rename a field.
+    """
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    def but(self, **changes: Any) -> Self:
+        """Return a copy with some fields changed."""
+        return self.model_copy(update=changes)
+
+    def encoded(self) -> bytes:
+        """Return the JSON that history holds for this record."""
+        return self.__pydantic_serializer__.to_json(self, exclude_defaults=True)
+
+
+def digest(*parts: str, length: int = 16) -> str:
+    """Hash strings so that different splits of the same text differ."""
+    joined = "".join(f"{len(part)}:{part}" for part in parts)
+    return hashlib.sha256(joined.encode(errors="surrogatepass")).hexdigest()[:length]
+
+
+def slug(name: str, limit: int = 48) -> str:
+    """Spell a name with the characters that ids, queues and tool names allow.
+
+    A name that had to change gets a hash, so different names keep different slugs.
+    """
+    plain = re.sub(r"[^A-Za-z0-9_-]+", "_", name)
+    if plain == name and len(name) <= limit:
+        return name
+    return f"{plain[: limit - 7].strip('_')}_{digest(name, length=6)}"
+
+
+def encodable(text: str) -> str:
+    """Replace lone surrogates, which JSON in UTF-8 cannot carry."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

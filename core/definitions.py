@@ -1,0 +1,215 @@
+"""An agent as data: the input that the generic workflow interprets.
+
+A run keeps the definition it started with. Functions appear by name and run in activities,
+and a worker runs only those it was given, so a definition holds neither code nor secrets.
+"""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from perdure.core.base import Frozen, JsonObject
+from perdure.core.model import ToolSpec
+
+Effect = Literal["read", "write", "once"]
+"""What happens to a call whose worker is lost: `read` and `write` run again, `once` does not."""
+
+Strategy = Literal[
+    "handoff", "sequential", "parallel", "router", "supervisor", "swarm", "round_robin", "random", "manual"
+]
+
+
+class FunctionDef(Frozen):
+    """Something an activity can run, and how to run it."""
+
+    name: str
+    kind: Literal["python", "http", "mcp", "builtin", "remote"] = "python"
+    """A `remote` function lives in a wire client, and the gateway bridges it from `task_queue`."""
+    origin: str = ""
+    """Where it comes from, such as `module:qualified_name`. Empty matches by name alone."""
+    variant: str = ""
+    """A fingerprint of what a closure or a bound method captured."""
+    config: JsonObject = {}
+    effect: Effect = "write"
+    timeout_seconds: float = 120
+    retries: int = 0
+    task_queue: str = ""
+
+
+class ModelDef(Frozen):
+    name: str
+    """`provider/model`."""
+    function: FunctionDef | None = None
+    """Set when the worker holds the model as an object: a scripted one, or one with its own key."""
+
+
+class GuardrailDef(Frozen):
+    """A check by `function`, or by `model` against `policy`."""
+
+    name: str
+    position: Literal["input", "output", "tool"] = "output"
+    on_fail: Literal["retry", "raise", "fix", "human"] = "raise"
+    max_retries: int = 3
+    function: FunctionDef | None = None
+    model: ModelDef | None = None
+    policy: str = ""
+    max_tokens: int | None = None
+
+
+class Condition(Frozen):
+    """A test on the latest turn, for ending a loop, ending a pipeline or picking a speaker."""
+
+    kind: Literal["mention", "message", "max_messages", "tokens", "tool_result", "function", "all", "any"]
+    text: str = ""
+    case_sensitive: bool = False
+    limit: int = 0
+    counter: Literal["total_tokens", "input_tokens", "output_tokens"] = "total_tokens"
+    tool: str = ""
+    function: FunctionDef | None = None
+    parts: tuple["Condition", ...] = ()
+
+    def __or__(self, other: "Condition") -> "Condition":
+        return self._joined("any", other)
+
+    def __and__(self, other: "Condition") -> "Condition":
+        return self._joined("all", other)
+
+    def _joined(self, kind: Literal["all", "any"], other: "Condition") -> "Condition":
+        sides = (side.parts if side.kind == kind else (side,) for side in (self, other))
+        return Condition(kind=kind, parts=tuple(part for side in sides for part in side))
+
+
+class HandoffRule(Frozen):
+    """In a swarm: `target` speaks next when `when` holds and the speaker chose nobody."""
+
+    target: str
+    when: Condition
+
+
+class ToolDef(ToolSpec):
+    """A tool, backed by a `function`, an `agent` or a person."""
+
+    function: FunctionDef | None = None
+    agent: "AgentDef | None" = None
+    asks_person: bool = False
+    approval_required: bool = False
+    approval_timeout_seconds: float | None = None
+    guardrails: tuple[GuardrailDef, ...] = ()
+    max_calls: int | None = None
+
+    @property
+    def spec(self) -> ToolSpec:
+        return ToolSpec(name=self.name, description=self.description, input_schema=self.input_schema)
+
+
+class OutputDef(Frozen):
+    """A typed answer: `check` validates it, and the model gets `repairs` turns to mend it."""
+
+    name: str
+    json_schema: JsonObject
+    check: FunctionDef
+    repairs: int = 2
+
+
+class RouterDef(Frozen):
+    """How a router picks: `function`, else the model, then `patterns`, then `fallback`."""
+
+    function: FunctionDef | None = None
+    model: ModelDef | None = None
+    instructions: str = ""
+    min_confidence: float = 0.0
+    patterns: dict[str, tuple[str, ...]] = {}
+    fallback: str = ""
+    attempts: int = 2
+
+
+class SupervisorDef(Frozen):
+    max_concurrent: int = 8
+    max_tasks: int = 100
+    max_depth: int = 3
+    """Levels of tasks, this supervisor's own being the first."""
+    on_failure: Literal["continue", "cancel_siblings"] = "continue"
+
+
+class StepDef(Frozen):
+    """One stage of a pipeline: a `function` or an `agent`."""
+
+    name: str
+    function: FunctionDef | None = None
+    agent: "AgentDef | None" = None
+    validator: FunctionDef | None = None
+    rollback: FunctionDef | None = None
+
+
+class AgentDef(Frozen):
+    """One agent of any shape.
+
+    `steps` makes it a pipeline, `function` a custom agent and `agents` a team. With none of
+    them it is the plain loop of model turns and tool calls.
+    """
+
+    name: str
+    description: str = ""
+    models: tuple[ModelDef, ...] = ()
+    """The model, then its fallbacks."""
+    instructions: str | FunctionDef = ""
+    tools: tuple[ToolDef, ...] = ()
+    toolsets: tuple[FunctionDef, ...] = ()
+    """Functions that list more tools once per run, such as MCP servers."""
+    max_turns: int = 25
+    temperature: float | None = None
+    max_tokens: int | None = None
+    reasoning_effort: str | None = None
+    protocol: Literal["native", "steps"] = "native"
+    output: OutputDef | None = None
+    guardrails: tuple[GuardrailDef, ...] = ()
+    timeout_seconds: float | None = None
+    termination: Condition | None = None
+    metadata: JsonObject = {}
+
+    compaction: bool = True
+    """Summarise older turns when the context is full, instead of ending the run."""
+    context_tokens: int | None = None
+    """Compact once a request reaches this size, before the provider has to refuse one."""
+    max_messages: int | None = None
+    """Send the model about this many of the latest messages."""
+
+    approval_scope: Literal["call", "turn"] = "call"
+    """With `turn`, one decision covers every call of a turn, and a rejection ends the run."""
+
+    agents: tuple["AgentDef", ...] = ()
+    strategy: Strategy = "handoff"
+    router: RouterDef | None = None
+    supervisor: SupervisorDef | None = None
+    handoffs: tuple[HandoffRule, ...] = ()
+    allowed_transitions: dict[str, tuple[str, ...]] = {}
+    introduction: str = ""
+    """A line that opens a shared discussion in which this agent takes part."""
+    gate: Condition | None = None
+    """In a sequential team: end after this member when the condition holds."""
+    synthesize: bool = True
+    """Whether a swarm ends with one more model call that writes the answer."""
+
+    steps: tuple[StepDef, ...] | None = None
+    continue_on_error: bool = False
+    function: FunctionDef | None = None
+
+    @property
+    def shape(self) -> str:
+        """`pipeline`, `custom`, `loop`, or a team's strategy."""
+        if self.steps is not None:
+            return "pipeline"
+        if self.function:
+            return "custom"
+        return self.strategy if self.agents else "loop"
+
+    @property
+    def children(self) -> tuple["AgentDef", ...]:
+        """The agents this one can start: members, agent tools and agent steps."""
+        holders: tuple[ToolDef | StepDef, ...] = (*self.tools, *(self.steps or ()))
+        return (*self.agents, *(holder.agent for holder in holders if holder.agent))
+
+    def walk(self) -> Iterator["AgentDef"]:
+        """This agent and all below it."""
+        yield self
+        for child in self.children:
+            yield from child.walk()

@@ -1,0 +1,98 @@
+"""The transcript, in a form that belongs to no provider."""
+
+from typing import Literal
+
+from perdure.core.base import Frozen, JsonObject
+
+
+class BlobRef(Frozen):
+    """Bytes in the payload store. The key ends in their hash, so they never change."""
+
+    key: str
+    size: int
+
+
+class Attachment(Frozen):
+    """An image or a file for the model: a `url` that the provider fetches, or base64 `data`."""
+
+    media_type: str
+    url: str = ""
+    data: str = ""
+    name: str = ""
+
+
+class ToolCall(Frozen):
+    """The model's request to run a tool."""
+
+    id: str
+    name: str
+    args: JsonObject = {}
+    problem: str = ""
+    """Why the call cannot run (cut off, or not a JSON object). `args` is then empty."""
+    native: dict[str, JsonObject] = {}
+    """Opaque state, by provider, that goes back with this call to that provider only."""
+
+
+class Message(Frozen):
+    """One entry of a transcript."""
+
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    attachments: tuple[Attachment, ...] = ()
+    agent: str = ""
+    """On an assistant message: who wrote it."""
+    calls: tuple[ToolCall, ...] = ()
+    native: dict[str, JsonObject] = {}
+    """Opaque state, such as reasoning, by provider. It never repeats `content` or `calls`."""
+    blocked: bool = False
+    """A draft that a guardrail refused. The model sees it when it retries; callers never do."""
+
+    call_id: str = ""
+    """On a tool message: the call it answers."""
+    name: str = ""
+    """On a tool message: the tool."""
+    is_error: bool = False
+    is_json: bool = False
+    """`content` is the JSON of a result that was not text."""
+    stored: BlobRef | None = None
+    """The whole content, when `content` holds only its beginning."""
+    child: str = ""
+    """On a tool message: the run of the sub-agent that gave this answer."""
+
+
+class SegmentRef(Frozen):
+    """A stored segment and, through it, all before it."""
+
+    blob: BlobRef
+    length: int
+    """Messages from the start of the transcript to the end of this segment."""
+
+
+class Segment(Frozen):
+    """An immutable stretch of transcript, as the payload store holds it."""
+
+    previous: SegmentRef | None = None
+    messages: tuple[Message, ...] = ()
+
+
+class Summary(Frozen):
+    """What the model reads in place of a transcript's first `upto` messages."""
+
+    upto: int
+    text: str
+
+
+class Transcript(Frozen):
+    """A conversation: its stored part by reference, then the messages since."""
+
+    head: SegmentRef | None = None
+    tail: tuple[Message, ...] = ()
+    summary: Summary | None = None
+
+    @property
+    def length(self) -> int:
+        return (self.head.length if self.head else 0) + len(self.tail)
+
+
+def user(text: str) -> Message:
+    return Message(role="user", content=text)

@@ -1,0 +1,58 @@
+"""What a run has spent, and what it may spend."""
+
+from typing import Self
+
+from pydantic import ConfigDict, Field
+
+from perdure.core.base import Frozen
+
+
+class Usage(Frozen):
+    """Tokens and money spent on model calls."""
+
+    input_tokens: int = 0
+    """All prompt tokens, cached ones included."""
+    output_tokens: int = 0
+    """All completion tokens, reasoning included."""
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    requests: int = 0
+    priced_usd: float = 0.0
+    """The cost of the requests whose price is known."""
+    unpriced_requests: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    @property
+    def cost_usd(self) -> float | None:
+        """The whole cost, or None if any request has no known price."""
+        return None if self.unpriced_requests else self.priced_usd
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(**{name: value + getattr(other, name) for name, value in self.__dict__.items()})
+
+
+class Budget(Frozen):
+    """Limits for a run and all its sub-agents together. None is no limit."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    tokens: int | None = Field(default=None, ge=0)
+    cost_usd: float | None = Field(default=None, ge=0)
+    seconds: float | None = Field(default=None, gt=0, le=10 * 365 * 86_400)
+
+    def less(self, tokens: int, cost_usd: float) -> Self:
+        """What remains after spending or reserving this much."""
+        return self.but(
+            tokens=None if self.tokens is None else max(0, self.tokens - tokens),
+            cost_usd=None if self.cost_usd is None else max(0.0, self.cost_usd - cost_usd),
+        )
+
+    def share(self, ways: int) -> "Budget":
+        """One of `ways` equal parts. Time is not divided: a parent's deadline stops its children."""
+        return Budget(
+            tokens=None if self.tokens is None else self.tokens // ways,
+            cost_usd=None if self.cost_usd is None else self.cost_usd / ways,
+        )

@@ -1,0 +1,1 @@
+"""HTTP: the Conductor-compatible API and the web console."""

@@ -1,0 +1,1 @@
+"""What users import: agents, tools, the runtime, handles and the test kit."""

@@ -1,0 +1,1 @@
+"""Durable AI agents on Temporal."""

@@ -1,0 +1,1 @@
+"""Worker processes, the Temporal connection and the embedded server."""

@@ -1,0 +1,1 @@
+"""Deterministic orchestration. No user code runs here."""
