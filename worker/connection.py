@@ -1,0 +1,253 @@
+"""Connect to Temporal, embedded or not, and to the payload store that goes with it."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import functools
+import os
+import threading
+import time
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+
+from google.protobuf.duration_pb2 import Duration
+from temporalio.api.enums.v1 import IndexedValueType
+from temporalio.api.namespace.v1 import NamespaceConfig
+from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
+from temporalio.api.workflowservice.v1 import (
+    CountWorkflowExecutionsRequest,
+    DescribeNamespaceRequest,
+    RegisterNamespaceRequest,
+    UpdateNamespaceRequest,
+)
+from temporalio.client import Client
+from temporalio.converter import DataConverter
+from temporalio.runtime import LoggingConfig, PrometheusConfig, Runtime, TelemetryConfig, TelemetryFilter
+from temporalio.service import GrpcCompression, RPCError, RPCStatusCode
+
+from perdure.activities.secrets import scrub_error
+from perdure.activities.stores.blobs import Blobs
+from perdure.core.errors import ConfigurationError
+from perdure.worker.converter import data_converter, open_blobs
+from perdure.worker.embedded import Lease
+from perdure.worker.embedded_command import WAITING_ATTRIBUTE
+from perdure.worker.settings import Settings
+from perdure.worker.target import Target, find_target
+
+_PATIENCE = timedelta(seconds=5)
+_RESTART_SECONDS = 30
+_REGISTRATION_SECONDS = 3
+_RETENTION = Duration(seconds=10 * 365 * 86400)
+_REFUSED = (RPCStatusCode.UNAUTHENTICATED, RPCStatusCode.PERMISSION_DENIED)
+
+_runtime_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Connection:
+    """A client and its store, for any thread and event loop of this process."""
+
+    client: Client
+    blobs: Blobs
+    settings: Settings
+    embedded: bool
+    ui_url: str | None
+    """The root of Temporal's own web UI, if known."""
+    indexed: bool
+    """Whether runs may set the search attribute `PerdureWaiting`. Setting it otherwise hangs them."""
+    _lease: Lease | None = field(default=None, repr=False)
+
+    @property
+    def address(self) -> str:
+        """The server's `host:port`."""
+        return self.client.service_client.config.target_host
+
+    async def close(self) -> None:
+        """Stop keeping the embedded server alive. Closing twice is harmless."""
+        if self._lease is not None:
+            self._lease.release()
+
+
+async def connect(settings: Settings | None = None) -> Connection:
+    """Connect to the configured Temporal, else the embedded one, or raise `ConfigurationError`."""
+    settings = settings or Settings()
+    target = find_target(settings)
+    if not target.is_local and settings.payload_store is None:
+        raise ConfigurationError(
+            f"Temporal at {target.address} is not on this machine, so large payloads need a store that every "
+            "worker and client can reach. Set PERDURE_PAYLOAD_STORE to a shared directory or s3://bucket/prefix."
+        )
+    blobs = open_blobs(settings)
+    converter = data_converter(settings, blobs)
+    with _runtime_lock:
+        runtime = _runtime(settings.metrics_address, os.getpid())
+    if target.address:
+        client = await _dial(target, converter, runtime)
+        await _check_namespace(client, target)
+        return Connection(client, blobs, settings, False, target.ui_url, await _index(client))
+
+    lease = await _lease(settings)
+    try:
+        client = await _dial_embedded(replace(target, address=lease.server.address), converter, runtime)
+        return Connection(client, blobs, settings, True, lease.server.ui_url, await _index(client), lease)
+    except BaseException:
+        lease.release()
+        raise
+
+
+@functools.cache
+def _runtime(metrics_address: str | None, pid: int) -> Runtime:
+    """Return this process's runtime: its threads do not survive a fork."""
+    # The core's warnings are retries and failures that Python reports too, in better words.
+    logs = LoggingConfig(filter=TelemetryFilter(core_level="ERROR", other_level="ERROR"))
+    metrics = PrometheusConfig(bind_address=metrics_address) if metrics_address else None
+    try:
+        return Runtime(telemetry=TelemetryConfig(logging=logs, metrics=metrics))
+    except (ValueError, RuntimeError) as error:
+        raise ConfigurationError(
+            f"Cannot serve metrics on {metrics_address}: {error}. "
+            "Give each process its own free IP:PORT in PERDURE_METRICS_ADDRESS."
+        ) from None
+
+
+async def _lease(settings: Settings) -> Lease:
+    """Wait for the server on a daemon thread, so that Ctrl-C need not wait for a download."""
+    made: concurrent.futures.Future[Lease] = concurrent.futures.Future()
+    made.set_running_or_notify_cancel()
+
+    def make() -> None:
+        try:
+            made.set_result(Lease(settings))
+        except Exception as error:
+            made.set_exception(error)
+
+    threading.Thread(target=make, name="perdure-embedded-start", daemon=True).start()
+    try:
+        return await asyncio.wrap_future(made)
+    except asyncio.CancelledError:
+        made.add_done_callback(lambda done: done.exception() or done.result().release())
+        raise
+
+
+async def _dial(target: Target, converter: DataConverter, runtime: Runtime) -> Client:
+    try:
+        async with asyncio.timeout(_PATIENCE.total_seconds()):
+            return await Client.connect(
+                target.address,
+                namespace=target.namespace,
+                api_key=target.api_key,
+                tls=target.tls,
+                rpc_metadata=target.metadata,
+                data_converter=converter,
+                runtime=runtime,
+                # On loopback, compression only costs both ends time.
+                grpc_compression=GrpcCompression.NONE if target.is_local else GrpcCompression.GZIP,
+            )
+    except (RuntimeError, ValueError, TimeoutError) as error:
+        raise _failure(target, str(error) or "timed out") from None
+
+
+async def _dial_embedded(target: Target, converter: DataConverter, runtime: Runtime) -> Client:
+    """Connect, riding out a restart, and give the namespace its long retention."""
+    deadline = time.monotonic() + _RESTART_SECONDS
+    while True:
+        try:
+            client = await _dial(target, converter, runtime)
+            await _keep_for_years(client)
+            return client
+        except (ConfigurationError, RPCError) as error:
+            invalid = isinstance(error, RPCError) and error.status == RPCStatusCode.INVALID_ARGUMENT
+            if invalid or time.monotonic() > deadline:
+                raise ConfigurationError(
+                    f"The embedded Temporal server at {target.address} cannot serve the namespace "
+                    f"{target.namespace!r}: {error} See temporal/server.log in PERDURE_HOME."
+                ) from None
+            await asyncio.sleep(0.05)
+
+
+async def _keep_for_years(client: Client) -> None:
+    service, name = client.workflow_service, client.namespace
+    try:
+        found = await service.describe_namespace(DescribeNamespaceRequest(namespace=name), timeout=_PATIENCE)
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+        request = RegisterNamespaceRequest(namespace=name, workflow_execution_retention_period=_RETENTION)
+        await service.register_namespace(request, timeout=_PATIENCE)
+        return
+    # Any retention but the server's default of one day was somebody's choice.
+    if found.config.workflow_execution_retention_ttl.seconds == 86400:
+        config = NamespaceConfig(workflow_execution_retention_ttl=_RETENTION)
+        await service.update_namespace(
+            UpdateNamespaceRequest(namespace=name, config=config), timeout=_PATIENCE
+        )
+
+
+async def _check_namespace(client: Client, target: Target) -> None:
+    request = DescribeNamespaceRequest(namespace=target.namespace)
+    try:
+        await client.workflow_service.describe_namespace(request, retry=True, timeout=_PATIENCE)
+    except RPCError as error:
+        if error.status == RPCStatusCode.NOT_FOUND:
+            raise ConfigurationError(
+                f"Temporal at {target.address} has no namespace {target.namespace!r}. Correct "
+                "TEMPORAL_NAMESPACE, or create it with `temporal operator namespace create`."
+            ) from None
+        raise _failure(target, "Unauthenticated" if error.status in _REFUSED else error.message) from None
+
+
+def _failure(target: Target, detail: str) -> ConfigurationError:
+    """Put the core's nested debug text into words."""
+    said = detail.lower().replace(" ", "")
+    start = "Check that it is running and that TEMPORAL_ADDRESS is right"
+    if "unauthenticated" in said or "permissiondenied" in said:
+        cause = f"it refused the credentials for the namespace {target.namespace!r}"
+        advice = "Check TEMPORAL_API_KEY or the client certificate, and TEMPORAL_NAMESPACE"
+    elif "invalidcertificate" in said:
+        cause = "its TLS certificate is not trusted, has expired or is for another name"
+        advice = "Check TEMPORAL_TLS_SERVER_CA_CERT_PATH and TEMPORAL_TLS_SERVER_NAME"
+    elif "connectionrefused" in said:
+        cause, advice = "the connection was refused", f"{start}, or unset that to use the embedded server"
+    elif "dns" in said:
+        cause, advice = "its name does not resolve", start
+    elif "timedout" in said or "timeout" in said:
+        cause, advice = f"no answer in {_PATIENCE.seconds} s", start
+    else:
+        cause = scrub_error(detail)[:200]
+        advice = (
+            "TLS is on: check the TEMPORAL_TLS_* variables, or set TEMPORAL_TLS=false if the server has none"
+            if target.tls
+            else "Check that this is its gRPC port, and set TEMPORAL_TLS=true if it needs TLS"
+        )
+    return ConfigurationError(f"Cannot connect to Temporal at {target.address}: {cause}. {advice}.")
+
+
+async def _index(client: Client) -> bool:
+    """Say whether the waiting attribute works, registering it if this client may."""
+    if await _can_search(client):
+        return True
+    request = AddSearchAttributesRequest(
+        namespace=client.namespace,
+        search_attributes={WAITING_ATTRIBUTE: IndexedValueType.INDEXED_VALUE_TYPE_BOOL},
+    )
+    try:
+        await client.operator_service.add_search_attributes(request, timeout=_PATIENCE)
+    except RPCError:
+        return False
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_REGISTRATION_SECONDS):
+            while not await _can_search(client):
+                await asyncio.sleep(0.1)
+            return True
+    return False
+
+
+async def _can_search(client: Client) -> bool:
+    # The id keeps the count to one lookup in an index, however many runs there are.
+    query = f"WorkflowId = 'perdure-probe' AND {WAITING_ATTRIBUTE} = true"
+    request = CountWorkflowExecutionsRequest(namespace=client.namespace, query=query)
+    try:
+        await client.workflow_service.count_workflow_executions(request, retry=True, timeout=_PATIENCE)
+    except RPCError:
+        return False
+    return True

@@ -1,0 +1,33 @@
+"""Encrypt every payload before it reaches Temporal or the payload store."""
+
+from collections.abc import Sequence
+
+from temporalio.api.common.v1 import Payload
+from temporalio.converter import PayloadCodec
+
+from perdure.activities.stores.keyring import Keyring
+
+ENCRYPTED = b"binary/perdure-encrypted"
+
+
+def opened(payload: Payload, keyring: Keyring) -> Payload:
+    """Decrypt a payload. One written before encryption was turned on passes through."""
+    if payload.metadata.get("encoding") != ENCRYPTED:
+        return payload
+    return Payload.FromString(keyring.open(payload.data))
+
+
+class EncryptionCodec(PayloadCodec):
+    """Seals a payload whole, with its metadata."""
+
+    def __init__(self, keyring: Keyring) -> None:
+        self._keyring = keyring
+
+    async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        return [
+            Payload(metadata={"encoding": ENCRYPTED}, data=self._keyring.seal(payload.SerializeToString()))
+            for payload in payloads
+        ]
+
+    async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        return [opened(payload, self._keyring) for payload in payloads]

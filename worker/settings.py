@@ -1,0 +1,125 @@
+"""Perdure's own settings. Temporal's come from its `TEMPORAL_*` variables and profiles."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from perdure.activities.stores.keyring import parse_keys
+from perdure.core.errors import ConfigurationError
+
+
+def _nearest_home() -> Path:
+    here = Path.cwd()
+    for folder in (here, *here.parents):
+        home = folder / ".perdure"
+        # Another user's folder, as in /tmp, would hand them this user's runs.
+        if home.is_dir() and (os.name != "posix" or home.stat().st_uid == os.geteuid()):
+            return home
+    return here / ".perdure"
+
+
+class Settings(BaseSettings):
+    """Each field is an argument, else the variable `PERDURE_<FIELD>`, else its default.
+
+    None and blank text count as unset. A wrong value raises `ConfigurationError`.
+    """
+
+    model_config = SettingsConfigDict(env_prefix="PERDURE_", frozen=True, hide_input_in_errors=True)
+
+    home: Path = Field(default_factory=_nearest_home)
+    """Holds the embedded server's file and the default payload store."""
+    temporal_bin: Path | None = None
+    """The Temporal CLI that runs the embedded server, in place of the pinned download."""
+    payload_store: str | None = None
+    """A directory, a `file://` URL or `s3://bucket/prefix`."""
+    encryption_keys: SecretStr | None = None
+    """Comma-separated keys, each `KEY` or `ID:KEY`. The first encrypts and all decrypt."""
+    address: str | None = None
+    """Overrides `TEMPORAL_ADDRESS`."""
+    namespace: str | None = None
+    """Overrides `TEMPORAL_NAMESPACE`."""
+    drain_seconds: float = Field(default=120, ge=0, le=7 * 86400)
+    """How long a stopping worker waits for its running tools."""
+    metrics_address: str | None = None
+    """Where Prometheus metrics are served: `IP:PORT`, or a port on loopback."""
+    trace_content: bool = False
+    """Whether spans carry prompts, arguments and results."""
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**{name: value for name, value in values.items() if not _blank(value)})
+        except ValidationError as error:
+            raise ConfigurationError(" ".join(map(_explained, error.errors()))) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: tidy(v) if isinstance(v, str) else v for name, v in values.items() if not _blank(v)}
+
+    @field_validator("home", "temporal_bin")
+    @classmethod
+    def _absolute(cls, path: Path | None) -> Path | None:
+        return path and Path(os.path.expanduser(path)).absolute()
+
+    @field_validator("payload_store", mode="before")
+    @classmethod
+    def _store(cls, value: object) -> object:
+        if isinstance(value, str | os.PathLike) and "://" not in str(value):
+            return os.path.abspath(os.path.expanduser(value))
+        return value
+
+    @field_validator("encryption_keys", mode="before")
+    @classmethod
+    def _joined(cls, value: object) -> object:
+        return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+    @field_validator("encryption_keys")
+    @classmethod
+    def _keys(cls, keys: SecretStr | None) -> SecretStr | None:
+        if keys is not None:
+            parse_keys(keys.get_secret_value())
+        return keys
+
+    @field_validator("metrics_address", mode="before")
+    @classmethod
+    def _listener(cls, value: object) -> str | None:
+        if value is None:
+            return None
+        host, _, port = str(value).rpartition(":")
+        if not (port.isdecimal() and 0 < int(port) < 65536):
+            raise ValueError("expected a port or IP:PORT, such as 127.0.0.1:9464")
+        return f"{'127.0.0.1' if host in ('', 'localhost') else host}:{port}"
+
+    def folder(self, name: str) -> Path:
+        """Return a folder in `home`, made private and hidden from git."""
+        path = self.home / name
+        try:
+            self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.mkdir(mode=0o700, exist_ok=True)
+            if not (path / ".gitignore").exists():
+                (path / ".gitignore").write_text("*\n")
+        except OSError as error:
+            raise ConfigurationError(
+                f"Cannot create {path}: {error.strerror}. Set PERDURE_HOME to a directory you can write."
+            ) from None
+        return path
+
+
+def tidy(text: str) -> str:
+    """Drop the spaces and the quotes that `docker --env-file` and the like leave in a value."""
+    text = text.strip()
+    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
+def _blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not tidy(value))
+
+
+def _explained(error: Any) -> str:
+    name = str(error["loc"][0])
+    if error["type"] == "extra_forbidden":
+        return f"There is no setting {name!r}. The settings are {', '.join(Settings.model_fields)}."
+    return f"PERDURE_{name.upper()} is not valid: {error['msg'].removeprefix('Value error, ')}."
