@@ -1,0 +1,51 @@
+# Every target does its own set-up, and needs only Python 3.11 or newer.
+
+PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11 python; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+WORKERS ?= 3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: help demo test lint format wheel-check constraints
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
+
+demo: .venv/.installed ## Watch a refund survive the death of its worker
+	@$(BIN)/perdure demo
+
+test: .venv/.installed-dev ## Run the tests; ARGS goes to pytest
+	$(BIN)/python -c 'from perdure.worker.embedded_command import temporal_binary; temporal_binary()'
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(ARGS)
+
+lint: .venv/.installed-dev ## Check style, types and layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.installed-dev ## Fix style
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+wheel-check: .venv/.installed-dev ## Build the wheel and run the demo from it, outside the checkout
+	.ci/check-wheel
+
+constraints: .venv/.installed-dev ## Pin new dependencies; ARGS=--upgrade moves the existing pins
+	$(INSTALL) uv
+	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet --output-file constraints.txt $(ARGS)
+
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "Perdure needs Python 3.11 or newer. Install it, or run: make PYTHON=/path/to/python" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing Perdure into .venv..."
+	@$(INSTALL) --editable .
+	@touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing Perdure and its development tools into .venv..."
+	@$(INSTALL) --editable '.[dev]'
+	@touch $@ .venv/.installed

@@ -1,0 +1,101 @@
+# Temporal on PostgreSQL, its web UI and a Perdure worker. See docs/production.md.
+name: perdure
+
+x-admin-job: &admin-job
+  image: temporalio/admin-tools:1.31.0
+  entrypoint: ["/bin/sh", "/setup.sh"]
+  restart: on-failure:5
+  volumes:
+    - ./docker/setup.sh:/setup.sh:ro
+
+services:
+  postgres:
+    image: postgres:16.10
+    restart: unless-stopped
+    environment:
+      POSTGRES_USER: temporal
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-temporal}
+    volumes:
+      - database:/var/lib/postgresql/data
+    healthcheck:
+      # Over TCP, because the server that initialises a new volume answers on its socket only.
+      test: ["CMD", "pg_isready", "--host", "127.0.0.1", "--username", "temporal"]
+      interval: 3s
+      retries: 40
+
+  schema:
+    <<: *admin-job
+    command: ["schema"]
+    environment:
+      SQL_PASSWORD: ${POSTGRES_PASSWORD:-temporal}
+    depends_on:
+      postgres: { condition: service_healthy }
+
+  temporal:
+    image: temporalio/server:1.31.0
+    restart: unless-stopped
+    environment:
+      DB: postgres12
+      DB_PORT: "5432"
+      POSTGRES_SEEDS: postgres
+      POSTGRES_USER: temporal
+      POSTGRES_PWD: ${POSTGRES_PASSWORD:-temporal}
+      BIND_ON_IP: 0.0.0.0
+      DYNAMIC_CONFIG_FILE_PATH: /etc/temporal/config/dynamicconfig/perdure.yaml
+    volumes:
+      - ./docker/temporal.yaml:/etc/temporal/config/dynamicconfig/perdure.yaml:ro
+    ports:
+      - 127.0.0.1:7233:7233
+    healthcheck:
+      test: ["CMD", "nc", "-z", "127.0.0.1", "7233"]
+      interval: 3s
+      retries: 40
+    depends_on:
+      schema: { condition: service_completed_successfully }
+
+  namespace:
+    <<: *admin-job
+    command: ["namespace"]
+    environment:
+      TEMPORAL_ADDRESS: temporal:7233
+    depends_on:
+      temporal: { condition: service_healthy }
+
+  ui:
+    image: temporalio/ui:2.49.1
+    restart: unless-stopped
+    environment:
+      TEMPORAL_ADDRESS: temporal:7233
+      TEMPORAL_NOTIFY_ON_NEW_VERSION: "false"
+    ports:
+      - 127.0.0.1:8233:8080
+    healthcheck:
+      test: ["CMD", "nc", "-z", "127.0.0.1", "8080"]
+      interval: 10s
+    depends_on:
+      temporal: { condition: service_healthy }
+
+  worker:
+    build: .
+    command: ["perdure", "worker", "examples/approvals.py"]
+    init: true
+    restart: unless-stopped
+    # Longer than PERDURE_DRAIN_SECONDS, so that running tools can finish.
+    stop_grace_period: 130s
+    env_file:
+      - { path: .env, required: false }
+    environment:
+      TEMPORAL_ADDRESS: temporal:7233
+      TEMPORAL_NAMESPACE: default
+      PERDURE_PAYLOAD_STORE: /payloads
+    volumes:
+      - payloads:/payloads
+    healthcheck:
+      test: ["CMD", "python", "-c", "import socket; socket.create_connection(('temporal', 7233), 3)"]
+      interval: 15s
+    depends_on:
+      namespace: { condition: service_completed_successfully }
+
+volumes:
+  database:
+  payloads:
