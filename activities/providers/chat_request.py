@@ -1,0 +1,93 @@
+"""Write a Chat Completions request."""
+
+from perdure.activities.providers import encoding
+from perdure.activities.providers.encoding import Writer, dump
+from perdure.activities.providers.ordering import arrange
+from perdure.activities.providers.output_format import output_format
+from perdure.core.base import JsonObject
+from perdure.core.messages import Attachment, Message, ToolCall
+from perdure.core.model import Frame, ModelFailure, ModelRequest
+
+# Google's documented stand-in for a call that Gemini did not make itself.
+_NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+
+
+class ChatWriter(Writer):
+    path = "/chat/completions"
+
+    def body(self, request: ModelRequest) -> bytes:
+        opening, messages = arrange(request, self.dialect)
+        frame = request.frame
+        parts = self.messages.each(messages, self._message)
+        if opening:
+            parts.insert(0, _system(frame, *opening))
+        elif frame.system:
+            parts.insert(0, self.systems.of(frame, _system))
+        return encoding.joined(self.frames.of(frame, self._options), b"messages", parts)
+
+    def _options(self, frame: Frame) -> bytes:
+        dialect = self.dialect
+        options: JsonObject = {"model": self.model, "stream": True}
+        if dialect.stream_options:
+            options["stream_options"] = {"include_usage": True}
+        if frame.tools:
+            options["tools"] = [{"type": "function", "function": encoding.function(t)} for t in frame.tools]
+        if schema := output_format(frame, dialect):
+            options["response_format"] = {"type": "json_schema", "json_schema": schema}
+        if frame.temperature is not None:
+            options["temperature"] = frame.temperature
+        if frame.max_tokens is not None:
+            options[dialect.cap] = frame.max_tokens
+        if effort := frame.reasoning_effort:
+            options[dialect.effort] = {"effort": effort} if dialect.effort == "reasoning" else effort
+        return dump(options)
+
+    def _message(self, message: Message) -> bytes:
+        entry: JsonObject = {"role": message.role, "content": message.content}
+        if message.role == "tool":
+            entry["tool_call_id"] = encoding.call_id(message.call_id, self.dialect)
+        elif message.role == "assistant":
+            state = message.native.get(self.owner, {})
+            entry |= {name: state[name] for name in self.dialect.keeps if name in state}
+            if self.dialect.needs_reasoning:
+                entry.setdefault("reasoning_content", "")
+            if message.calls:
+                entry["content"] = message.content if message.content.strip() else None
+                entry["tool_calls"] = calls = [self._call(call) for call in message.calls]
+                if self.dialect.needs_signature:
+                    calls[0].setdefault("extra_content", _NO_SIGNATURE)
+        elif message.attachments:
+            text = [{"type": "text", "text": message.content}] if message.content else []
+            entry["content"] = parts = [*text, *map(self._attachment, message.attachments)]
+            if all(part["type"] == "text" for part in parts):
+                entry["content"] = "\n\n".join(part["text"] for part in parts)
+        return dump(entry)
+
+    def _call(self, call: ToolCall) -> JsonObject:
+        return {
+            "id": encoding.call_id(call.id, self.dialect),
+            "type": "function",
+            "function": {"name": encoding.call_name(call.name), "arguments": dump(call.args).decode()},
+            **call.native.get(self.owner, {}),
+        }
+
+    def _attachment(self, attachment: Attachment) -> JsonObject:
+        if (text := encoding.inline_text(attachment)) is not None:
+            return {"type": "text", "text": text}
+        family, _, subtype = attachment.media_type.partition("/")
+        source, name = encoding.source(attachment), encoding.file_name(attachment)
+        if family == "audio" and attachment.data:
+            audio_format = {"mpeg": "mp3", "x-wav": "wav", "wave": "wav"}.get(subtype, subtype)
+            return {"type": "input_audio", "input_audio": {"data": attachment.data, "format": audio_format}}
+        if family == "image" or self.dialect.documents == "image_url":
+            return {"type": "image_url", "image_url": {"url": source}}
+        if self.dialect.documents == "document_url":
+            return {"type": "document_url", "document_url": source}
+        if self.dialect.documents == "none":
+            # Sent anyway, it would be dropped in silence and the model would guess at its content.
+            raise ModelFailure("bad_request", f"This provider cannot read {name!r}. Attach text or images.")
+        return {"type": "file", "file": {"filename": name, "file_data": source}}
+
+
+def _system(frame: Frame, *opening: str) -> bytes:
+    return dump({"role": "system", "content": "\n\n".join(filter(None, (frame.system, *opening)))})

@@ -1,0 +1,105 @@
+"""What both APIs need to write a request, and the cache that lets a run encode each part once."""
+
+import base64
+import json
+import re
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import ClassVar, TypeVar
+
+from pydantic_core import PydanticSerializationError, to_json
+
+from perdure.core.base import Frozen, Json, JsonObject, digest, encodable, slug
+from perdure.core.messages import Attachment
+from perdure.core.model import ModelFailure, ModelRequest, ToolSpec
+from perdure.core.providers import Dialect
+
+_TEXT_TYPE = re.compile(r"text/|application/(.*\+)?(json|xml|yaml|x-yaml|toml|x-ndjson)\b")
+
+
+_Record = TypeVar("_Record", bound=Frozen)
+
+
+class Encodings:
+    """The JSON of records, by identity. Each entry goes when its record does."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Frozen], bytes]] = {}
+
+    def of(self, record: _Record, encode: Callable[[_Record], bytes]) -> bytes:
+        entries, key = self._entries, id(record)
+        if (entry := entries.get(key)) is None:
+            entry = entries[key] = weakref.ref(record, lambda _: entries.pop(key, None)), encode(record)
+        return entry[1]
+
+    def each(self, records: Iterable[_Record], encode: Callable[[_Record], bytes]) -> list[bytes]:
+        known = self._entries.get
+        return [entry[1] if (entry := known(id(item))) else self.of(item, encode) for item in records]
+
+
+class Writer(ABC):
+    """Writes requests for one model at one server."""
+
+    path: ClassVar[str]
+
+    def __init__(self, model: str, owner: str, dialect: Dialect) -> None:
+        self.model = model
+        self.owner = owner
+        self.dialect = dialect
+        self.frames = Encodings()
+        self.systems = Encodings()
+        self.messages = Encodings()
+
+    @abstractmethod
+    def body(self, request: ModelRequest) -> bytes:
+        """The request as JSON."""
+
+
+def joined(options: bytes, name: bytes, items: list[bytes]) -> bytes:
+    """Add a non-empty list to an encoded object, copying the bulk of it only once."""
+    items[0] = b'%s,"%s":[%s' % (options[:-1], name, items[0])
+    items[-1] += b"]}"
+    return b",".join(items)
+
+
+def dump(value: Json) -> bytes:
+    try:
+        return to_json(value)
+    except PydanticSerializationError:
+        return encodable(json.dumps(value, ensure_ascii=False)).encode()
+
+
+def call_id(original: str, dialect: Dialect) -> str:
+    """An id that this server accepts, the same for a call and for its result."""
+    return original if re.fullmatch(dialect.call_id, original, re.ASCII) else digest(original, length=9)
+
+
+def call_name(name: str) -> str:
+    """A model may have called a name that the API would refuse to read back."""
+    return slug(name, 64) or "unnamed"
+
+
+def function(tool: ToolSpec) -> JsonObject:
+    parameters = {"type": "object", "properties": {}, **tool.input_schema}
+    described = {"description": tool.description} if tool.description else {}
+    return {"name": tool.name, **described, "parameters": parameters}
+
+
+def source(attachment: Attachment) -> str:
+    return attachment.url or f"data:{attachment.media_type};base64,{attachment.data}"
+
+
+def file_name(attachment: Attachment) -> str:
+    return attachment.name or f"file.{attachment.media_type.rpartition('/')[2]}"
+
+
+def inline_text(attachment: Attachment) -> str | None:
+    """A text file as plain text, which every model can read."""
+    if not attachment.data or not _TEXT_TYPE.match(attachment.media_type):
+        return None
+    try:
+        text = base64.b64decode(attachment.data).decode(errors="replace")
+    except ValueError:
+        raise ModelFailure("bad_request", f"The data of {file_name(attachment)!r} is not base64.") from None
+    return f"{file_name(attachment)}:\n{text}"

@@ -1,0 +1,156 @@
+"""A model behind an HTTP API. Importing this module loads no HTTP client and no price data."""
+
+import asyncio
+import math
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+
+from perdure.activities.providers import failures, lessons
+from perdure.activities.providers.chat_reply import ChatReader
+from perdure.activities.providers.chat_request import ChatWriter
+from perdure.activities.providers.draft import Draft
+from perdure.activities.providers.encoding import Writer
+from perdure.activities.providers.responses import ResponsesReader, ResponsesWriter
+from perdure.activities.providers.target import Target, resolve
+from perdure.activities.secrets import remember
+from perdure.core.errors import ConfigurationError, DefinitionError
+from perdure.core.model import ModelFailure, ModelReply, ModelRequest
+from perdure.core.providers import Dialect, parse_model
+from perdure.core.usage import Usage
+
+_loading = threading.Lock()
+_loaded: set[str] = set()
+
+
+class Endpoint:
+    """A `provider/model`, optionally with a key and an address of its own.
+
+    Both stay on the worker. Whatever is not given here is read from the environment at each
+    call, except that a key from the environment is never sent to `base_url`.
+    """
+
+    def __init__(self, model: str, *, api_key: str | None = None, base_url: str | None = None) -> None:
+        for field, value in (("model", model), ("api_key", api_key or ""), ("base_url", base_url or "")):
+            if not isinstance(value, str):
+                raise DefinitionError(f"An Endpoint's `{field}` must be text, not {type(value).__name__}.")
+        self._profile, self._model = parse_model(model)
+        self._api_key = api_key and remember(api_key)
+        self._base_url = base_url
+
+    @property
+    def name(self) -> str:
+        return f"{self._profile.name}/{self._model}"
+
+    def __repr__(self) -> str:
+        return f"Endpoint({self.name!r})"
+
+    def check(self) -> None:
+        """Raise `ConfigurationError` if a setting is missing or malformed. Nothing is sent."""
+        self._target()
+
+    async def complete(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelReply:
+        """Make one attempt at a turn, or raise `ModelFailure`."""
+        try:
+            target = self._target()
+        except ConfigurationError as error:
+            failure = ModelFailure("authentication", str(error))
+        else:
+            try:
+                draft = await _converse(target, request, on_text)
+                return draft.reply(await _usage(target, draft))
+            except ModelFailure as error:
+                text = f"{target.name}: {error}"
+                if error.kind == "authentication":
+                    text += f" (Check {target.key_setting} on the worker.)"
+                failure = ModelFailure(error.kind, failures.safe(text, 1_500), retry_after=error.retry_after)
+        # Raised out here so that it has no context: the client's own errors hold the request's headers.
+        raise failure
+
+    def _target(self) -> Target:
+        return resolve(self._profile, self._model, self._api_key, self._base_url)
+
+
+def warm_up() -> None:
+    """Do the slow imports now. Safe on any thread, and more than once."""
+    _load_transport()
+    _load_prices()
+
+
+async def close_clients() -> None:
+    """Close the running loop's connections. A later call opens new ones."""
+    if "transport" in _loaded:
+        from perdure.activities.providers import transport
+
+        await transport.close()
+
+
+def _load_transport() -> None:
+    with _loading:
+        from perdure.activities.providers import transport
+
+        transport.load()
+        _loaded.add("transport")
+
+
+def _load_prices() -> None:
+    with _loading:
+        from perdure.activities.providers import prices
+
+        prices.load()
+        _loaded.add("prices")
+
+
+@lru_cache(maxsize=256)
+def _writer(model: str, owner: str, dialect: Dialect) -> Writer:
+    return (ResponsesWriter if dialect.api == "responses" else ChatWriter)(model, owner, dialect)
+
+
+@lru_cache(maxsize=256)
+def _learned(base: str, model: str, dialect: Dialect, api_is_forced: bool) -> list[Dialect]:
+    """A cell holding the dialect that this server last accepted."""
+    return [dialect]
+
+
+async def _converse(target: Target, request: ModelRequest, on_text: Callable[[str], None]) -> Draft:
+    """Send the request, and again at once only if the server refused it and said how to word it."""
+    if "transport" not in _loaded:
+        await asyncio.to_thread(_load_transport)
+    from perdure.activities.providers import transport
+
+    learned = _learned(target.address.base, target.model, target.dialect, target.api_is_forced)
+    tried = [learned[0]]
+    refusals: list[ModelFailure] = []
+    while True:
+        dialect = tried[-1]
+        writer = _writer(target.model, target.owner, dialect)
+        draft = Draft(on_text, target.owner)
+        is_chat = dialect.api == "chat"
+        reader = ChatReader(draft, request.frame.tools, dialect.keeps) if is_chat else ResponsesReader(draft)
+        try:
+            await transport.exchange(target, writer.path, writer.body(request), reader)
+        except transport.Rejection as refusal:
+            other = lessons.reworded(dialect, request.frame, refusal, may_switch=not target.api_is_forced)
+            if other is None or other in tried:
+                raise
+            tried.append(other)
+            refusals.append(refusal)
+        else:
+            if refusals:
+                learned[0] = lessons.lasting(dialect, tried[0], refusals)
+            return draft
+
+
+async def _usage(target: Target, draft: Draft) -> Usage:
+    usage = draft.tokens()
+    cost = draft.usage.get("cost") if target.prices == "openrouter" else None
+    if not isinstance(cost, int | float) or not 0 <= cost < math.inf:
+        cost = None
+        if target.prices and usage.input_tokens:
+            if "prices" not in _loaded:
+                await asyncio.to_thread(_load_prices)
+            from perdure.activities.providers import prices
+
+            # An Azure deployment has any name; the reply says which model is behind it.
+            cost = prices.cost(target.prices, (draft.model[:200], target.model), usage)
+    return usage.but(unpriced_requests=1) if cost is None else usage.but(priced_usd=float(cost))

@@ -1,0 +1,35 @@
+"""Price a call from the data that ships with genai-prices. Nothing is fetched."""
+
+from datetime import UTC, datetime
+from functools import lru_cache
+
+from genai_prices import Usage as Tokens
+from genai_prices.data_snapshot import get_snapshot
+from genai_prices.types import ModelInfo, Provider
+
+from perdure.core.usage import Usage
+
+
+def load() -> None:
+    get_snapshot()
+
+
+def cost(provider: str, models: tuple[str, ...], usage: Usage) -> float | None:
+    """US dollars at the price of the first of `models` that has one, else None."""
+    found = next(filter(None, (_find(provider, model) for model in models if model)), None)
+    if found is None:
+        return None
+    tokens = Tokens(
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        cache_read_tokens=usage.cached_tokens,
+    )
+    return float(found[1].calc_price(tokens, found[0], genai_request_timestamp=datetime.now(UTC)).total_price)
+
+
+@lru_cache(maxsize=1024)
+def _find(provider: str, model: str) -> tuple[Provider, ModelInfo] | None:
+    try:
+        return get_snapshot().find_provider_model(model, None, provider, None)
+    except LookupError:
+        return None

@@ -1,0 +1,164 @@
+"""How model providers differ, as one table, and how a `provider/model` name picks its row."""
+
+import re
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from typing import Literal
+from urllib.parse import urlsplit
+
+from perdure.core.errors import DefinitionError
+
+Api = Literal["chat", "responses"]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What one server accepts in a request. The defaults suit an unknown compatible server."""
+
+    api: Api = "chat"
+    cap: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    """The name under which Chat Completions honours an output cap."""
+    stream_options: bool = True
+    """Usage must be asked for. False where it comes anyway and the field is refused."""
+    schema: Literal["always", "without_tools", "never"] = "without_tools"
+    """When an output schema is enforced and leaves the model free to call tools."""
+    effort: Literal["reasoning_effort", "reasoning"] = "reasoning_effort"
+    order: Literal["free", "alternating", "strict"] = "free"
+    """`alternating`: system text only at the start, then user and assistant in turn.
+    `strict`: also, only the assistant may follow a tool result."""
+    prefills: bool = True
+    """A final assistant message is continued or refused, not answered."""
+    call_id: str = r".+"
+    """The pattern of the call ids it accepts."""
+    keeps: tuple[str, ...] = ()
+    """Fields of an assistant message that must go back with it."""
+    needs_reasoning: bool = False
+    """Every assistant message needs `reasoning_content`, even one that another model wrote."""
+    needs_signature: bool = False
+    """The first call of every message needs a thought signature."""
+    calls_need_tools: bool = False
+    """Earlier calls are refused in a request that offers no tools."""
+    documents: Literal["file", "document_url", "image_url", "none"] = "file"
+    """The content part that carries a file which is neither text, an image nor audio."""
+    encrypted_reasoning: bool = True
+    """On the Responses API: reasoning can be asked for in a form that is sent back."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    """One provider: where it is, how it is unlocked and what it accepts."""
+
+    name: str
+    base_url: str
+    """Empty where every customer has an address of their own."""
+    key_variables: tuple[str, ...]
+    dialect: Dialect
+    aliases: tuple[str, ...] = ()
+    other_url_variables: tuple[str, ...] = ()
+    root_path: str = ""
+    """Added to an address that was given without a path."""
+    key_header: str = "Authorization"
+    needs_key: bool = True
+    prices: str = ""
+    """The provider's id in genai-prices."""
+
+    @property
+    def url_variables(self) -> tuple[str, ...]:
+        return (f"{self.name.upper()}_BASE_URL", *self.other_url_variables)
+
+
+_REASONING = ("reasoning_content", "reasoning")
+_OPENAI = Dialect(cap="max_completion_tokens", schema="always", prefills=False, call_id=r"[\w-]{1,40}")
+_COMPATIBLE = Dialect(keeps=("reasoning_content", "reasoning_details", "extra_content"))
+_SELF_HOSTED = Dialect(order="alternating", keeps=_REASONING)
+
+# fmt: off
+_ROWS = (
+    Profile("openai", "https://api.openai.com/v1", ("OPENAI_API_KEY",),
+            replace(_OPENAI, api="responses"), prices="openai"),
+    Profile("azure", "", ("AZURE_OPENAI_API_KEY", "AZURE_API_KEY"), _OPENAI,
+            aliases=("azure_openai",), other_url_variables=("AZURE_OPENAI_BASE_URL", "AZURE_OPENAI_ENDPOINT"),
+            root_path="/openai/v1", key_header="api-key", prices="azure"),
+    Profile("anthropic", "https://api.anthropic.com/v1", ("ANTHROPIC_API_KEY",),
+            Dialect(schema="never", order="alternating", call_id=r"[\w-]+", calls_need_tools=True,
+                    documents="none"),
+            aliases=("claude",), root_path="/v1", prices="anthropic"),
+    Profile("gemini", "https://generativelanguage.googleapis.com/v1beta/openai",
+            ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+            Dialect(order="alternating", keeps=("extra_content",), needs_signature=True,
+                    documents="image_url"),
+            aliases=("google_gemini", "google"), root_path="/v1beta/openai", prices="google"),
+    Profile("mistral", "https://api.mistral.ai/v1", ("MISTRAL_API_KEY",),
+            Dialect(stream_options=False, order="strict", call_id=r"[A-Za-z0-9]{9}",
+                    documents="document_url"),
+            aliases=("mistralai",), root_path="/v1", prices="mistral"),
+    Profile("groq", "https://api.groq.com/openai/v1", ("GROQ_API_KEY",),
+            Dialect(cap="max_completion_tokens"), root_path="/openai/v1", prices="groq"),
+    Profile("deepseek", "https://api.deepseek.com", ("DEEPSEEK_API_KEY",),
+            Dialect(schema="never", order="alternating", keeps=("reasoning_content",), needs_reasoning=True),
+            prices="deepseek"),
+    Profile("xai", "https://api.x.ai/v1", ("XAI_API_KEY",),
+            Dialect(cap="max_completion_tokens"), aliases=("grok", "x_ai"), root_path="/v1", prices="x-ai"),
+    Profile("openrouter", "https://openrouter.ai/api/v1", ("OPENROUTER_API_KEY",),
+            Dialect(effort="reasoning", keeps=("reasoning_details",), calls_need_tools=True),
+            root_path="/api/v1", prices="openrouter"),
+    Profile("cohere", "https://api.cohere.ai/compatibility/v1", ("COHERE_API_KEY", "CO_API_KEY"),
+            Dialect(), root_path="/compatibility/v1", prices="cohere"),
+    Profile("perplexity", "https://api.perplexity.ai", ("PERPLEXITY_API_KEY",),
+            Dialect(stream_options=False, order="alternating"), prices="perplexity"),
+    Profile("huggingface", "https://router.huggingface.co/v1", ("HF_TOKEN", "HUGGINGFACE_API_KEY"),
+            Dialect(), aliases=("hugging_face",), root_path="/v1"),
+    Profile("bedrock", "", ("AWS_BEARER_TOKEN_BEDROCK",), Dialect(cap="max_completion_tokens"),
+            aliases=("aws_bedrock",), root_path="/openai/v1", prices="aws"),
+    Profile("ollama", "http://127.0.0.1:11434/v1", ("OLLAMA_API_KEY",),
+            Dialect(keeps=("reasoning",), documents="none"), root_path="/v1", needs_key=False),
+    Profile("vllm", "http://127.0.0.1:8000/v1", ("VLLM_API_KEY",), _SELF_HOSTED,
+            root_path="/v1", needs_key=False),
+    Profile("llamacpp", "http://127.0.0.1:8080/v1", ("LLAMACPP_API_KEY", "LLAMA_API_KEY"), _SELF_HOSTED,
+            aliases=("llama_cpp",), root_path="/v1", needs_key=False),
+)
+# fmt: on
+
+PROFILES = {row.name: row for row in _ROWS}
+_SPELLINGS = {spelling: row for row in _ROWS for spelling in (row.name, *row.aliases)}
+_HOSTS = {urlsplit(row.base_url).hostname: row for row in _ROWS if row.base_url.startswith("https:")}
+_OPENAI_MODEL = re.compile(r"(ft:)?(gpt-\d|o\d|chatgpt|codex)")
+_WITHOUT_REASONING = re.compile(r"(ft:)?(gpt-[34]|chatgpt)")
+_LONGEST_NAME = 500
+
+
+def parse_model(name: str) -> tuple[Profile, str]:
+    """Split `provider/model` at its first slash, or raise `DefinitionError`."""
+    provider, _, model = (part.strip() for part in name.partition("/"))
+    if not provider or not model or not model.isprintable() or len(name) > _LONGEST_NAME:
+        raise DefinitionError(
+            f"The model {name[:80]!r} is not of the form 'provider/model', such as 'openai/gpt-4o'."
+        )
+    spelling = re.sub(r"[-. ]", "_", provider.lower())
+    if spelling not in _SPELLINGS:
+        guess = "".join(f" Did you mean {near!r}?" for near in get_close_matches(spelling, _SPELLINGS, 1))
+        raise DefinitionError(
+            f"The model {name!r} names the unknown provider {provider!r}.{guess} The providers are "
+            f"{', '.join(PROFILES)}. For any other compatible server, set OPENAI_BASE_URL and "
+            "put 'openai/' before the model's name."
+        )
+    return _SPELLINGS[spelling], model
+
+
+def hosted_at(url: str) -> Profile | None:
+    """The provider whose own service this address belongs to."""
+    return _HOSTS.get(urlsplit(url).hostname)
+
+
+def dialect_for(profile: Profile, model: str, base_url: str | None) -> Dialect:
+    """How to speak to a model. `base_url` is an address that replaces the provider's own."""
+    dialect = profile.dialect
+    if profile.name == "openai" and base_url:
+        if host := hosted_at(base_url):
+            dialect = replace(host.dialect, api="chat")
+        elif _OPENAI_MODEL.match(model):
+            # Probably a proxy for OpenAI, but any server can go by these names.
+            dialect = replace(_COMPATIBLE, cap=_OPENAI.cap, call_id=_OPENAI.call_id, prefills=False)
+        else:
+            dialect = _COMPATIBLE
+    return replace(dialect, encrypted_reasoning=False) if _WITHOUT_REASONING.match(model) else dialect
