@@ -1,0 +1,147 @@
+"""Keep a connection between calls, share it among them, and replace it without cutting one off.
+
+Each connection lives in a task of its own. The libraries' task groups must be left by the task
+that entered them, and they cancel that task when they fail, which must never be a run's call.
+"""
+
+import asyncio
+import contextvars
+import importlib
+import sys
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+Opener = Callable[[], AbstractAsyncContextManager[T]]
+
+_CLOSING_SECONDS = 3
+_imported: set[str] = set()
+
+
+async def import_off_loop(module: str) -> None:
+    """Import a slow library without stalling the other calls on this worker."""
+    if module not in _imported or module not in sys.modules:
+        await asyncio.to_thread(importlib.import_module, module)
+        _imported.add(module)
+
+
+def own_deadline(timeout_seconds: float) -> float:
+    """A little before the engine's timeout, whose message could not say what was being waited for."""
+    return timeout_seconds - min(1.0, timeout_seconds / 10)
+
+
+def root_cause(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+class Connection(Generic[T]):
+    def __init__(self, settings: Hashable, opener: Opener[T]) -> None:
+        import anyio
+
+        self.settings = settings
+        self.retired = False
+        self._users = 0
+        self._opened: list[T] = []
+        self._failure: Exception = ConnectionError("the connection was closed while it opened")
+        self._settled = asyncio.Event()
+        self._unwanted = asyncio.Event()
+        self._scope = anyio.CancelScope()
+        # A fresh context, or the connection would pin the first call's activity for good.
+        self.task = asyncio.create_task(self._hold(opener), context=contextvars.Context())
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._opened)
+
+    async def client(self) -> T:
+        """Wait until the connection is open, or raise the reason why it is not."""
+        await self._settled.wait()
+        if not self._opened:
+            raise self._failure
+        return self._opened[0]
+
+    def retire(self) -> None:
+        """Take no more calls, and close after those under way."""
+        self.retired = True
+        if not self._users and not self._unwanted.is_set():
+            self._unwanted.set()
+            grace = _CLOSING_SECONDS if self._opened else 0
+            self._scope.deadline = self.task.get_loop().time() + grace
+
+    def enter(self) -> None:
+        self._users += 1
+
+    def leave(self) -> None:
+        self._users -= 1
+        if self.retired or not (self._users or self._opened):
+            self.retire()
+
+    async def _hold(self, opener: Opener[T]) -> None:
+        try:
+            with self._scope:
+                async with opener() as client:
+                    self._opened.append(client)
+                    self._settled.set()
+                    await self._unwanted.wait()
+        except Exception as error:
+            cause = root_cause(error)
+            self._failure = cause if isinstance(cause, Exception) else error
+        finally:
+            self.retired = True
+            self._settled.set()
+
+
+class Connections(Generic[T]):
+    """One current connection for each event loop, since two runtimes may share a tool."""
+
+    def __init__(self) -> None:
+        self._current: dict[asyncio.AbstractEventLoop, Connection[T]] = {}
+        self._alive: set[Connection[T]] = set()
+        self._keep = True
+
+    @property
+    def are_closed(self) -> bool:
+        return not self._alive
+
+    @asynccontextmanager
+    async def use(self, settings: Hashable, opener: Opener[T]) -> AsyncIterator[Connection[T]]:
+        """Share the current connection, or open one if it is retired or `settings` have changed."""
+        loop = asyncio.get_running_loop()
+        connection = self._current.get(loop)
+        if connection is None or connection.retired or connection.settings != settings:
+            if connection:
+                connection.retire()
+            connection = opened = self._current[loop] = Connection(settings, opener)
+            self._alive.add(opened)
+            opened.task.add_done_callback(lambda _: self._forget(opened))
+        connection.enter()
+        try:
+            yield connection
+        finally:
+            connection.retired |= not self._keep
+            connection.leave()
+
+    def stop_keeping(self) -> None:
+        """From now on, close each connection as soon as no call uses it."""
+        self._keep = False
+        self._retire_all()
+
+    async def close(self) -> None:
+        """Close this loop's connections, after the calls under way. A later call opens a new one."""
+        if tasks := self._retire_all():
+            await asyncio.wait(tasks)
+
+    def _retire_all(self) -> list[asyncio.Task[None]]:
+        loop = asyncio.get_running_loop()
+        here = [connection for connection in tuple(self._alive) if connection.task.get_loop() is loop]
+        for connection in here:
+            connection.retire()
+        return [connection.task for connection in here]
+
+    def _forget(self, connection: Connection[T]) -> None:
+        self._alive.discard(connection)
+        if self._current.get(loop := connection.task.get_loop()) is connection:
+            del self._current[loop]
