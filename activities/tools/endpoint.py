@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from urllib.parse import quote, unquote, urlsplit
 
 from perdure.activities import secrets
-from perdure.activities.tools import credentials
+from perdure.activities.tools import credentials, options
 from perdure.activities.tools.credentials import REFERENCE, split_url
 from perdure.activities.tools.function import ToolError
 from perdure.core.base import JsonObject
+from perdure.core.definitions import FunctionDef
 from perdure.core.errors import DefinitionError
 
 HIDDEN = "[secret]"
@@ -90,6 +91,13 @@ class Endpoint:
         """The header fields of a spec that describes this endpoint."""
         shown = {name: value for name, value in self.headers.items() if credentials.only_refers(value)}
         return {"headers": shown, "held_headers": tuple(name for name in self.headers if name not in shown)}
+
+    def identified(self, definition: FunctionDef) -> FunctionDef:
+        """The definition with a variant that covers the literals which its config leaves out."""
+        names = self.public_headers["held_headers"]
+        held = [f"{name}: {self.headers[name]}" for name in names]
+        held += [self.url] if self.url != self.public_url else []
+        return definition.but(variant=options.variant(definition, held, self._confidential))
 
     def resolve(self, url: str | None = None) -> Target:
         """Fill in the secrets. `url` is this endpoint's own, with its slots filled and encoded."""

@@ -70,7 +70,8 @@ class HttpTool(Tool):
         )
         with options.naming_fields(owner):
             definition = public.function(name, effect, timeout_seconds)
-            self.definition = options.checked(owner, definition, retries=retries, task_queue=task_queue or "")
+            definition = options.checked(owner, definition, retries=retries, task_queue=task_queue or "")
+            self.definition = self._endpoint.identified(definition)
             self.tool = ToolDef(
                 name=name,
                 description=description,

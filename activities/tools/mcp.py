@@ -72,7 +72,8 @@ class McpServer(Toolset):
             public = spec.but(server_url=origin, on_worker=True, **endpoint.public_headers)
         with options.naming_fields(self._owner):
             definition = public.function(name, effect, timeout_seconds)
-        self.definition = options.checked(self._owner, definition, origin=origin, task_queue=task_queue or "")
+        definition = options.checked(self._owner, definition, origin=origin, task_queue=task_queue or "")
+        self.definition = self._source.identified(definition)
         self._owner += f" ({place})"
 
     def __repr__(self) -> str:

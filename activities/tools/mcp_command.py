@@ -8,10 +8,11 @@ from pathlib import PurePath
 from pydantic import BaseModel
 
 from perdure.activities import secrets
-from perdure.activities.tools import credentials
+from perdure.activities.tools import credentials, options
 from perdure.activities.tools.credentials import REFERENCE
 from perdure.activities.tools.endpoint import masked
 from perdure.core.base import digest
+from perdure.core.definitions import FunctionDef
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,6 +48,11 @@ class Command(BaseModel, frozen=True, defer_build=True):
         hidden = set(self.literal_secrets())
         plain = (arg for arg in self.args if not any(secret in arg for secret in hidden))
         return f"stdio:{digest(*(PurePath(arg).name for arg in plain), length=8)}"
+
+    def identified(self, definition: FunctionDef) -> FunctionDef:
+        """The definition with a variant that covers the whole command."""
+        held = [repr((self.command, self.args, self.env, self.cwd))]
+        return definition.but(variant=options.variant(definition, held, self.literal_secrets()))
 
     def literal_secrets(self) -> Iterator[str]:
         flags = (

@@ -1,13 +1,17 @@
-"""Checks on the options that HTTP tools and MCP servers share."""
+"""Turn the options that HTTP tools and MCP servers share into a checked definition."""
 
+import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Any
 
 from pydantic import ValidationError
 
+from perdure.activities.tools.credentials import is_opaque
+from perdure.activities.tools.identity import PLAIN
+from perdure.core.base import digest
 from perdure.core.definitions import FunctionDef
 from perdure.core.errors import DefinitionError
 
@@ -34,6 +38,18 @@ def texts(values: Any) -> Any:
     if not isinstance(values, Mapping):
         return values or {}
     return {name: str(v) if isinstance(v, int | float | PurePath) else v for name, v in values.items()}
+
+
+def variant(definition: FunctionDef, held: Sequence[str], credentials: Iterable[str]) -> str:
+    """Tell apart objects that differ only in what the worker holds, such as two tenants' tokens.
+
+    With nothing `held`, any later version may take over a run, as for a function that captured nothing.
+    """
+    facts = digest(definition.encoded().decode(), *held, length=64)
+    if not all(map(is_opaque, credentials)):
+        # History keeps this, so it must not be a quick way to test guesses at a password.
+        facts = hashlib.pbkdf2_hmac("sha256", facts.encode(), b"perdure variant", 50_000).hex()
+    return facts[:10] if held else PLAIN + facts[:10]
 
 
 def checked(owner: str, definition: FunctionDef, **changes: Any) -> FunctionDef:

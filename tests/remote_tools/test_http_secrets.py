@@ -75,6 +75,21 @@ def test_literals_stay_out_of_the_definition(make, url, header):
     assert first.headers == {"X-Own": header.replace("KEY", KEY)}
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda key: http_tool("t", url="https://shop.example", headers={"Authorization": key}),
+        lambda key: http_tool("t", url=f"https://shop.example?key={key}"),
+        lambda key: mcp_tool("https://shop.example", headers={"X-Tenant": key}),
+        lambda key: mcp_tool(command="desk", env={"TOKEN": key}),
+    ],
+)
+def test_one_tenants_tool_is_never_taken_for_anothers(make):
+    ada, again, bob = (make(key).definition for key in ("ada", "ada", "bob"))
+    assert ada == again
+    assert (ada.origin, ada.variant != bob.variant) == (bob.origin, True)
+
+
 def test_credentials_are_masked_in_results_and_ordinary_values_are_not():
     headers = {
         "Authorization": "Bearer plainwords",
