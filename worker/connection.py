@@ -1,7 +1,6 @@
 """Connect to Temporal, embedded or not, and to the payload store that goes with it."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import functools
 import os
@@ -13,7 +12,7 @@ from datetime import timedelta
 from google.protobuf.duration_pb2 import Duration
 from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.namespace.v1 import NamespaceConfig
-from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
+from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest, ListSearchAttributesRequest
 from temporalio.api.workflowservice.v1 import (
     CountWorkflowExecutionsRequest,
     DescribeNamespaceRequest,
@@ -26,6 +25,7 @@ from temporalio.runtime import LoggingConfig, PrometheusConfig, Runtime, Telemet
 from temporalio.service import GrpcCompression, RPCError, RPCStatusCode
 
 from perdure.activities.secrets import scrub_error
+from perdure.activities.stores.background import in_background
 from perdure.activities.stores.blobs import Blobs
 from perdure.core.errors import ConfigurationError
 from perdure.worker.converter import data_converter, open_blobs
@@ -112,20 +112,13 @@ def _runtime(metrics_address: str | None, pid: int) -> Runtime:
 
 async def _lease(settings: Settings) -> Lease:
     """Wait for the server on a daemon thread, so that Ctrl-C need not wait for a download."""
-    made: concurrent.futures.Future[Lease] = concurrent.futures.Future()
-    made.set_running_or_notify_cancel()
-
-    def make() -> None:
-        try:
-            made.set_result(Lease(settings))
-        except Exception as error:
-            made.set_exception(error)
-
-    threading.Thread(target=make, name="perdure-embedded-start", daemon=True).start()
+    made = in_background(lambda: Lease(settings))
     try:
         return await asyncio.wrap_future(made)
     except asyncio.CancelledError:
-        made.add_done_callback(lambda done: done.exception() or done.result().release())
+        made.add_done_callback(
+            lambda done: None if done.cancelled() or done.exception() else done.result().release()
+        )
         raise
 
 
@@ -167,14 +160,15 @@ async def _dial_embedded(target: Target, converter: DataConverter, runtime: Runt
 
 async def _keep_for_years(client: Client) -> None:
     service, name = client.workflow_service, client.namespace
-    try:
-        found = await service.describe_namespace(DescribeNamespaceRequest(namespace=name), timeout=_PATIENCE)
-    except RPCError as error:
-        if error.status != RPCStatusCode.NOT_FOUND:
-            raise
+    if name != "default":
+        # Asking first would make the server remember, for a while, that there is no such namespace.
         request = RegisterNamespaceRequest(namespace=name, workflow_execution_retention_period=_RETENTION)
-        await service.register_namespace(request, timeout=_PATIENCE)
-        return
+        try:
+            await service.register_namespace(request, timeout=_PATIENCE)
+        except RPCError as error:
+            if error.status != RPCStatusCode.ALREADY_EXISTS:
+                raise
+    found = await service.describe_namespace(DescribeNamespaceRequest(namespace=name), timeout=_PATIENCE)
     # Any retention but the server's default of one day was somebody's choice.
     if found.config.workflow_execution_retention_ttl.seconds == 86400:
         config = NamespaceConfig(workflow_execution_retention_ttl=_RETENTION)
@@ -213,7 +207,7 @@ def _failure(target: Target, detail: str) -> ConfigurationError:
     elif "timedout" in said or "timeout" in said:
         cause, advice = f"no answer in {_PATIENCE.seconds} s", start
     else:
-        cause = scrub_error(detail)[:200]
+        cause = "the handshake failed" if "transport" in said else scrub_error(detail)[:200]
         advice = (
             "TLS is on: check the TEMPORAL_TLS_* variables, or set TEMPORAL_TLS=false if the server has none"
             if target.tls
@@ -225,7 +219,7 @@ def _failure(target: Target, detail: str) -> ConfigurationError:
 async def _index(client: Client) -> bool:
     """Say whether the waiting attribute works, registering it if this client may."""
     if await _can_search(client):
-        return True
+        return await _is_bool(client)
     request = AddSearchAttributesRequest(
         namespace=client.namespace,
         search_attributes={WAITING_ATTRIBUTE: IndexedValueType.INDEXED_VALUE_TYPE_BOOL},
@@ -238,8 +232,18 @@ async def _index(client: Client) -> bool:
         async with asyncio.timeout(_REGISTRATION_SECONDS):
             while not await _can_search(client):
                 await asyncio.sleep(0.1)
-            return True
+            return await _is_bool(client)
     return False
+
+
+async def _is_bool(client: Client) -> bool:
+    """Check the attribute's type, which a search does not."""
+    request = ListSearchAttributesRequest(namespace=client.namespace)
+    try:
+        listed = await client.operator_service.list_search_attributes(request, timeout=_PATIENCE)
+    except RPCError:
+        return True  # Hosted services keep the list from clients; there, its owner made it on purpose.
+    return listed.custom_attributes.get(WAITING_ATTRIBUTE) == IndexedValueType.INDEXED_VALUE_TYPE_BOOL
 
 
 async def _can_search(client: Client) -> bool:

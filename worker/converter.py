@@ -17,6 +17,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 from temporalio.contrib.pydantic import PydanticPayloadConverter
 from temporalio.converter import (
+    ActivitySerializationContext,
     DataConverter,
     DefaultFailureConverter,
     DefaultFailureConverterWithEncodedAttributes,
@@ -24,9 +25,11 @@ from temporalio.converter import (
     PayloadConverter,
     SerializationContext,
     StorageDriver,
+    StorageDriverActivityInfo,
     StorageDriverClaim,
     StorageDriverRetrieveContext,
     StorageDriverStoreContext,
+    StorageDriverWorkflowInfo,
 )
 from temporalio.converter._extstore import ExternalStorageError
 
@@ -48,7 +51,8 @@ _NO_KEYS = Keyring()
 
 def keyring(settings: Settings) -> Keyring:
     """Return the configured keys, which may be none."""
-    return Keyring(settings.encryption_keys and settings.encryption_keys.get_secret_value())
+    keys = settings.encryption_keys
+    return Keyring(keys.get_secret_value() if keys else None)
 
 
 def open_blobs(settings: Settings) -> Blobs:
@@ -130,6 +134,21 @@ class _Converter(DataConverter):
             self.payload_codec is None or type(self.payload_codec) is EncryptionCodec
         )
         return self if ours else super().with_context(context)
+
+    def _with_contexts(
+        self, serialization_ctx: SerializationContext, store_ctx: StorageDriverStoreContext
+    ) -> Self:
+        # A heartbeat's target is its activity, which would put it out of reach of its run's deletion.
+        if (
+            isinstance(store_ctx.target, StorageDriverActivityInfo)
+            and isinstance(serialization_ctx, ActivitySerializationContext)
+            and serialization_ctx.workflow_id
+        ):
+            run = StorageDriverWorkflowInfo(
+                namespace=serialization_ctx.namespace, id=serialization_ctx.workflow_id
+            )
+            store_ctx = StorageDriverStoreContext(run, store_ctx.namespace)
+        return self.with_context(serialization_ctx)._with_store_context(store_ctx)
 
     def _with_store_context(self, store_ctx: StorageDriverStoreContext) -> Self:
         storage = self.external_storage

@@ -1,7 +1,6 @@
 """Fetch a pinned program from conda-forge into the user's cache, once."""
 
 import asyncio
-import concurrent.futures
 import shutil
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import platformdirs
 
 from perdure.activities.secrets import scrub_error
+from perdure.activities.stores.background import in_background
 from perdure.core.errors import ConfigurationError
 
 _FETCH_SECONDS = 900
@@ -30,9 +30,9 @@ def conda_program(package: str, version: str, program: str, *, advice: str = "")
         with FileLock(f"{prefix}.lock", timeout=_FETCH_SECONDS):
             if not (complete.exists() and path.exists()):
                 shutil.rmtree(prefix, ignore_errors=True)
+                spec = f"{package}=={version}"
                 # The caller's thread may already be running an event loop.
-                with concurrent.futures.ThreadPoolExecutor(1) as thread:
-                    thread.submit(asyncio.run, _install(f"{package}=={version}", prefix)).result()
+                in_background(lambda: asyncio.run(_install(spec, prefix))).result()
                 complete.touch()
     except Exception as error:
         cause = scrub_error(str(error)).strip() or type(error).__name__

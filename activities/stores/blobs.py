@@ -4,7 +4,6 @@ A key is `<folder>/<hash>`. Keys and scopes are read from histories, so neither 
 """
 
 import asyncio
-import concurrent.futures
 import hashlib
 import re
 import threading
@@ -16,6 +15,7 @@ from urllib.parse import unquote
 
 from perdure.activities.secrets import scrub_error
 from perdure.activities.stores.backends import Backend, Directory, Memory
+from perdure.activities.stores.background import in_background
 from perdure.activities.stores.keyring import MAGIC, Keyring
 from perdure.activities.stores.s3 import Bucket
 from perdure.core.base import digest
@@ -131,25 +131,9 @@ class Blobs:
         raise StoreError(f"{key} in the payload store {self.location} is damaged. Restore it from a backup.")
 
     async def _call(self, verb: str, work: Callable[[], _T], seconds: float) -> _T:
-        """Run blocking work on a daemon thread of its own.
-
-        A pool would refuse work while the interpreter exits, which is when workers drain, and a
-        thread stuck on a dead mount would keep the process alive.
-        """
-        outcome: concurrent.futures.Future[_T] = concurrent.futures.Future()
-
-        def run() -> None:
-            with self._slots:
-                if outcome.set_running_or_notify_cancel():
-                    try:
-                        outcome.set_result(work())
-                    except Exception as error:
-                        outcome.set_exception(error)
-
         try:
-            threading.Thread(target=run, name="perdure-store", daemon=True).start()
             async with asyncio.timeout(seconds):
-                return await asyncio.wrap_future(outcome)
+                return await asyncio.wrap_future(in_background(work, self._slots))
         except StoreError:
             raise
         except ConfigurationError as error:

@@ -7,6 +7,7 @@ from typing import Any
 from perdure.core.errors import ConfigurationError
 
 _DELETE_BATCH = 1000
+_SMALL_BYTES = 1024 * 1024
 
 
 class Bucket:
@@ -39,10 +40,11 @@ class Bucket:
                     max_pool_connections=32,
                 )
                 self._made = boto3.Session().client("s3", config=config)
+                self._made.meta.events.register("before-sign.s3.PutObject", _skip_handshake)
             return self._made
 
     def write(self, key: str, data: bytes) -> None:
-        self._client.put_object(Bucket=self._name, Key=self._prefix + key, Body=data)
+        self._client.put_object(Bucket=self._name, Key=self._prefix + key, Body=data, ContentLength=len(data))
 
     def read(self, key: str) -> bytes:
         client = self._client
@@ -62,3 +64,13 @@ class Bucket:
             batch = {"Objects": objects[start : start + _DELETE_BATCH], "Quiet": True}
             if errors := self._client.delete_objects(Bucket=self._name, Delete=batch).get("Errors"):
                 raise OSError(f"{len(errors)} objects were not deleted ({errors[0].get('Code')})")
+
+
+def _skip_handshake(request: Any, **_: object) -> None:
+    """Send a small body without asking first.
+
+    Asking costs a round trip, and for an empty body it leaves botocore's connection unusable.
+    """
+    size = request.headers.get("X-Amz-Decoded-Content-Length") or request.headers.get("Content-Length")
+    if int(size or 0) < _SMALL_BYTES:
+        del request.headers["Expect"]
