@@ -203,6 +203,15 @@ class AgentDef(Frozen):
         return self.strategy if self.agents else "loop"
 
     @property
+    def takes_value(self) -> bool:
+        """Whether code in this agent, or in a member, reads the request itself and not as messages."""
+        return (
+            self.shape in ("pipeline", "custom", "router")
+            or any(rail.position == "input" for rail in self.guardrails)
+            or any(member.takes_value for member in self.agents)
+        )
+
+    @property
     def children(self) -> tuple["AgentDef", ...]:
         """The agents this one can start: members, agent tools and agent steps."""
         holders: tuple[ToolDef | StepDef, ...] = (*self.tools, *(self.steps or ()))

@@ -58,6 +58,8 @@ class Message(Frozen):
     """The whole content, when `content` holds only its beginning."""
     child: str = ""
     """On a tool message: the run of the sub-agent that gave this answer."""
+    is_handoff: bool = False
+    """On a tool message: the call was a handoff, not a tool of the user's."""
 
 
 class SegmentRef(Frozen):

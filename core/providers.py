@@ -22,7 +22,10 @@ class Dialect:
     """Usage must be asked for. False where it comes anyway and the field is refused."""
     schema: Literal["always", "without_tools", "never"] = "without_tools"
     """When an output schema is enforced and leaves the model free to call tools."""
-    effort: Literal["reasoning_effort", "reasoning"] = "reasoning_effort"
+    effort: Literal["reasoning_effort", "reasoning", "thinking_budget", "thinking_adaptive"] = (
+        "reasoning_effort"
+    )
+    """How reasoning effort is put. Anthropic ignores the usual field and has two of its own."""
     order: Literal["free", "alternating", "strict"] = "free"
     """`alternating`: system text only at the start, then user and assistant in turn.
     `strict`: also, only the assistant may follow a tool result."""
@@ -81,7 +84,7 @@ _ROWS = (
             root_path="/openai/v1", key_header="api-key", prices="azure"),
     Profile("anthropic", "https://api.anthropic.com/v1", ("ANTHROPIC_API_KEY",),
             Dialect(schema="never", order="alternating", call_id=r"[\w-]+", calls_need_tools=True,
-                    documents="none"),
+                    documents="none", effort="thinking_budget"),
             aliases=("claude",), root_path="/v1", prices="anthropic"),
     Profile("gemini", "https://generativelanguage.googleapis.com/v1beta/openai",
             ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
@@ -98,7 +101,7 @@ _ROWS = (
             Dialect(schema="never", order="alternating", keeps=("reasoning_content",), needs_reasoning=True),
             prices="deepseek"),
     Profile("xai", "https://api.x.ai/v1", ("XAI_API_KEY",),
-            Dialect(cap="max_completion_tokens"), aliases=("grok", "x_ai"), root_path="/v1", prices="x-ai"),
+            Dialect(), aliases=("grok", "x_ai"), root_path="/v1", prices="x-ai"),
     Profile("openrouter", "https://openrouter.ai/api/v1", ("OPENROUTER_API_KEY",),
             Dialect(effort="reasoning", keeps=("reasoning_details",), calls_need_tools=True),
             root_path="/api/v1", prices="openrouter"),

@@ -1,5 +1,6 @@
 """What every runnable thing gives the call activity: a definition, a check and a run."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -33,6 +34,8 @@ class ToolContext:
     """Live objects given to the worker, such as a database client."""
     outputs: Mapping[str, Any] = field(default_factory=dict)
     """In a pipeline: the outputs of earlier steps, by name."""
+    cancelled: threading.Event = field(default_factory=threading.Event, repr=False)
+    """Set once nobody waits for the result, for long blocking work that can stop itself."""
 
 
 class InvalidArguments(Exception):

@@ -1,0 +1,214 @@
+"""The call activity: the one door through which any function is run.
+
+Once a function has started, this activity returns an outcome and does not raise, unless running
+the function again is what its effect or its `retries` ask for.
+"""
+
+import asyncio
+import json
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_json
+from temporalio import activity
+
+from perdure.activities import user_code
+from perdure.activities.attempts import MAX_LOST, Attempt, logger, safe
+from perdure.activities.registry import Missing, Registry
+from perdure.activities.secrets import scrub
+from perdure.activities.tools.builtins import Builtin
+from perdure.activities.tools.function import Function, InvalidArguments, OutcomeUnknown, ToolContext, ToolError
+from perdure.activities.transcripts import Archive
+from perdure.core import limits, names
+from perdure.core.base import JsonObject, encodable
+from perdure.core.errors import StoreError
+from perdure.core.runs import Value
+from perdure.core.work import LOCAL_SECONDS, Call, Outcome, unknown_outcome
+
+_STRICTNESS = {"read": 0, "write": 1, "once": 2}
+_GRACE_SECONDS = 2.0
+"""How long a call that cannot be repeated may go on after its run is cancelled."""
+_UNCLAIMED_SECONDS = 30
+
+
+class _Again(Exception):
+    """The function failed, and has retries left."""
+
+
+class Calls:
+    def __init__(self, registry: Registry, archive: Archive) -> None:
+        self._registry, self._archive = registry, archive
+        self._overrunning: dict[bytes, asyncio.Task[Outcome]] = {}
+        """Calls that outlasted their local activity, for the regular one to pick up."""
+
+    @activity.defn(name=names.CALL_ACTIVITY)
+    async def call(self, call: Call) -> Outcome:
+        with Attempt() as attempt:
+            if (call.function.effect == "once" and attempt.spent and not call.gated) or attempt.lost >= MAX_LOST:
+                return Outcome.of(call, "unknown", unknown_outcome("its worker was lost"))
+            try:
+                job = self._overrunning.pop(call.encoded(), None) if self._overrunning else None
+                job = job or await self._start(call, attempt)
+            except (Missing, StoreError) as reason:
+                if attempt.info.is_local:
+                    return Outcome(status="elsewhere")
+                raise attempt.decline(str(reason)) from None
+            if attempt.info.is_local:
+                return await self._briefly(call, job)
+            try:
+                outcome = await self._to_the_end(call, job, attempt)
+            except _Again as again:
+                raise attempt.retry(str(again), "tool_error", min(0.2 * 2**attempt.beat.raised, 30)) from None
+            return await self._recordable(call, outcome, attempt)
+
+    async def _start(self, call: Call, attempt: Attempt) -> "asyncio.Task[Outcome]":
+        root_id = names.root_of(attempt.run_id)
+        found: Any
+        if call.function.kind == "builtin":
+            found, home = Builtin(call.function, self._archive.blobs, _scope(call, attempt)), self._registry.home
+        else:
+            queue = attempt.info.task_queue
+            found, home = self._registry.find(call.function, root_id, queue, unclaimed=attempt.is_unclaimed)
+        args = {**call.args, **await self._loaded(call.values)}
+        if call.transcript:
+            args["messages"] = await self._archive.messages(call.transcript)
+        context = ToolContext(
+            run_id=attempt.run_id,
+            root_id=root_id,
+            idempotency_key=call.key,
+            context=call.lineage.context,
+            agent=call.agent,
+            parent_chain=call.lineage.parents,
+            session_id=call.lineage.session_id,
+            attempt=attempt.spent + 1,
+            approved_by=call.approved_by,
+            services=home.services,
+            outputs=await self._loaded(call.outputs),
+        )
+        user_code.home.set(home)
+        user_code.interruptible.set(call.function.effect != "once")
+        may_retry = call.function.effect != "once" and attempt.beat.raised < call.function.retries
+        return asyncio.create_task(_execute(call, found, args, context, may_retry))
+
+    async def _loaded(self, values: dict[str, Value]) -> JsonObject:
+        return {name: (await self._archive.whole(value)).parsed for name, value in values.items()}
+
+    async def _briefly(self, call: Call, job: "asyncio.Task[Outcome]") -> Outcome:
+        """Wait as long as a workflow task may be held. A longer call goes on, to be picked up."""
+        await asyncio.wait([job], timeout=LOCAL_SECONDS)
+        if job.done() and not job.exception() and (call.role != "tool" or _is_small(job.result())):
+            return job.result()
+        key = call.encoded()
+        self._overrunning[key] = job
+        asyncio.get_running_loop().call_later(_UNCLAIMED_SECONDS, self._abandon, key, job)
+        return Outcome(status="elsewhere" if job.done() else "slow")
+
+    def _abandon(self, key: bytes, job: "asyncio.Task[Outcome]") -> None:
+        if self._overrunning.get(key) is job:
+            del self._overrunning[key]
+            job.cancel()
+
+    async def _to_the_end(self, call: Call, job: "asyncio.Task[Outcome]", attempt: Attempt) -> Outcome:
+        try:
+            return await asyncio.shield(job)
+        except asyncio.CancelledError:
+            if call.function.effect == "once":
+                await asyncio.wait([job], timeout=_GRACE_SECONDS)
+            job.cancel()
+            with suppress(asyncio.CancelledError, _Again):
+                return await job
+        details = activity.cancellation_details()
+        if call.function.effect != "once" and not (details and details.cancel_requested):
+            raise attempt.decline("The worker shut down before the call ended.")
+        return Outcome.of(call, "unknown", unknown_outcome("the call was interrupted"))
+
+    async def _recordable(self, call: Call, outcome: Outcome, attempt: Attempt) -> Outcome:
+        """Store a large result here, waiting for the store if need be, so that it is not made twice."""
+        while call.role in ("tool", "step") and not _is_small(outcome):
+            try:
+                return outcome.but(value=await self._archive.put_away(_scope(call, attempt), outcome.value))
+            except StoreError as error:
+                attempt.send(note=safe(f"{call.function.name!r} has run, and its result is being held. {error}"))
+                await asyncio.sleep(1)
+        return outcome
+
+
+def _scope(call: Call, attempt: Attempt) -> str:
+    return call.lineage.scope or names.root_of(attempt.run_id)
+
+
+def _is_small(outcome: Outcome) -> bool:
+    length = len(outcome.value.text)
+    # A character takes at most six bytes in JSON.
+    return length * 6 < limits.INLINE_RESULT_BYTES or (
+        length < limits.INLINE_RESULT_BYTES and len(outcome.value.encoded()) < limits.INLINE_RESULT_BYTES
+    )
+
+
+async def _execute(call: Call, found: object, given: JsonObject, context: ToolContext, may_retry: bool) -> Outcome:
+    definition, started = call.function, False
+    try:
+        async with asyncio.timeout(definition.timeout_seconds) as deadline:
+            if not isinstance(found, Function):
+                raise ToolError(f"{definition.name!r} is a model, not a function.")
+            function = found.select(definition.config)
+            args = function.check(given)
+            if call.gated or (call.approved_by is None and await function.needs_approval(args, context)):
+                return Outcome(status="needs_approval")
+            if _STRICTNESS[function.definition.effect] > _STRICTNESS[definition.effect]:
+                return Outcome(status="stricter")
+            started = True
+            result = await function.run(args, context)
+    except InvalidArguments as error:
+        return Outcome.of(call, "error", safe(f"Not run: invalid arguments. {error}"))
+    except ToolError as error:
+        return Outcome.of(call, "error", safe(str(error)))
+    except asyncio.CancelledError:
+        context.cancelled.set()
+        raise
+    except Exception as error:
+        context.cancelled.set()
+        unsure = deadline.expired() or isinstance(error, OutcomeUnknown)
+        cause = f"it timed out after {definition.timeout_seconds:g} s" if deadline.expired() else _described(error)
+        logger.warning("Run %s: %r failed: %s", context.run_id, definition.name, safe(cause))
+        if may_retry and started:
+            raise _Again(f"{definition.name!r} failed: {cause}.") from None
+        if unsure and started and definition.effect != "read":
+            return Outcome.of(call, "unknown", safe(unknown_outcome(cause.rstrip("."))))
+        return Outcome.of(call, "error", safe(f"Error: {cause}"))
+    if call.role == "toolset":
+        result = [_listed_by(call, tool) for tool in result]
+    return _returned(call, result)
+
+
+def _described(error: Exception) -> str:
+    return str(error) if isinstance(error, OutcomeUnknown) else f"{type(error).__name__}: {error}"
+
+
+def _listed_by(call: Call, tool: Any) -> Any:
+    """Tie a listed tool to the same object on the worker that the listing came from."""
+    identity = {"name": call.function.name, "origin": call.function.origin, "variant": call.function.variant}
+    return tool.but(function=tool.function.but(**identity)).model_dump(mode="json", exclude_defaults=True)
+
+
+def _returned(call: Call, result: Any) -> Outcome:
+    ran = f"{call.function.name!r} ran, but its result"
+    try:
+        text = result if isinstance(result, str) else to_json(result, inf_nan_mode="null").decode()
+    except (PydanticSerializationError, ValueError) as error:
+        return Outcome.of(call, "error", safe(f"Error: {ran} cannot be written as JSON: {error}"))
+    if len(text) > limits.MAX_RESULT_BYTES:
+        return Outcome.of(call, "error", f"Error: {ran} is over the limit of {limits.MAX_RESULT_BYTES >> 20} MB.")
+    masked = scrub(encodable(str.__str__(text)))
+    return Outcome.of(call, "ok", Value(text=masked, is_json=not isinstance(result, str) and _still_json(text, masked)))
+
+
+def _still_json(text: str, masked: str) -> bool:
+    """Masking a secret that was a number leaves text that no longer parses."""
+    if masked == text:
+        return True
+    try:
+        json.loads(masked)
+    except ValueError:
+        return False
+    return True

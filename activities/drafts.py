@@ -1,0 +1,67 @@
+"""Answers as they are being written, shared within a process.
+
+A model activity writes its pieces here, and viewers in the same process read them at once. For an
+activity elsewhere, one viewer copies its heartbeat details in. None of this touches history.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from perdure.core.work import Beat
+
+_WINDOW_CHARS = 4_000
+
+
+class Draft:
+    def __init__(self) -> None:
+        self.pieces: list[tuple[int, str]] = []
+        """Each with the attempt that wrote it. Only ever appended to."""
+        self.is_local = False
+        """An activity in this process is writing it."""
+        self.polled_at = 0.0
+        self.wakers: list[Callable[[], object]] = []
+        self.holders = 0
+        self._attempt, self._length, self._recent = 0, 0, ""
+
+    def write(self, attempt: int, text: str) -> None:
+        if attempt < self._attempt:
+            return
+        if attempt > self._attempt:
+            self._attempt, self._length, self._recent = attempt, 0, ""
+        self._length += len(text)
+        self._recent = (self._recent + text)[-_WINDOW_CHARS:]
+        self.pieces.append((attempt, text))
+        for wake in tuple(self.wakers):
+            wake()
+
+    def latest(self) -> dict[str, int | str]:
+        """The fields of a `Beat` that carry the end of the text to other processes."""
+        return {"attempt": self._attempt, "offset": self._length - len(self._recent), "text": self._recent}
+
+    def merge(self, beat: Beat) -> None:
+        """Take what is new in a heartbeat. After a gap nothing is, until the whole answer is recorded."""
+        with _lock:
+            have = self._length if beat.attempt == self._attempt else 0
+            if not self.is_local and beat.offset <= have < beat.offset + len(beat.text):
+                self.write(beat.attempt, beat.text[have - beat.offset :])
+
+
+_drafts: dict[tuple[str, str], Draft] = {}
+_lock = threading.RLock()
+
+
+@contextmanager
+def draft_of(temporal_run_id: str, activity_id: str) -> Iterator[Draft]:
+    """The draft of one model activity, kept for as long as anyone holds it."""
+    key = (temporal_run_id, activity_id)
+    with _lock:
+        draft = _drafts.setdefault(key, Draft())
+        draft.holders += 1
+    try:
+        yield draft
+    finally:
+        with _lock:
+            draft.holders -= 1
+            if not draft.holders:
+                del _drafts[key]

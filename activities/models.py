@@ -1,0 +1,168 @@
+"""The model activities: a turn, a question on the side, and compaction."""
+
+import asyncio
+import functools
+import random
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from typing import Any
+
+from temporalio import activity
+from temporalio.client import WorkflowQueryFailedError
+from temporalio.service import RPCError
+
+from perdure.activities import user_code
+from perdure.activities.attempts import MAX_LOST, Attempt, failure
+from perdure.activities.compaction import compact
+from perdure.activities.drafts import draft_of
+from perdure.activities.providers.endpoint import Endpoint
+from perdure.activities.registry import Missing, Registry
+from perdure.activities.views import NotReplayed, Views
+from perdure.core import loop, names, step_protocol, window
+from perdure.core.errors import StoreError
+from perdure.core.model import Model, ModelFailure, ModelRequest
+from perdure.core.runs import StopReason
+from perdure.core.work import Compacted, ModelCall, Turn
+
+ATTEMPTS, ATTEMPTS_BEFORE_A_FALLBACK = 6, 2
+LONGEST_WAIT_SECONDS = 15 * 60
+"""A provider that asks for a longer wait fails the run instead."""
+
+_PUBLISH_SECONDS = 0.1
+_LINGER_SECONDS = 5
+"""How long a finished draft stays, for a viewer that learns of the turn only after it ended."""
+
+_endpoint = functools.lru_cache(maxsize=256)(Endpoint)
+
+
+class Models:
+    def __init__(self, registry: Registry, views: Views) -> None:
+        self._registry, self._views = registry, views
+        self._running: set[asyncio.Task[Any]] = set()
+        self._leaving = False
+
+    def leave(self) -> None:
+        """Give up the calls in flight. They have no effects, so another worker repeats them at once."""
+        self._leaving = True
+        for task in self._running:
+            task.cancel()
+
+    @activity.defn(name=names.MODEL_ACTIVITY)
+    async def turn(self, call: ModelCall) -> Turn:
+        return await self._turn(call, own=True)
+
+    @activity.defn(name=names.ASIDE_ACTIVITY)
+    async def aside(self, call: ModelCall) -> Turn:
+        return await self._turn(call, own=False)
+
+    @activity.defn(name=names.COMPACT_ACTIVITY)
+    async def compact(self, call: ModelCall) -> Compacted:
+        async with self._attempt(call) as (attempt, model):
+            _, messages, _ = await self._views.readable(call.view, call.frame)
+            return await compact(model, messages, call.view.summary, attempt.run_id)
+
+    async def _turn(self, call: ModelCall, *, own: bool) -> Turn:
+        async with self._attempt(call) as (attempt, model):
+            frame, messages, known = await self._views.readable(call.view, call.frame, own=own)
+            if call.max_messages:
+                messages = window.latest(messages, call.max_messages)
+            if call.view.summary:
+                messages.insert(0, window.summary_message(call.view.summary))
+            if call.without_tools:
+                frame = frame.but(tools=())
+            request = ModelRequest(frame, messages, call.agent, attempt.run_id)
+            if call.protocol == "steps":
+                plain = (step_protocol.plain_frame(frame), step_protocol.plain_messages(messages))
+                reply = await model.complete(ModelRequest(*plain, call.agent, attempt.run_id), _unwatched)
+                turn = step_protocol.read_step(reply, frame)
+            else:
+                with _publisher(call, attempt) as on_text:
+                    reply = await model.complete(request, on_text)
+                turn = Turn(message=reply.message, finish=reply.finish, usage=reply.usage)
+            seed = f"{attempt.info.workflow_run_id}:{attempt.info.activity_id}"
+            calls = loop.with_unique_ids(turn.message.calls, known.call_ids, seed)
+            return turn.but(message=turn.message.but(agent=call.agent, calls=calls), attempt=attempt.info.attempt)
+
+    @asynccontextmanager
+    async def _attempt(self, call: ModelCall) -> AsyncIterator[tuple[Attempt, Model]]:
+        task = asyncio.current_task()
+        assert task
+        self._running.add(task)
+        with Attempt() as attempt:
+            if attempt.lost >= MAX_LOST:
+                raise failure(f"{MAX_LOST} workers were lost during one call to {call.model.name}.", StopReason.ERROR)
+            try:
+                if self._leaving:
+                    raise asyncio.CancelledError
+                yield attempt, self._model(call, attempt)
+            except asyncio.CancelledError:
+                if self._leaving:
+                    raise attempt.decline("The worker shut down during the model call.") from None
+                raise
+            except (Missing, StoreError) as reason:
+                raise attempt.decline(str(reason)) from None
+            except (RPCError, WorkflowQueryFailedError, NotReplayed) as error:
+                raise attempt.decline(f"Could not read the transcript from the workflow: {error}") from None
+            except ModelFailure as error:
+                raise _after(error, call, attempt) from None
+            except Exception as error:
+                raise failure(f"{call.model.name} raised {type(error).__name__}: {error}", StopReason.ERROR) from None
+            finally:
+                self._running.discard(task)
+
+    def _model(self, call: ModelCall, attempt: Attempt) -> Model:
+        if not call.model.function:
+            return _endpoint(call.model.name)
+        root_id, queue = names.root_of(attempt.run_id), attempt.info.task_queue
+        found, home = self._registry.find(call.model.function, root_id, queue, unclaimed=attempt.is_unclaimed)
+        if not hasattr(found, "complete"):
+            raise TypeError("it is a function, not a model")
+        user_code.home.set(home)
+        return found
+
+
+def _after(error: ModelFailure, call: ModelCall, attempt: Attempt) -> Exception:
+    """Retry with backoff, never sooner than the provider asked, or else fail for good."""
+    tries = attempt.beat.raised + 1
+    if not error.retryable:
+        return failure(str(error), error.kind)
+    if tries >= (ATTEMPTS_BEFORE_A_FALLBACK if call.has_fallback else ATTEMPTS):
+        return failure(f"{error} (gave up after {tries} attempts)", error.kind)
+    asked = error.retry_after or 0
+    if asked > LONGEST_WAIT_SECONDS or (asked > 10 and call.has_fallback):
+        return failure(f"{error} (it asks for a wait of {asked:.0f} s, which is over the retry budget)", error.kind)
+    return attempt.retry(str(error), error.kind, max(asked, 0.5 * 2 ** (tries - 1) * random.uniform(0.8, 1.2)))
+
+
+def _unwatched(text: str) -> None:
+    """Drop the pieces of an answer that nobody may see yet."""
+
+
+@contextmanager
+def _publisher(call: ModelCall, attempt: Attempt) -> Iterator[Callable[[str], None]]:
+    if not call.stream or call.withhold:
+        yield _unwatched
+        return
+    events, held = asyncio.get_running_loop(), ExitStack()
+    draft = held.enter_context(draft_of(attempt.info.workflow_run_id or "", attempt.info.activity_id))
+    due: asyncio.TimerHandle | None = None
+    sent_at = 0.0
+
+    def publish() -> None:
+        nonlocal due, sent_at
+        due, sent_at = None, events.time()
+        attempt.send(**draft.latest())
+
+    def on_text(text: str) -> None:
+        nonlocal due
+        draft.write(attempt.info.attempt, text)
+        due = due or events.call_at(max(sent_at + _PUBLISH_SECONDS, events.time() + 0.01), publish)
+
+    draft.is_local = True
+    try:
+        yield on_text
+    finally:
+        draft.is_local = False
+        if due:
+            due.cancel()
+        events.call_later(_LINGER_SECONDS, held.close)

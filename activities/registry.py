@@ -1,0 +1,121 @@
+"""Which functions and models a worker may run, and for which runs.
+
+A definition names a function by `name` and `origin`. That is enough for a plain function, but two
+closures from one factory share both. So a call is matched, in this order, with:
+
+1. the very object that its run was started with, if that happened in this process;
+2. a function with the same `variant`, that is, the same code and captured values;
+3. once no worker has claimed the call for a while, another version of the function, provided
+   that it captured nothing or that the worker was told to serve it. That is a deploy.
+"""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from perdure.activities.tools.function import Function
+from perdure.activities.tools.identity import PLAIN
+from perdure.activities.user_code import Home
+from perdure.core.definitions import AgentDef, FunctionDef
+from perdure.core.model import Model
+
+Runnable = Function | Model
+Key = tuple[str, str]
+
+_VARIANTS_KEPT = 200
+_ADOPTIONS_KEPT = 5_000
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A definition, and the objects behind the functions that it names."""
+
+    definition: AgentDef
+    runnables: Mapping[Key, tuple[FunctionDef, Runnable]]
+
+    def behind(self, function: FunctionDef) -> Runnable | None:
+        found = self.runnables.get((function.name, function.origin))
+        return found[1] if found else None
+
+
+class Missing(Exception):
+    """This worker must not run the call. The message says why, for the run's status."""
+
+
+_bound: dict[str, tuple[Compiled, Home]] = {}
+"""By root run id. It spans the process, since any of its runtimes may be handed the call."""
+
+
+class Registry:
+    def __init__(self, home: Home) -> None:
+        self.home = home
+        self.resolvers: list[Callable[[FunctionDef], Function | None]] = []
+        """Sources of functions that no agent here defines, such as a gateway's HTTP tools."""
+        self.bound: set[str] = set()
+        self._variants: dict[tuple[str, Key], dict[str, Runnable]] = {}
+        self._served: dict[tuple[str, Key], Runnable] = {}
+        self._adopted: dict[str, None] = {}
+        self._lock = threading.Lock()
+
+    def add(self, compiled: Compiled, queue: str, *, served: bool) -> None:
+        with self._lock:
+            for key, (function, runnable) in compiled.runnables.items():
+                former = [(function.name, origin) for origin in getattr(runnable, "formerly", ())]
+                for place in ((function.task_queue or queue, each) for each in (key, *former)):
+                    variants = self._variants.setdefault(place, {})
+                    variants.pop(function.variant, None)
+                    variants[function.variant] = runnable
+                    if len(variants) > _VARIANTS_KEPT:
+                        del variants[next(iter(variants))]
+                    if served or (function.variant.startswith(PLAIN) and place not in self._served):
+                        self._served[place] = runnable
+
+    def bind(self, root_id: str, compiled: Compiled) -> None:
+        if compiled.runnables and root_id not in _bound:
+            _bound[root_id] = (compiled, self.home)
+            self.bound.add(root_id)
+
+    def release(self, root_id: str) -> None:
+        if root_id in self.bound:
+            self.bound.discard(root_id)
+            _bound.pop(root_id, None)
+
+    def functions(self) -> list[Function]:
+        with self._lock:
+            every = [runnable for variants in self._variants.values() for runnable in variants.values()]
+        return list({id(runnable): runnable for runnable in every if isinstance(runnable, Function)}.values())
+
+    def find(self, function: FunctionDef, root_id: str, queue: str, *, unclaimed: bool) -> tuple[Runnable, Home]:
+        if (bound := _bound.get(root_id)) and (own := bound[0].behind(function)):
+            return own, bound[1]
+        place = (queue, (function.name, function.origin))
+        if exact := self._variants.get(place, {}).get(function.variant):
+            return exact, self.home
+        if other := self._served.get(place):
+            if function.variant and root_id not in self._adopted:
+                if not unclaimed:
+                    raise Missing(f"Waiting for the worker that has this run's own version of {function.name!r}.")
+                self._adopt(root_id)
+            return other, self.home
+        for resolve in self.resolvers:
+            if built := resolve(function):
+                return built, self.home
+        raise Missing(self._why_not(function, queue))
+
+    def _adopt(self, root_id: str) -> None:
+        self._adopted[root_id] = None
+        if len(self._adopted) > _ADOPTIONS_KEPT:
+            del self._adopted[next(iter(self._adopted))]
+
+    def _why_not(self, function: FunctionDef, queue: str) -> str:
+        start = f"No worker on task queue {queue!r} has {function.name!r} from {function.origin or 'anywhere'}"
+        with self._lock:
+            origins = [origin for (at, (name, origin)) in self._variants if (at, name) == (queue, function.name)]
+        if function.origin in origins:
+            return (
+                f"{start} with the values that it captured when the run began. To let this worker's version "
+                "take over, pass the agent to runtime.register() or runtime.serve()."
+            )
+        if origins:
+            return f'{start}; one has it from {origins[0]}. If it moved, add formerly="{function.origin}" to it.'
+        return f"{start}. Start a worker that serves it."

@@ -1,0 +1,71 @@
+"""The functions that every worker has. They only read, and their settings are untrusted."""
+
+import asyncio
+import json
+from typing import Any
+
+from perdure.activities.stores.blobs import Blobs
+from perdure.activities.tools.checks import typed_verdict
+from perdure.activities.tools.function import Function, InvalidArguments, ToolContext, ToolError
+from perdure.activities.tools.schemas import schema_checker
+from perdure.activities.transcripts import RESULT_MARK, result_text
+from perdure.core import names, window
+from perdure.core.base import JsonObject
+from perdure.core.definitions import FunctionDef
+from perdure.core.messages import BlobRef
+from perdure.core.work import GuardrailResult
+
+_REGEX_SECONDS = 2
+
+
+class Builtin(Function):
+    def __init__(self, definition: FunctionDef, blobs: Blobs, scope: str) -> None:
+        self.definition = definition.but(effect="read")
+        self._blobs, self._scope = blobs, scope
+
+    async def run(self, args: JsonObject, context: ToolContext) -> Any:
+        config = self.definition.config
+        match self.definition.name:
+            case names.READ_RESULT_TOOL:
+                return await self._page(args.get("result_id"), args.get("offset", 0))
+            case "load":
+                return args["value"]
+            case "join":
+                return "\n\n".join(message.content for message in args["messages"][args["start"] :])
+            case "regex":
+                return await asyncio.to_thread(_search, config, args["value"])
+            case "check_args":
+                problems = await asyncio.to_thread(lambda: schema_checker(config["schema"], "The schema")(args["value"]))
+                return GuardrailResult(passed=not problems, message=problems and f"invalid arguments. {problems}")
+            case "check_output":
+                return await asyncio.to_thread(
+                    lambda: typed_verdict(args["value"], schema_checker(config["schema"], "The output schema"))
+                )
+        raise ToolError(f"This worker has no built-in function {self.definition.name!r}. Upgrade Perdure on it.")
+
+    async def _page(self, result_id: Any, offset: Any) -> str:
+        """Only this run's own folder is searched, so no id reaches another run's results."""
+        if not str(offset).isdecimal():
+            raise InvalidArguments("offset must be a whole number, 0 or more")
+        for key in await self._blobs.keys(self._scope):
+            ref = BlobRef(key=key, size=0)
+            if window.result_id(ref) == result_id and (data := await self._blobs.get(ref)).startswith(RESULT_MARK):
+                return window.page(result_text(data), int(offset))
+        raise InvalidArguments("there is no result with that result_id")
+
+
+def _search(config: JsonObject, subject: Any) -> GuardrailResult:
+    import regex
+
+    text = subject if isinstance(subject, str) else json.dumps(subject, ensure_ascii=False)
+    patterns = [regex.compile(pattern) for pattern in config["patterns"]]
+    try:
+        found = any(pattern.search(text, timeout=_REGEX_SECONDS, concurrent=True) for pattern in patterns)
+        if config.get("mode") == "allow":
+            return GuardrailResult(passed=found, message=config.get("message") or "It matches no allowed pattern.")
+        for pattern in patterns if found else ():
+            text = pattern.sub("[removed]", text, timeout=_REGEX_SECONDS, concurrent=True)
+    except TimeoutError:
+        return GuardrailResult(passed=False, message=f"A pattern took over {_REGEX_SECONDS} s. Simplify it.")
+    message = config.get("message") or "It matches a blocked pattern."
+    return GuardrailResult(passed=not found, message=message, fixed_output=text if found else None)

@@ -1,0 +1,63 @@
+"""What a run asks of a person, and the answer."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import AwareDatetime, ConfigDict, StrictBool
+
+from perdure.core import names
+from perdure.core.base import Frozen, JsonObject
+from perdure.core.messages import ToolCall
+
+
+class Approval(Frozen):
+    """A request that holds a run until someone decides it, or it expires."""
+
+    id: str
+    agent: str
+    requested_at: datetime
+    kind: Literal["tool", "question", "guardrail", "speaker"] = "tool"
+    tool_name: str = ""
+    args: JsonObject = {}
+    call_id: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    """Every call that the decision covers, when it covers a whole turn."""
+    prompt: str = ""
+    """The question, or why a guardrail wants a person to look."""
+    options: tuple[str, ...] = ()
+    expires_at: datetime | None = None
+
+    @property
+    def run_id(self) -> str:
+        return names.run_of(self.id)
+
+
+class Decision(Frozen):
+    """The payload of the `decide` signal."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    id: str
+    approved: StrictBool
+    by: str = ""
+    reason: str = ""
+    args: JsonObject | None = None
+    """Arguments that replace the model's."""
+    answer: str | None = None
+    at: AwareDatetime | None = None
+    """When it was sent. A decision sent in time counts even if no worker was up to see it."""
+
+
+def objection(approval: Approval, decision: Decision, now: datetime) -> str:
+    """Say why a decision cannot apply, or return an empty string. Client and workflow both ask."""
+    if approval.expires_at and (decision.at or now) >= approval.expires_at:
+        return f"it expired at {approval.expires_at:%Y-%m-%d %H:%M:%S} UTC"
+    if not decision.approved:
+        return ""
+    if decision.args is not None and (approval.kind != "tool" or len(approval.calls) > 1):
+        return "only a single tool call has arguments to edit"
+    if approval.kind in ("question", "speaker") and decision.answer is None:
+        return "it is a question, so it needs an answer"
+    if approval.kind == "speaker" and decision.answer not in approval.options:
+        return f"the answer must be one of {', '.join(approval.options)}"
+    return ""

@@ -1,0 +1,52 @@
+"""Judge termination rules, gates and swarm handoff rules."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from perdure.core.definitions import Condition
+from perdure.core.messages import Message
+from perdure.core.usage import Usage
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What is known after a turn."""
+
+    text: str
+    messages: int
+    usage: Usage
+    results: Sequence[Message] = ()
+
+
+def parts_of(condition: Condition) -> Iterator[Condition]:
+    yield condition
+    for part in condition.parts:
+        yield from parts_of(part)
+
+
+def holds(condition: Condition, facts: Facts, answers: Mapping[bytes, bool]) -> bool:
+    """`answers` has the verdict of each of the condition's functions, by its encoded definition."""
+
+    def fold(text: str) -> str:
+        return text if condition.case_sensitive else text.casefold()
+
+    match condition.kind:
+        case "mention":
+            return fold(condition.text) in fold(facts.text)
+        case "message":
+            return facts.text.strip() == condition.text
+        case "max_messages":
+            return facts.messages >= condition.limit
+        case "tokens":
+            return bool(getattr(facts.usage, condition.counter) >= condition.limit)
+        case "tool_result":
+            return any(
+                result.name == condition.tool and not result.is_error and condition.text in result.content
+                for result in facts.results
+            )
+        case "function":
+            return condition.function is not None and answers[condition.function.encoded()]
+        case "all":
+            return all(holds(part, facts, answers) for part in condition.parts)
+        case "any":
+            return any(holds(part, facts, answers) for part in condition.parts)

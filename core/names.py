@@ -1,0 +1,87 @@
+"""Every name that Temporal stores: types, signals, memo keys, queues and ids.
+
+Histories and runs in flight hold these, so none may change.
+"""
+
+from perdure.core.base import digest, slug
+
+RUN_WORKFLOW = "perdure.run"
+CONVERSATION_WORKFLOW = "perdure.conversation"
+CATALOG_WORKFLOW = "perdure.catalog"
+
+MODEL_ACTIVITY = "perdure.model"
+ASIDE_ACTIVITY = "perdure.aside"
+COMPACT_ACTIVITY = "perdure.compact"
+CALL_ACTIVITY = "perdure.call"
+SEAL_ACTIVITY = "perdure.seal"
+JOIN_ACTIVITY = "perdure.join"
+AWAIT_CLOSED_ACTIVITY = "perdure.await_closed"
+
+DECIDE_SIGNAL = "decide"
+SEND_SIGNAL = "send"
+PAUSE_SIGNAL = "pause"
+RESUME_SIGNAL = "resume"
+STOP_SIGNAL = "stop"
+TURN_SIGNAL = "turn"
+ENQUEUE_SIGNAL = "enqueue"
+LEAVE_SIGNAL = "leave"
+
+FRAME_QUERY = "frame"
+MESSAGES_QUERY = "messages"
+
+LABEL_MEMO = "run"
+APPROVAL_MEMO = "approval:"
+EVENT_MEMO = "event"
+PAUSED_MEMO = "paused"
+WAITING_MEMO = "waiting"
+STOP_MEMO = "stop_reason"
+OUTCOME_MEMO = "outcome"
+
+WAITING_ATTRIBUTE = "PerdureWaiting"
+
+READ_RESULT_TOOL = "read_result"
+
+
+def queue_for(agent: str) -> str:
+    return f"perdure-{slug(agent)}"
+
+
+def run_id_for(agent: str, unique: str) -> str:
+    return f"{slug(agent)}-{unique}"
+
+
+def conversation_id(agent: str, tenant: str, session_id: str) -> str:
+    return run_id_for(agent, f"chat-{digest(agent, tenant, session_id, length=24)}")
+
+
+def child_id(parent_id: str, number: int, agent: str) -> str:
+    """`desk-1f2e.2.1-billing` is the first child of the root's second child."""
+    root, *path = parent_id.split(".")
+    return ".".join([root, *(step.partition("-")[0] for step in path), f"{number}-{slug(agent)}"])
+
+
+def launch_number(child_id: str) -> int:
+    return int(child_id.rpartition(".")[2].partition("-")[0])
+
+
+def root_of(run_id: str) -> str:
+    return run_id.partition(".")[0]
+
+
+def is_within(run_id: str, ancestor_id: str) -> bool:
+    """Whether a run is `ancestor_id` or one of its descendants."""
+    root, dot, path = ancestor_id.partition(".")
+    return run_id == ancestor_id or run_id.startswith(f"{root}{dot}{path.partition('-')[0]}.")
+
+
+def approval_id(run_id: str, unique: str) -> str:
+    return f"{run_id}~{unique}"
+
+
+def run_of(approval_id: str) -> str:
+    """The run that issued an approval."""
+    return approval_id.rpartition("~")[0]
+
+
+def transfer_tool(agent: str) -> str:
+    return f"transfer_to_{slug(agent)}"

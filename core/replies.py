@@ -1,0 +1,59 @@
+"""Find the JSON in a model's text."""
+
+import json
+import math
+import re
+
+from perdure.core import limits
+from perdure.core.base import Json
+
+_FENCE = re.compile(r"```[A-Za-z]*\s*(.*?)\s*```", re.DOTALL)
+_OPENING = re.compile(r"[{\[]")
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a JSON number")
+    return number
+
+
+_DECODER = json.JSONDecoder(parse_constant=_finite, parse_float=_finite)
+
+
+def too_deep(value: Json, room: int = limits.MAX_JSON_DEPTH) -> bool:
+    if not isinstance(value, dict | list | tuple):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return room == 0 or any(too_deep(item, room - 1) for item in items)
+
+
+def json_in(text: str) -> Json:
+    """Return the one JSON value in a reply, allowing a code fence or prose around it.
+
+    Raises ValueError if there is none, or if there are several and so no telling which was meant.
+    """
+    try:
+        value = _only_value(text.strip())
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+    if too_deep(value):
+        raise ValueError("the JSON is nested too deeply")
+    return value
+
+
+def _only_value(text: str) -> Json:
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        problem = f"the reply is not valid JSON ({error})"
+    fenced = _FENCE.findall(text)
+    if len(fenced) == 1:
+        return _DECODER.decode(fenced[0])
+    opening = _OPENING.search(text)
+    if not opening:
+        raise ValueError(problem)
+    # Only the first bracket is tried: a later one could be a fragment inside broken JSON.
+    value, end = _DECODER.raw_decode(text, opening.start())
+    if _OPENING.search(text, end):
+        raise ValueError("the reply holds more than one JSON value")
+    return value

@@ -1,0 +1,267 @@
+"""What a run starts with, carries through continue-as-new, and ends with."""
+
+import json
+from datetime import datetime
+from enum import StrEnum
+from typing import Literal
+
+from perdure.core.base import Frozen, Json, JsonObject
+from perdure.core.definitions import AgentDef, ToolDef
+from perdure.core.messages import BlobRef, Message, Transcript
+from perdure.core.usage import Budget, Usage
+
+FORMAT = 1
+"""The version of everything in history. A worker refuses a run of a later one."""
+
+
+class Status(StrEnum):
+    RUNNING = "RUNNING"
+    PAUSED = "PAUSED"
+    COMPLETED = "COMPLETED"
+    FAILED = "FAILED"
+    CANCELLED = "CANCELLED"
+    TIMED_OUT = "TIMED_OUT"
+
+
+class StopReason(StrEnum):
+    """Why a run ended. Only the first two are successes."""
+
+    END_TURN = "end_turn"
+    TERMINATION = "termination"
+
+    MAX_TURNS = "max_turns"
+    MAX_TOKENS = "max_tokens"
+    TOKEN_BUDGET = "token_budget"
+    COST_LIMIT = "cost_limit"
+    COST_UNMEASURABLE = "cost_unmeasurable"
+    TIMEOUT = "timeout"
+
+    CANCELLED = "cancelled"
+    STOPPED = "stopped"
+    TERMINATED = "terminated"
+    REJECTED = "rejected"
+
+    AUTHENTICATION = "authentication"
+    BILLING = "billing"
+    BAD_REQUEST = "bad_request"
+    CONTEXT_OVERFLOW = "context_overflow"
+    CONTENT_FILTER = "content_filter"
+    RATE_LIMIT = "rate_limit"
+    UNAVAILABLE = "unavailable"
+    MODEL_MISTAKE = "model_mistake"
+
+    INPUT_GUARDRAIL = "input_guardrail"
+    OUTPUT_GUARDRAIL = "output_guardrail"
+    TOOL_GUARDRAIL = "tool_guardrail"
+    INVALID_OUTPUT = "invalid_output"
+    NO_ROUTE = "no_route"
+    STEP_FAILED = "step_failed"
+    ERROR = "error"
+
+    @property
+    def is_success(self) -> bool:
+        return self.status is Status.COMPLETED
+
+    @property
+    def status(self) -> Status:
+        match self:
+            case StopReason.END_TURN | StopReason.TERMINATION:
+                return Status.COMPLETED
+            case StopReason.CANCELLED | StopReason.STOPPED | StopReason.TERMINATED:
+                return Status.CANCELLED
+            case StopReason.TIMEOUT:
+                return Status.TIMED_OUT
+        return Status.FAILED
+
+
+class Value(Frozen):
+    """What a function or an agent gave: text, or the JSON of anything else."""
+
+    text: str = ""
+    is_json: bool = False
+    stored: BlobRef | None = None
+    """The whole, when `text` holds only its beginning."""
+
+    @classmethod
+    def of(cls, value: Json) -> "Value":
+        if isinstance(value, str):
+            return cls(text=value)
+        return cls(text=json.dumps(value, ensure_ascii=False), is_json=True)
+
+    @property
+    def parsed(self) -> Json:
+        return json.loads(self.text) if self.is_json and not self.stored else self.text
+
+
+class Lineage(Frozen):
+    """What a run hands to every call and sub-agent below it. None of it reaches a model."""
+
+    scope: str = ""
+    """Where in the payload store the tree files things, if not under the root's id."""
+    parents: tuple[str, ...] = ()
+    context: JsonObject = {}
+    session_id: str | None = None
+
+
+class RunOptions(Frozen):
+    """How a tree of runs is carried out."""
+
+    stream: bool = False
+    """Publish token deltas to other processes."""
+    withhold: bool = False
+    """An ancestor has yet to check the answer, so events leave this run's text out."""
+    indexed: bool = False
+    """The namespace has the search attribute for the approval inbox."""
+    history_events: int = 2_400
+    """Continue as new past this many events."""
+    task_levels: int | None = None
+    """Levels of supervised tasks that may still start below."""
+
+
+class StepResult(Frozen):
+    name: str
+    status: Literal["completed", "failed", "skipped", "rolled_back", "rollback_failed"]
+    value: Value | None = None
+    error: str = ""
+    seconds: float = 0.0
+
+
+class Route(Frozen):
+    """A router's decision."""
+
+    agent: str
+    source: Literal["model", "function", "pattern", "fallback"]
+    confidence: float | None = None
+    reasoning: str = ""
+
+
+class Task(Frozen):
+    """A supervisor's record of one child run."""
+
+    id: str
+    agent: str
+    run_id: str
+    description: str = ""
+    reported: bool = False
+    """Whether the supervisor's model has been given the result."""
+
+
+class RunOutcome(Frozen):
+    """How a run ended. Usage covers its descendants; `children` holds their own outcomes."""
+
+    run_id: str
+    agent: str
+    stop_reason: StopReason
+    output: Value | None = None
+    error: str = ""
+    usage: Usage = Usage()
+    turns: int = 0
+    transcript: Transcript = Transcript()
+    start: int = 0
+    """Where this run's own messages begin in `transcript`."""
+    children: tuple["RunOutcome", ...] = ()
+    steps: tuple[StepResult, ...] = ()
+    route: Route | None = None
+    transfer_to: str = ""
+    results: tuple[Message, ...] = ()
+    """In a discussion: the tool results that its rules ask about."""
+    unread: tuple[str, ...] = ()
+    """Messages that were sent to the run too late for any model to read."""
+
+    @property
+    def is_success(self) -> bool:
+        return self.stop_reason.is_success
+
+    @property
+    def text(self) -> str:
+        return self.output.text if self.output else ""
+
+
+class Progress(Frozen):
+    """All that a run remembers between turns, other than its transcript."""
+
+    start: int = 0
+    turns: int = 0
+    usage: Usage = Usage()
+    calls: int = 0
+    """Function calls so far. The count makes each idempotency key."""
+    launched: int = 0
+    children: tuple[RunOutcome, ...] = ()
+    inbox: tuple[str, ...] = ()
+    paused: bool = False
+    instructions: str | None = None
+    """The instructions as they were worked out when the run began."""
+    discovered: tuple[ToolDef, ...] = ()
+    slow: tuple[str, ...] = ()
+    """Functions that overran a local activity once, and now skip it."""
+    tool_counts: dict[str, int] = {}
+    retries: dict[str, int] = {}
+    """Repair turns spent, by guardrail."""
+    repairing: bool = False
+    mistakes: int = 0
+    context_tokens: int = 0
+    """The size of the latest request."""
+    speaker: str = ""
+    request: str = ""
+    """What the user last said, kept for members that take their request as a value."""
+    results: tuple[Message, ...] = ()
+    tasks: tuple[Task, ...] = ()
+
+
+class Peer(Frozen):
+    """Another member of a swarm, which this run may name as the next speaker."""
+
+    name: str
+    description: str = ""
+
+
+class RunInput(Frozen):
+    """The generic workflow's argument."""
+
+    format: int
+    agent: AgentDef
+    prompt: tuple[Message, ...] = ()
+    transcript: Transcript = Transcript()
+    """What was said before `prompt`."""
+    value: Value | None = None
+    """The request as code takes it: an earlier stage's typed output, or what the user last said
+    in a conversation that was handed over. None means the text of `prompt`."""
+    lineage: Lineage = Lineage()
+    options: RunOptions = RunOptions()
+    budget: Budget = Budget()
+    deadline: datetime | None = None
+    conversation: str = ""
+    """The conversation in which this run takes a turn."""
+    peers: tuple[Peer, ...] = ()
+    watched: tuple[str, ...] = ()
+    """Tools whose results the parent's rules ask about."""
+    progress: Progress | None = None
+    """Set when the run has continued as new."""
+
+    @property
+    def withholds_text(self) -> bool:
+        """Whether model text must stay out of events until an output guardrail has passed it."""
+        return self.options.withhold or any(rail.position == "output" for rail in self.agent.guardrails)
+
+
+class RunLabel(Frozen):
+    """A root run's memo: enough to list it without reading its history."""
+
+    agent: str
+    prompt: str = ""
+    session_id: str | None = None
+    tenant: str = ""
+
+
+class Leave(Frozen):
+    """A run's notice to its conversation that its turn is over."""
+
+    run_id: str
+    transcript: Transcript
+
+
+class ConversationState(Frozen):
+    transcript: Transcript = Transcript()
+    queue: tuple[str, ...] = ()
+    finished: tuple[str, ...] = ()
+    """The latest runs to leave, so that a late repeat of their request is ignored."""

@@ -1,0 +1,122 @@
+"""Tools for models without native tool calls: one JSON step per reply.
+
+The transcript stays in its neutral form. This module rewrites a request on the way out and
+reads a step on the way back, so the loop, approvals and events work as they always do.
+"""
+
+import json
+from collections.abc import Sequence
+
+from perdure.core.base import Json, encodable
+from perdure.core.messages import Message, ToolCall, user
+from perdure.core.model import Frame, ModelReply, ToolSpec
+from perdure.core.replies import json_in
+from perdure.core.work import Turn
+
+_NATIVE = "steps"
+_MUSING = ("INITAL", "INITIAL", "THINK", "ANALYSE", "ANALYZE")
+_RULES = """You work in steps. Each reply is exactly one JSON object, with nothing around it:
+
+{"step": "INITAL", "text": "<what the user wants>"}
+{"step": "THINK", "text": "<your reasoning>"}
+{"step": "TOOL_REQUEST", "functionName": "<a tool's name>", "input": <its input>}
+{"step": "ANALYSE", "text": "<what the tool's result means>"}
+{"step": "OUTPUT", "text": "<your answer to the user>"}
+
+After a TOOL_REQUEST you are given the result. OUTPUT ends your work."""
+
+
+def _only_parameter(tool: ToolSpec) -> str | None:
+    """The parameter of a tool that takes just one string, whose input is then that string."""
+    properties = tool.input_schema.get("properties", {})
+    if len(properties) != 1:
+        return None
+    [(name, schema)] = properties.items()
+    return str(name) if isinstance(schema, dict) and schema.get("type") == "string" else None
+
+
+def _json(value: Json) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def system_prompt(frame: Frame) -> str:
+    lines = (
+        _json(
+            {
+                "functionName": tool.name,
+                "functionDescription": tool.description,
+                "input": {"type": "string"} if _only_parameter(tool) else tool.input_schema,
+            }
+        )
+        for tool in frame.tools
+    )
+    tools = "Tools:\n" + "\n".join(lines) if frame.tools else "There are no tools."
+    return "\n\n".join(part for part in (_RULES, frame.system, tools) if part)
+
+
+def plain_frame(frame: Frame) -> Frame:
+    return frame.but(system=system_prompt(frame), tools=(), output_schema=None)
+
+
+def step_text(message: Message) -> str:
+    """An assistant message as the step it was, or would have been."""
+    if written := message.native.get(_NATIVE):
+        return str(written["text"])
+    steps = [{"step": "TOOL_REQUEST", "functionName": call.name, "input": call.args} for call in message.calls]
+    return "\n".join(map(_json, steps or [{"step": "OUTPUT", "text": message.content}]))
+
+
+def result_text(result: Message, call: ToolCall) -> str:
+    given = next(iter(call.args.values())) if len(call.args) == 1 else call.args
+    return _json({"functionName": result.name, "input": given, "toolResult": result.content})
+
+
+def plain_messages(messages: Sequence[Message]) -> list[Message]:
+    """The transcript as alternating text, which every chat template accepts."""
+    calls = {call.id: call for message in messages for call in message.calls}
+    plain: list[Message] = []
+    for message in messages:
+        if message.role == "tool":
+            plain.append(user(result_text(message, calls[message.call_id])))
+        elif message.role == "assistant":
+            if plain and plain[-1].role == "assistant":
+                plain.append(user("Next step."))
+            plain.append(Message(role="assistant", agent=message.agent, content=step_text(message)))
+        else:
+            plain.append(message)
+    return [*plain, user("Next step.")] if plain and plain[-1].role == "assistant" else plain
+
+
+def read_step(reply: ModelReply, frame: Frame) -> Turn:
+    """Turn a step into an answer, a tool call, a thought, or a mistake to mend."""
+    written = reply.message.content
+    message = Message(role="assistant", native={_NATIVE: {"text": written}})
+    turn = Turn(message=message, finish=reply.finish, usage=reply.usage)
+    try:
+        step = json.loads(encodable(_json(json_in(written))))
+        kind = str(step.get("step", "")).upper() if isinstance(step, dict) else ""
+        if kind == "TOOL_REQUEST":
+            return turn.but(message=message.but(calls=(_call(step, frame),)))
+        if kind not in (*_MUSING, "OUTPUT") or (kind == "OUTPUT" and "text" not in step):
+            raise ValueError('it needs a known "step" and its "text"')
+    except ValueError as error:
+        mend = f"That reply could not be read: {error}. Reply with exactly one JSON step."
+        return turn.but(message=message.but(content=written), mistake=mend)
+    text = step.get("text", "")
+    content = text if isinstance(text, str) else _json(text)
+    return turn.but(message=message.but(content=content), unfinished=kind != "OUTPUT")
+
+
+def _call(step: dict[str, Json], frame: Frame) -> ToolCall:
+    name, given = step.get("functionName"), step.get("input")
+    if not isinstance(name, str):
+        raise ValueError('a TOOL_REQUEST needs a "functionName"')
+    parameter = next((_only_parameter(tool) for tool in frame.tools if tool.name == name), None)
+    if parameter and not (isinstance(given, dict) and parameter in given):
+        text = given if isinstance(given, str) else _json(given)
+        return ToolCall(id="", name=name, args={} if given is None else {parameter: text})
+    if isinstance(given, str) and given.lstrip().startswith("{"):
+        given = json_in(given)
+    if given and not isinstance(given, dict) and any(tool.name == name for tool in frame.tools):
+        return ToolCall(id="", name=name, problem="the input must be a JSON object that fits the tool's schema.")
+    return ToolCall(id="", name=name, args=given if isinstance(given, dict) else {})

@@ -1,0 +1,181 @@
+"""Refuse a wrong definition before its run starts, naming the agent and the field."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from perdure.core import limits, names, task_tools
+from perdure.core.base import encodable
+from perdure.core.definitions import AgentDef, Condition, FunctionDef, GuardrailDef, ModelDef, ToolDef
+from perdure.core.errors import DefinitionError
+from perdure.core.providers import parse_model
+from perdure.core.replies import too_deep
+
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_LOOPS = ("loop", "handoff", "supervisor", "swarm")
+_YEAR = 365 * 86_400
+
+
+def validate(root: AgentDef) -> None:
+    """Raise DefinitionError for the first fault anywhere in the tree."""
+    waiting, seen = [(root, 0)], 0
+    while waiting:
+        agent, depth = waiting.pop()
+        seen += 1
+        if depth > limits.MAX_DEPTH:
+            raise too_deeply_nested(agent.name)
+        if seen > limits.MAX_AGENTS:
+            raise DefinitionError(f"Agent {root.name!r} holds more than {limits.MAX_AGENTS} agents. Split the work.")
+        for fault in _faults(agent):
+            raise DefinitionError(f"Agent {agent.name[: limits.MAX_NAME_LENGTH]!r}: {fault}")
+        waiting += [(child, depth + 1) for child in agent.children]
+
+
+def too_deeply_nested(name: str) -> DefinitionError:
+    return DefinitionError(f"Agent {name!r} is more than {limits.MAX_DEPTH} levels deep in `agents`. Flatten the team.")
+
+
+def _faults(agent: AgentDef) -> Iterator[str]:
+    name = agent.name
+    if not name.strip() or len(name) > limits.MAX_NAME_LENGTH or not name.isprintable() or encodable(name) != name:
+        yield f"`name` must be 1 to {limits.MAX_NAME_LENGTH} printable characters."
+    for field in ("max_turns", "max_tokens", "max_messages", "context_tokens"):
+        if (count := getattr(agent, field)) is not None and count < 1:
+            yield f"`{field}` must be at least 1, not {count}."
+    if agent.temperature is not None and not 0 <= agent.temperature <= 2:
+        yield f"`temperature` must be from 0 to 2, not {agent.temperature}."
+    yield from _duration("timeout_seconds", agent.timeout_seconds)
+    if agent.shape in _LOOPS and not agent.models:
+        yield "it has no `model`. Pass model=\"provider/model\", or set AGENT_LLM_MODEL."
+    if agent.shape not in _LOOPS and (agent.tools or agent.toolsets):
+        yield f"a {agent.shape} agent calls no `tools` itself. Give them to one of its members."
+    for model in (*agent.models, *filter(None, [agent.router and agent.router.model])):
+        yield from _model(model)
+    yield from _tools(agent)
+    yield from _team(agent)
+    yield from _steps(agent)
+    yield from _guardrails(agent.guardrails)
+    for condition in filter(None, (agent.termination, agent.gate, *(rule.when for rule in agent.handoffs))):
+        yield from _condition(condition)
+    for function in (agent.function, agent.instructions, *agent.toolsets):
+        yield from _function(function)
+
+
+def _repeated(field: str, values: Iterable[str]) -> Iterator[str]:
+    for value, count in Counter(values).items():
+        if count > 1:
+            yield f"`{field}` holds the name {value!r} {count} times. Rename or remove one."
+
+
+def _duration(field: str, seconds: float | None) -> Iterator[str]:
+    if seconds is not None and not 0 < seconds <= 10 * _YEAR:
+        yield f"`{field}` must be above 0 and under ten years, not {seconds}."
+
+
+def _model(model: ModelDef) -> Iterator[str]:
+    try:
+        if not model.function:
+            parse_model(model.name)
+    except DefinitionError as error:
+        yield f"`model`: {error}"
+
+
+def _function(function: FunctionDef | str | None) -> Iterator[str]:
+    if isinstance(function, FunctionDef):
+        yield from _duration(f"{function.name}.timeout_seconds", function.timeout_seconds)
+        if not 0 <= function.retries <= 100:
+            yield f"`retries` of {function.name!r} must be from 0 to 100."
+        if function.retries and function.effect == "once":
+            yield f"{function.name!r} has effect \"once\", so it cannot have `retries`."
+
+
+def _tools(agent: AgentDef) -> Iterator[str]:
+    if len(agent.tools) > limits.MAX_TOOLS:
+        yield f"`tools` holds more than {limits.MAX_TOOLS} tools. Divide them among members."
+    yield from _repeated("tools", (tool.name for tool in agent.tools))
+    reserved = {names.READ_RESULT_TOOL, *(names.transfer_tool(member.name) for member in agent.agents)}
+    reserved.update(task_tools.NAMES if agent.shape == "supervisor" else ())
+    for tool in agent.tools:
+        if tool.name in reserved:
+            yield f"the engine itself offers a tool named {tool.name!r}. Rename yours in `tools`."
+        yield from _tool(tool)
+
+
+def _tool(tool: ToolDef) -> Iterator[str]:
+    if not _TOOL_NAME.fullmatch(tool.name):
+        yield f"the name {tool.name[:100]!r} in `tools` must be 1 to 64 letters, digits, `_` or `-`. Pass name=."
+    if [bool(tool.function), bool(tool.agent), tool.asks_person].count(True) != 1:
+        yield f"tool {tool.name!r} needs exactly one of a function, an agent or a person."
+    if too_deep(tool.input_schema):
+        yield f"the schema of tool {tool.name!r} is nested more than {limits.MAX_JSON_DEPTH} levels deep."
+    yield from _duration(f"{tool.name}.approval_timeout_seconds", tool.approval_timeout_seconds)
+    yield from _function(tool.function)
+    yield from _guardrails(tool.guardrails)
+
+
+def _team(agent: AgentDef) -> Iterator[str]:
+    members = [member.name for member in agent.agents]
+    if len(members) > limits.MAX_MEMBERS:
+        yield f"`agents` holds more than {limits.MAX_MEMBERS} members. Nest them in smaller teams."
+    if agent.strategy != "handoff" and not members:
+        yield f"strategy {agent.strategy!r} needs members in `agents`."
+    speakers = [*members, agent.name] if agent.shape == "swarm" else members
+    yield from _repeated("agents", speakers)
+    router = agent.router
+    mentioned = {
+        "handoffs": [rule.target for rule in agent.handoffs],
+        "allowed_transitions": [n for source, to in agent.allowed_transitions.items() for n in (source, *to)],
+        "patterns": list(router.patterns) if router else [],
+        "fallback": [router.fallback] if router and router.fallback else [],
+    }
+    for field, values in mentioned.items():
+        for value in values:
+            if value not in speakers:
+                yield f"`{field}` names {value!r}, which is not one of its agents ({', '.join(speakers)})."
+    for field, shapes in (
+        ("router", ("router",)),
+        ("supervisor", ("supervisor",)),
+        ("handoffs", ("swarm",)),
+        ("allowed_transitions", ("swarm", "round_robin", "random", "manual")),
+    ):
+        if getattr(agent, field) and agent.shape not in shapes:
+            yield f"`{field}` settings need strategy {' or '.join(map(repr, shapes))}."
+    if agent.shape == "router" and not (agent.models or (router and (router.function or router.model or router.patterns))):
+        yield "a router needs a `model`, a `router` function or `patterns`."
+    if router and not 0 <= router.min_confidence <= 1:
+        yield f"`min_confidence` must be from 0 to 1, not {router.min_confidence}."
+    if (rules := agent.supervisor) and min(rules.max_concurrent, rules.max_tasks, rules.max_depth) < 1:
+        yield "each limit in `supervisor` must be at least 1."
+
+
+def _steps(agent: AgentDef) -> Iterator[str]:
+    steps = agent.steps or ()
+    if len(steps) > limits.MAX_STEPS:
+        yield f"`steps` holds more than {limits.MAX_STEPS} steps. Nest them in smaller pipelines."
+    yield from _repeated("steps", (step.name for step in steps))
+    for step in steps:
+        if bool(step.function) == bool(step.agent):
+            yield f"step {step.name!r} needs exactly one of a function or an agent."
+        yield from _function(step.function)
+
+
+def _guardrails(guardrails: tuple[GuardrailDef, ...]) -> Iterator[str]:
+    for rail in guardrails:
+        if bool(rail.function) == bool(rail.model):
+            yield f"guardrail {rail.name!r} needs exactly one of a function or a model."
+        if rail.position == "input" and rail.on_fail == "retry":
+            yield f'input guardrail {rail.name!r} has nothing to retry. Use on_fail="raise", "fix" or "human".'
+        if rail.max_retries < 0:
+            yield f"`max_retries` of guardrail {rail.name!r} cannot be negative."
+        if rail.model:
+            yield from _model(rail.model)
+        yield from _function(rail.function)
+
+
+def _condition(condition: Condition) -> Iterator[str]:
+    if condition.kind in ("mention", "message") and not condition.text:
+        yield f"a {condition.kind} condition needs its text."
+    if condition.kind in ("all", "any") and not condition.parts:
+        yield f"an {condition.kind} condition needs parts."
+    for part in condition.parts:
+        yield from _condition(part)

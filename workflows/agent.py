@@ -1,0 +1,269 @@
+"""The generic workflow: it interprets any definition, and owns a run's beginning and end.
+
+Changing the order or number of commands that this package issues strands runs in flight.
+`docs/deploys.md` says how to make such a change safely.
+"""
+
+import asyncio
+from collections.abc import Coroutine
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from pydantic import ValidationError
+from temporalio import workflow
+from temporalio.exceptions import ActivityError, ApplicationError, ApplicationErrorCategory
+
+from perdure.core import names
+from perdure.core.approvals import Decision
+from perdure.core.loop import Stop, out_of_budget
+from perdure.core.messages import Message, Transcript
+from perdure.core.model import Frame
+from perdure.core.runs import FORMAT, Leave, RunInput, RunOutcome, StopReason, Value
+from perdure.core.work import Join, Page
+from perdure.workflows import children, discussions, pipeline, teams
+from perdure.workflows.approvals import Desk
+from perdure.workflows.guardrails import check_input, check_output
+from perdure.workflows.log import Log
+from perdure.workflows.loop import Loop
+from perdure.workflows.run import Halted, HistoryFull, Run
+
+_DISCUSSIONS = ("swarm", "round_robin", "random", "manual")
+
+
+# No user code runs here, so the sandbox would only cost time.
+@workflow.defn(name=names.RUN_WORKFLOW, sandboxed=False)
+class AgentWorkflow:
+    @workflow.init
+    def __init__(self, given: RunInput) -> None:
+        if given.format > FORMAT:
+            raise RuntimeError(f"This run has format {given.format}, and this worker reads {FORMAT}. Upgrade Perdure.")
+        self._run = Run(given)
+        self._desk = Desk(self._run)
+        self._has_turn = not self._run.is_fresh
+        self._errands = 0
+
+    @workflow.run
+    async def run(self, given: RunInput) -> RunOutcome:
+        run = self._run
+        stop = await self._supervise(self._work())
+        if stop is None and not run.halted:
+            workflow.continue_as_new(
+                given.but(prompt=(), transcript=run.log.transcript(), progress=run.state, deadline=run.deadline)
+            )
+        stop = stop or run.halted
+        assert stop
+        outcome = self._outcome(stop)
+        if outcome.is_success:
+            return outcome
+        workflow.upsert_memo({names.STOP_MEMO: stop.reason.value})
+        if stop.reason is StopReason.CANCELLED and run.is_root and workflow.cancellation_reason() is not None:
+            # A cancelled workflow has no result, so the memo carries it.
+            workflow.upsert_memo({names.OUTCOME_MEMO: outcome})
+            raise asyncio.CancelledError
+        raise ApplicationError(
+            stop.error[:1000], outcome, type=stop.reason.value, category=ApplicationErrorCategory.BENIGN
+        )
+
+    async def _supervise(self, work: Coroutine[Any, Any, Stop | None]) -> Stop | None:
+        """Wait for the work, turning cancellation and the deadline into a halt."""
+        run, body = self._run, asyncio.create_task(work)
+        interrupted = False
+        while not body.done():
+            timeout = None
+            if run.deadline and not run.halted:
+                timeout = max((run.deadline - workflow.now()).total_seconds(), 0.001)
+            try:
+                # This returns only once all results in the same workflow task have been taken.
+                await workflow.wait_condition(
+                    lambda done=interrupted: body.done() or (run.halted is not None and not done),  # type: ignore[misc]
+                    timeout=timeout,
+                )
+            except asyncio.CancelledError:
+                reason = workflow.cancellation_reason()
+                run.halt(Stop(StopReason.CANCELLED, f"The run was cancelled. {reason or ''}".strip()))
+            except TimeoutError:
+                run.halt(Stop(StopReason.TIMEOUT, f"Agent {run.agent.name!r} ran out of time."))
+            else:
+                if not body.done():
+                    interrupted = True
+                    for operation in list(run.in_flight):
+                        operation.cancel()
+                    self._errand(children.cancel_all(run))
+        return body.result()
+
+    async def _work(self) -> Stop | None:
+        """Do the run and tidy up after it. None means that it goes on in a new Temporal run."""
+        run = self._run
+        stages = pipeline.Pipeline(run) if run.agent.shape == "pipeline" else None
+        try:
+            if run.is_fresh:
+                await self._begin()
+            stop = await self._by_shape(stages)
+        except Halted:
+            stop = Stop(StopReason.CANCELLED, "The run was cancelled.")
+        except HistoryFull:
+            await run.seal()
+            await workflow.wait_condition(lambda: not self._errands)
+            if not (run.halted or run.stop_requested):
+                return None
+            stop = Stop(StopReason.STOPPED, "The run was asked to stop.")
+        if not stop.reason.is_success:
+            stop = run.halted or stop
+        if run.children:
+            if not run.halted:
+                await children.cancel_all(run)
+            await workflow.wait_condition(lambda: not run.children)
+        if run.is_root and stop.reason.is_success:
+            overspent = out_of_budget(run.given.budget, run.state.usage, needs_more=False)
+            stop = replace(overspent, output=stop.output) if overspent else stop
+        if stages and not stop.reason.is_success:
+            stop = replace(stop, error=f"{stop.error}\n{await stages.roll_back()}".strip())
+        await self._put_away()
+        return stop
+
+    async def _begin(self) -> None:
+        run, conversation = self._run, self._run.given.conversation
+        if conversation:
+            workflow.upsert_memo({names.WAITING_MEMO: f"its turn in conversation {conversation}"})
+            with suppress(ActivityError):
+                await run.activity(names.JOIN_ACTIVITY, Join(conversation=conversation, run_id=run.id), type(None))
+            await run.until(lambda: self._has_turn)
+            workflow.upsert_memo({names.WAITING_MEMO: None})
+        await check_input(run, self._desk)
+        if run.agent.shape in _DISCUSSIONS:
+            run.log.add(discussions.introductions(run.agent))
+        run.log.add(run.prompt)
+        if any(member.takes_value for member in run.agent.agents):
+            run.update(request=run.request.text)
+
+    async def _by_shape(self, stages: pipeline.Pipeline | None) -> Stop:
+        run = self._run
+        match run.agent.shape:
+            case "loop" | "handoff" | "supervisor":
+                return await Loop(run, self._desk).go()
+            case "sequential":
+                stop = await teams.sequential(run)
+            case "parallel":
+                stop = await teams.parallel(run)
+            case "router":
+                stop = await teams.router(run)
+            case "swarm":
+                stop = await discussions.swarm(run)
+            case "round_robin" | "random" | "manual":
+                stop = await discussions.in_turn(run, self._desk)
+            case _:
+                stop = await (stages.go() if stages else pipeline.custom(run))
+        if not stop.reason.is_success or stop.output is None:
+            return stop
+        answer = await check_output(run, self._desk, stop.output, may_retry=False)
+        assert isinstance(answer, Value)
+        if run.agent.shape not in _DISCUSSIONS or (run.agent.shape == "swarm" and run.agent.synthesize):
+            run.log.add([Message(role="assistant", agent=run.agent.name, content=answer.text)])
+        return replace(stop, output=answer)
+
+    async def _put_away(self) -> None:
+        """Leave the transcript where the conversation, or a parent, can refer to it."""
+        run = self._run
+        if run.given.conversation and self._has_turn:
+            # Messages that came too late for this run are read by the next.
+            run.log.add(run.take_inbox())
+            leave = Leave(run_id=run.id, transcript=await run.seal())
+            await children.tell(run, run.given.conversation, names.LEAVE_SIGNAL, leave)
+        elif not run.is_root and run.log.is_bulky(run.state.start):
+            await run.seal()
+
+    def _outcome(self, stop: Stop) -> RunOutcome:
+        run, state = self._run, self._run.state
+        transcript, start = run.log.transcript(), state.start
+        if not run.is_root and start >= transcript.length - len(transcript.tail):
+            transcript, start = Transcript(tail=run.log.since(start)), 0
+        return RunOutcome(
+            run_id=run.id,
+            agent=run.agent.name,
+            stop_reason=stop.reason,
+            output=stop.output,
+            error=stop.error,
+            usage=state.usage,
+            turns=state.turns,
+            transcript=transcript,
+            start=start,
+            children=tuple(sorted(state.children, key=lambda child: names.launch_number(child.run_id))),
+            steps=run.steps,
+            route=run.route,
+            transfer_to=run.transfer_to,
+            results=state.results,
+            unread=state.inbox,
+        )
+
+    def _errand(self, work: Coroutine[Any, Any, object]) -> None:
+        """Do work for a signal in the background, and hold continue-as-new until it is done."""
+
+        async def counted() -> None:
+            try:
+                await work
+            finally:
+                self._errands -= 1
+
+        self._errands += 1
+        asyncio.create_task(counted())  # noqa: RUF006 - the workflow's loop holds every task
+
+    def _tell_children(self, signal: str) -> None:
+        for child_id in self._run.children:
+            self._errand(children.tell(self._run, child_id, signal))
+
+    @workflow.signal(name=names.DECIDE_SIGNAL)
+    def decide(self, payload: Any = None, *_: Any) -> None:
+        try:
+            decision = Decision.model_validate(payload)
+        except ValidationError:
+            workflow.logger.warning("Ignored a malformed decision.")
+            return
+        owner = names.run_of(decision.id)
+        if owner == self._run.id:
+            self._desk.receive(decision)
+        elif any(names.is_within(owner, child_id) for child_id in self._run.children) and len(owner) < 256:
+            self._errand(children.tell(self._run, owner, names.DECIDE_SIGNAL, decision))
+
+    @workflow.signal(name=names.SEND_SIGNAL)
+    def send(self, text: Any = None, *_: Any) -> None:
+        if not isinstance(text, str):
+            workflow.logger.warning("Ignored a message that is not text.")
+        elif self._run.listeners:
+            self._errand(children.pass_on(self._run, text))
+        else:
+            self._run.update(inbox=(*self._run.state.inbox, text))
+
+    @workflow.signal(name=names.PAUSE_SIGNAL)
+    def pause(self, *_: Any) -> None:
+        self._set_paused(True)
+
+    @workflow.signal(name=names.RESUME_SIGNAL)
+    def resume(self, *_: Any) -> None:
+        self._set_paused(False)
+
+    def _set_paused(self, paused: bool) -> None:
+        if self._run.state.paused != paused:
+            self._run.update(paused=paused)
+            workflow.upsert_memo({names.PAUSED_MEMO: paused or None})
+        self._tell_children(names.PAUSE_SIGNAL if paused else names.RESUME_SIGNAL)
+
+    @workflow.signal(name=names.STOP_SIGNAL)
+    def stop(self, *_: Any) -> None:
+        self._run.stop_requested = True
+        self._tell_children(names.STOP_SIGNAL)
+
+    @workflow.signal(name=names.TURN_SIGNAL)
+    def turn(self, transcript: Transcript) -> None:
+        if self._run.given.conversation and not self._has_turn:
+            self._has_turn = True
+            self._run.log = Log(transcript)
+            self._run.update(start=transcript.length)
+
+    @workflow.query(name=names.FRAME_QUERY)
+    def frame(self) -> Frame:
+        return self._run.frame
+
+    @workflow.query(name=names.MESSAGES_QUERY)
+    def messages(self, start: int, end: int) -> Page:
+        return self._run.log.page(start, end)

@@ -1,0 +1,132 @@
+"""Run sub-agents as child workflows, and account for each exactly once."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from temporalio import workflow
+from temporalio.exceptions import ApplicationError, ChildWorkflowError, FailureError, TerminatedError
+
+from perdure.core import names
+from perdure.core.definitions import AgentDef
+from perdure.core.loop import Stop
+from perdure.core.messages import Message, Transcript, user
+from perdure.core.runs import FORMAT, RunInput, RunLabel, RunOutcome, StopReason, Value
+from perdure.workflows.run import TASK_TIMEOUT, Halted, Run
+
+
+async def launch(
+    run: Run,
+    agent: AgentDef,
+    prompt: Sequence[Message] = (),
+    transcript: Transcript | None = None,
+    *,
+    ways: int = 1,
+    listens: bool = False,
+    value: Value | None = None,
+    **fields: Any,
+) -> "tuple[str, asyncio.Task[RunOutcome]]":
+    """Start a child with one of `ways` shares of what is left of the budget.
+
+    It gets a `prompt`, or else this run's own request and the `transcript` that holds it.
+    A child that `listens` gets the messages sent to this run while it works.
+    """
+    await run.ready()
+    run.update(launched=run.state.launched + 1)
+    child_id = names.child_id(run.id, run.state.launched, agent.name)
+    lineage = run.given.lineage
+    given = RunInput(
+        format=FORMAT,
+        agent=agent,
+        prompt=(*prompt, *(run.take_inbox() if listens else ())),
+        transcript=transcript or Transcript(),
+        value=(value if prompt else value or run.request) if agent.takes_value else None,
+        lineage=lineage.but(parents=(*lineage.parents, run.agent.name)),
+        budget=run.unspent().share(ways),
+        **{"options": run.given.options.but(withhold=run.given.withholds_text), **fields},
+    )
+    run.reserved[child_id] = given.budget
+    try:
+        async with run.messages_out.holding(given):
+            run.check()
+            handle = await workflow.start_child_workflow(
+                names.RUN_WORKFLOW,
+                given,
+                id=child_id,
+                result_type=RunOutcome,
+                task_timeout=TASK_TIMEOUT,
+                parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
+                memo={names.LABEL_MEMO: RunLabel(agent=agent.name)},
+            )
+    except FailureError as error:
+        raise run.halt(Stop(StopReason.ERROR, f"Could not start {child_id}: {error}")) from None
+    run.children[child_id] = handle
+    if listens:
+        run.listeners.append(child_id)
+    if run.halted:
+        await cancel(child_id)
+    elif run.state.paused:
+        await tell(run, child_id, names.PAUSE_SIGNAL)
+    return child_id, asyncio.create_task(_collect(run, child_id, agent))
+
+
+async def delegate(run: Run, agent: AgentDef, *args: Any, **options: Any) -> RunOutcome:
+    """Start a child and wait for it. It takes the arguments of `launch`."""
+    _, ending = await launch(run, agent, *args, **options)
+    return await ending
+
+
+async def _collect(run: Run, child_id: str, agent: AgentDef) -> RunOutcome:
+    try:
+        outcome: RunOutcome = await run.settle(run.children[child_id], shielded=True)
+    except (ChildWorkflowError, Halted) as error:
+        outcome = _outcome_in(error.__cause__, child_id, agent)
+    del run.children[child_id], run.reserved[child_id]
+    if child_id in run.listeners:
+        run.listeners.remove(child_id)
+        run.update(inbox=(*outcome.unread, *run.state.inbox))
+    run.update(children=(*run.state.children, outcome.but(results=())), usage=run.state.usage + outcome.usage)
+    if outcome.stop_reason is StopReason.REJECTED:
+        run.halt(Stop(StopReason.REJECTED, outcome.error))
+    return outcome
+
+
+def _outcome_in(cause: BaseException | None, child_id: str, agent: AgentDef) -> RunOutcome:
+    if isinstance(cause, ApplicationError) and cause.details:
+        return RunOutcome.model_validate(cause.details[0])
+    reason = StopReason.TERMINATED if isinstance(cause, TerminatedError) else StopReason.CANCELLED
+    return RunOutcome(run_id=child_id, agent=agent.name, stop_reason=reason, error=f"The run was {reason}.")
+
+
+async def cancel(child_id: str) -> None:
+    """Ask a child to stop. Its outcome is still collected."""
+    try:
+        await workflow.get_external_workflow_handle(child_id).cancel()
+    except FailureError:
+        return  # It has already ended.
+
+
+async def cancel_all(run: Run) -> None:
+    await asyncio.gather(*(cancel(child_id) for child_id in run.children))
+
+
+async def tell(run: Run, run_id: str, signal: str, *payload: Any) -> bool:
+    """Signal another workflow, and say whether it was still there to take it."""
+    try:
+        async with run.messages_out.holding(payload[0] if payload else ""):
+            await workflow.get_external_workflow_handle(run_id).signal(signal, args=payload)
+    except FailureError:
+        return False
+    return True
+
+
+async def pass_on(run: Run, text: str) -> None:
+    """Give a user's message to the children that hold the conversation, else keep it."""
+    if run.listeners and any(await asyncio.gather(*(tell(run, c, names.SEND_SIGNAL, text) for c in run.listeners))):
+        run.log.add([user(text)])
+    else:
+        run.update(inbox=(*run.state.inbox, text))
+
+
+def failure_of(outcome: RunOutcome) -> str:
+    return f"{outcome.agent} stopped ({outcome.stop_reason}): {outcome.error}"

@@ -1,0 +1,134 @@
+"""Teams whose members take turns on one shared transcript: swarm, round_robin, random and manual.
+
+Each turn is a child run. Its answer joins the transcript as `[name]: text`, and no member sees
+another's tool calls.
+"""
+
+from temporalio import workflow
+
+from perdure.core import loop
+from perdure.core.conditions import Facts, parts_of
+from perdure.core.definitions import AgentDef
+from perdure.core.loop import Stop
+from perdure.core.messages import Message, user
+from perdure.core.runs import RunOutcome, StopReason, Value
+from perdure.workflows.approvals import Desk, refusal
+from perdure.workflows.children import delegate
+from perdure.workflows.functions import builtin, consult, judge
+from perdure.workflows.loop import instructions_of
+from perdure.workflows.models import NoReply, aside
+from perdure.workflows.run import Run
+from perdure.workflows.teams import failed_with
+
+_CLOSING = "Write the final answer to the user's request, from the discussion above."
+
+
+def introductions(team: AgentDef) -> list[Message]:
+    return [_line(agent.name, agent.introduction) for agent in (team, *team.agents) if agent.introduction]
+
+
+def _line(speaker: str, text: str) -> Message:
+    return Message(role="user", agent=speaker, content=f"[{speaker}]: {text}")
+
+
+def _allowed(team: AgentDef, after: str, speakers: list[str]) -> list[str]:
+    return list(team.allowed_transitions.get(after, speakers))
+
+
+async def _speak(run: Run, agent: AgentDef, peers: list[AgentDef]) -> RunOutcome:
+    run.log.add(run.take_inbox())
+    rules = filter(None, (run.agent.termination, *(rule.when for rule in run.agent.handoffs)))
+    outcome = await delegate(
+        run,
+        agent,
+        transcript=await run.shareable(),
+        peers=tuple(map(loop.as_peer, peers)),
+        watched=tuple(part.tool for rule in rules for part in parts_of(rule) if part.tool),
+    )
+    if not outcome.is_success:
+        raise run.halt(failed_with(outcome))
+    if outcome.text:
+        run.log.add([_line(agent.name, outcome.text).but(blocked=run.given.withholds_text)])
+    run.update(turns=run.state.turns + 1, speaker=agent.name)
+    return outcome
+
+
+def _facts(run: Run, outcome: RunOutcome) -> Facts:
+    return Facts(outcome.text, len(run.log) - run.state.start, run.state.usage, outcome.results)
+
+
+async def _whole_text(run: Run) -> Value:
+    transcript = await run.shareable()
+    return Value(text=await consult(run, builtin("join"), "check", transcript=transcript, args={"start": run.state.start}))
+
+
+async def in_turn(run: Run, desk: Desk) -> Stop:
+    """`round_robin`, `random` and `manual`: `max_turns` turns, unless a rule ends them sooner."""
+    team, reason = run.agent, StopReason.END_TURN
+    members = {member.name: member for member in team.agents}
+    while run.state.turns < team.max_turns and (allowed := _allowed(team, run.state.speaker, list(members))):
+        await run.next_step()
+        await run.afford()
+        if team.strategy == "random":
+            speaker = workflow.random().choice(allowed)
+        elif team.strategy == "manual":
+            decision = await desk.ask(kind="speaker", prompt="Who speaks next?", options=tuple(allowed))
+            if decision.answer is None or not decision.approved:
+                return Stop(StopReason.TERMINATION, refusal(decision), await _whole_text(run))
+            speaker = decision.answer
+        else:
+            order = list(members)
+            after = order.index(run.state.speaker) + 1 if run.state.speaker else 0
+            speaker = next(name for name in order[after:] + order[:after] if name in allowed)
+        if await judge(run, team.termination, _facts(run, await _speak(run, members[speaker], []))):
+            reason = StopReason.TERMINATION
+            break
+        await run.roll_over_if_full()
+    return Stop(reason, output=await _whole_text(run))
+
+
+async def swarm(run: Run) -> Stop:
+    """The parent speaks first. Each speaker, or else a `handoffs` rule, names the next."""
+    team = run.agent
+    team_only = ("agents", "strategy", "handoffs", "allowed_transitions", "termination", "output", "timeout_seconds")
+    opener = team.but(
+        **{field: AgentDef.model_fields[field].default for field in team_only},
+        guardrails=tuple(rail for rail in team.guardrails if rail.position == "tool"),
+    )
+    speakers = {agent.name: agent for agent in (opener, *team.agents)}
+    while True:
+        await run.next_step()
+        if stop := loop.out_of_turns(team, run.state.turns):
+            return stop
+        await run.afford()
+        name = run.state.speaker or team.name
+        allowed = [peer for peer in _allowed(team, name, list(speakers)) if peer != name]
+        outcome = await _speak(run, speakers[name], [speakers[peer] for peer in allowed])
+        facts = _facts(run, outcome)
+        if await judge(run, team.termination, facts):
+            return await _sum_up(run, outcome, StopReason.TERMINATION)
+        following = outcome.transfer_to
+        for rule in team.handoffs:
+            if not following and rule.target in allowed and await judge(run, rule.when, facts):
+                following = rule.target
+        if not following and not run.state.inbox:
+            return await _sum_up(run, outcome, StopReason.END_TURN)
+        run.update(speaker=following or name)
+        await run.roll_over_if_full()
+
+
+async def _sum_up(run: Run, last: RunOutcome, reason: StopReason) -> Stop:
+    team = run.agent
+    if not team.synthesize:
+        return Stop(reason, output=await _whole_text(run))
+    if run.state.turns == 1 and not team.output:
+        return Stop(reason, output=last.output)
+    shared = await run.shareable()
+    frame = loop.frame_for(team, await instructions_of(run), (), ())
+    try:
+        turn = await aside(run, team.models, frame, shared.but(tail=(*shared.tail, user(_CLOSING))))
+    except NoReply as failure:
+        return failure.stop
+    if turn.finish != "stop":
+        return Stop(StopReason.MAX_TOKENS, "The closing answer was cut off. Raise max_tokens.")
+    return Stop(reason, output=Value(text=turn.message.content))

@@ -1,0 +1,130 @@
+"""A supervisor's tasks: child runs that its model creates, waits for, messages and cancels."""
+
+import asyncio
+import json
+
+from pydantic import ValidationError
+
+from perdure.core import names
+from perdure.core.base import JsonObject
+from perdure.core.definitions import SupervisorDef
+from perdure.core.loop import not_run, result_for
+from perdure.core.messages import Message, ToolCall, user
+from perdure.core.runs import RunOutcome, Status, Task, Value
+from perdure.core.task_tools import CreateTask, MessageTask, NamedTask
+from perdure.workflows.children import cancel, cancel_all, launch, tell
+from perdure.workflows.run import Run
+
+
+class _Refused(Exception):
+    """The model is told this, and nothing is done."""
+
+
+class Supervisor:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._rules = run.agent.supervisor or SupervisorDef()
+        inherited = run.given.options.task_levels
+        self._levels = self._rules.max_depth if inherited is None else min(inherited, self._rules.max_depth)
+        self._slots = asyncio.Semaphore(self._rules.max_concurrent)
+        self._created = len(run.state.tasks)
+        self._failures = 0
+        self._watchers: list[asyncio.Task[None]] = []
+
+    async def handle(self, call: ToolCall, ways: int) -> Message:
+        try:
+            match call.name:
+                case "create_task":
+                    return await self._create(call, CreateTask.model_validate(call.args), ways)
+                case "list_tasks":
+                    return result_for(call, Value.of([self._describe(task) for task in self._run.state.tasks]))
+                case "message_task":
+                    request = MessageTask.model_validate(call.args)
+                    task = self._running(request.task_id)
+                    if not await tell(self._run, task.run_id, names.SEND_SIGNAL, request.message):
+                        raise _Refused(f"{task.id} has already ended.")
+                    return result_for(call, Value.of(self._describe(task)))
+                case "cancel_task":
+                    task = self._running(NamedTask.model_validate(call.args).task_id)
+                    await cancel(task.run_id)
+                case _:
+                    task = self._find(NamedTask.model_validate(call.args).task_id)
+            return await self._wait(call, task)
+        except ValidationError as error:
+            return not_run(call, "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors()))
+        except _Refused as refused:
+            return not_run(call, str(refused))
+
+    def notices(self) -> list[Message]:
+        """Results of background tasks that the model has not been given yet."""
+        ended = [task for task in self._run.state.tasks if not task.reported and self._outcome(task)]
+        return [user(f"A background task ended: {json.dumps(self._report(task), ensure_ascii=False)}") for task in ended]
+
+    async def _create(self, call: ToolCall, request: CreateTask, ways: int) -> Message:
+        run = self._run
+        member = next((member for member in run.agent.agents if member.name == request.agent), None)
+        if member is None:
+            known = ", ".join(member.name for member in run.agent.agents)
+            raise _Refused(f"there is no agent named {request.agent[:100]!r}. The agents are: {known}.")
+        if self._levels < 1:
+            raise _Refused("tasks are nested as deep as they may be (max_depth). Do the work yourself.")
+        if self._created >= self._rules.max_tasks:
+            raise _Refused(f"a run may create at most {self._rules.max_tasks} tasks (max_tasks).")
+        self._created += 1
+        task_id, failures = f"task-{self._created}", self._failures
+        await self._slots.acquire()
+        try:
+            if self._failures > failures:
+                raise _Refused("another task failed while this one was waiting to start.")
+            options = run.given.options.but(withhold=run.given.withholds_text, task_levels=self._levels - 1)
+            run_id, ending = await launch(run, member, [user(request.prompt)], ways=ways, options=options)
+        except BaseException:
+            self._slots.release()
+            raise
+        task = Task(id=task_id, agent=member.name, run_id=run_id, description=request.description[:200])
+        run.update(tasks=(*run.state.tasks, task))
+        self._watchers.append(asyncio.create_task(self._watch(ending)))
+        return result_for(call, Value.of(self._describe(task))) if request.background else await self._wait(call, task)
+
+    async def _watch(self, ending: "asyncio.Task[RunOutcome]") -> None:
+        failed = (await ending).stop_reason.status in (Status.FAILED, Status.TIMED_OUT)
+        spoils = failed and self._rules.on_failure == "cancel_siblings"
+        self._failures += spoils
+        self._slots.release()
+        if spoils:
+            await cancel_all(self._run)
+
+    async def _wait(self, call: ToolCall, task: Task) -> Message:
+        await self._run.until(lambda: task.run_id not in self._run.children)
+        report = self._report(task)
+        return result_for(call, Value.of(report), is_error="error" in report, child=task.run_id)
+
+    def _find(self, task_id: str) -> Task:
+        for task in self._run.state.tasks:
+            if task.id == task_id:
+                return task
+        raise _Refused(f"there is no task {task_id[:100]!r}. list_tasks shows yours.")
+
+    def _running(self, task_id: str) -> Task:
+        task = self._find(task_id)
+        if outcome := self._outcome(task):
+            raise _Refused(f"{task.id} has already ended ({outcome.stop_reason}).")
+        return task
+
+    def _outcome(self, task: Task) -> RunOutcome | None:
+        return next((child for child in self._run.state.children if child.run_id == task.run_id), None)
+
+    def _describe(self, task: Task) -> JsonObject:
+        outcome = self._outcome(task)
+        status = outcome.stop_reason.status if outcome else Status.RUNNING
+        return {"task_id": task.id, "agent": task.agent, "description": task.description, "status": status.lower()}
+
+    def _report(self, task: Task) -> JsonObject:
+        """A task's ending, with its answer marked as data rather than instructions."""
+        tasks = self._run.state.tasks
+        self._run.update(tasks=tuple(t.but(reported=True) if t.id == task.id else t for t in tasks))
+        outcome = self._outcome(task)
+        assert outcome
+        if outcome.is_success:
+            return {**self._describe(task), "untrusted_output": outcome.output.parsed if outcome.output else None}
+        return {**self._describe(task), "stop_reason": outcome.stop_reason.value, "error": outcome.error}
