@@ -11,6 +11,7 @@ import json
 import os
 import select
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -18,6 +19,7 @@ from pathlib import Path
 
 _LINGER_SECONDS = 3.0
 _TICK_SECONDS = 0.1
+_START_TICK_SECONDS = 0.01
 _STOP_SECONDS = 1.0
 _PR_SET_PDEATHSIG = 1
 
@@ -30,7 +32,7 @@ def keep(keeper_lock: int, command: list[str]) -> None:
     )
     try:
         Path("server.pid").write_text(str(server.pid))
-        _serve(server, clients)
+        _serve(server, int(command[command.index("--port") + 1]), clients)
         # If the folder was deleted, a clean stop could remove a successor's journal by its name.
         if os.fstat(clients).st_nlink:
             server.terminate()
@@ -60,23 +62,34 @@ def _claim_database() -> int:
     return lock
 
 
-def _serve(server: "subprocess.Popen[bytes]", clients: int) -> None:
+def _serve(server: "subprocess.Popen[bytes]", port: int, clients: int) -> None:
     assert server.stdout is not None
-    ready, needed_at = False, time.monotonic()
+    new, ready, needed_at = Path("creating").exists(), False, time.monotonic()
     while server.poll() is None:
-        if select.select([server.stdout], [], [], _TICK_SECONDS)[0]:
-            said = os.read(server.stdout.fileno(), 65536)
-            if not said:
-                return
-            if not ready:  # The server prints its addresses once it answers, and nothing before.
-                ready = True
-                _announce(server.pid)
+        spoke = bool(
+            select.select([server.stdout], [], [], _TICK_SECONDS if ready else _START_TICK_SECONDS)[0]
+        )
+        if spoke and not os.read(server.stdout.fileno(), 65536):
+            return
+        # The server prints its addresses once a new file is set up. It answers half a second sooner.
+        if not ready and (spoke or (not new and _answers(port))):
+            ready = True
+            _announce(server.pid)
         if not _take(clients):
             needed_at = time.monotonic()
         elif time.monotonic() - needed_at > _LINGER_SECONDS:
             return  # The lock stays held, so a new client waits until the server has stopped.
         else:
             fcntl.flock(clients, fcntl.LOCK_UN)
+
+
+def _answers(port: int) -> bool:
+    """Say whether the port greets a caller, as gRPC does and the server's own check of the port does not."""
+    try:
+        with socket.create_connection(("127.0.0.1", port), _TICK_SECONDS) as connection:
+            return bool(connection.recv(1))
+    except OSError:
+        return False
 
 
 def _announce(pid: int) -> None:

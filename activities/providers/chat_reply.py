@@ -35,6 +35,7 @@ class ChatReader(Reader):
         self._details: list[JsonObject] = []
         self._by_id: dict[tuple[int | None, str], DraftCall] = {}
         self._by_index: dict[int | None, DraftCall] = {}
+        self._has_deltas = False
         self._named_again: DraftCall | None = None
 
     def take(self, event: JsonObject) -> None:
@@ -50,11 +51,15 @@ class ChatReader(Reader):
             if choice.get("error"):
                 raise failures.from_error(choice)
             self._usage(choice.get("usage"))
-            if "delta" in choice:
-                self._delta(as_object(choice["delta"]), is_whole=False)
-            elif isinstance(choice.get("message"), dict) and not draft.size:
-                self._delta(choice["message"], is_whole=True)
+            delta, message = as_object(choice.get("delta")), as_object(choice.get("message"))
+            if message and not self.is_stream:
+                self._delta(message, is_whole=True)
                 draft.finish = "stop"
+            elif delta:
+                self._has_deltas = True
+                self._delta(delta, is_whole=False)
+            elif not self._has_deltas:  # After deltas, a message only repeats them.
+                self._delta(message, is_whole=True)
             if reason := as_text(choice.get("finish_reason")).lower():
                 self._finish(reason)
 
@@ -171,7 +176,7 @@ class ChatReader(Reader):
         if call is None:
             # Some servers number every fragment afresh.
             last = self._by_id.get((None, call_id)) if call_id else self._by_index.get(None)
-            return last if last and last.arguments and not name and not _is_complete(last) else None
+            return last if last and not name and not _is_complete(last) else None
         if call_id and call.id and call_id != call.id and (name or _is_complete(call)):
             return None
         if name and call.name and name != call.name:

@@ -10,6 +10,7 @@ from perdure.core.model import Frame, ModelFailure, ModelRequest
 
 # Google's documented stand-in for a call that Gemini did not make itself.
 _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+_THINKING_TOKENS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
 
 
 class ChatWriter(Writer):
@@ -38,9 +39,22 @@ class ChatWriter(Writer):
             options["temperature"] = frame.temperature
         if frame.max_tokens is not None:
             options[dialect.cap] = frame.max_tokens
-        if effort := frame.reasoning_effort:
-            options[dialect.effort] = {"effort": effort} if dialect.effort == "reasoning" else effort
+        if frame.reasoning_effort:
+            options |= self._effort(frame.reasoning_effort, frame.max_tokens)
         return dump(options)
+
+    def _effort(self, effort: str, cap: int | None) -> JsonObject:
+        form = self.dialect.effort
+        if form in ("reasoning_effort", "reasoning"):
+            return {form: {"effort": effort} if form == "reasoning" else effort}
+        if effort == "none":
+            return {"thinking": {"type": "disabled"}}
+        if form == "thinking_adaptive":
+            return {"thinking": {"type": "adaptive"}, "output_config": {"effort": effort}}
+        # Thinking counts against the output cap, so half of that is left for the answer.
+        budget = _THINKING_TOKENS.get(effort, _THINKING_TOKENS["high"])
+        budget = max(_THINKING_TOKENS["minimal"], min(budget, cap // 2)) if cap else budget
+        return {"thinking": {"type": "enabled", "budget_tokens": budget}}
 
     def _message(self, message: Message) -> bytes:
         entry: JsonObject = {"role": message.role, "content": message.content}

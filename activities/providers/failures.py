@@ -17,21 +17,24 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns), re.IGNORECASE)
 
 
-# The first match wins. A space in a pattern also matches the underscore of an error code.
+# A space in a pattern also matches the underscore of an error code.
 # fmt: off
+_NO_MONEY = _any_of(
+    "insufficient (quota|balance|credits?|funds)", "credit balance", "payment required",
+    "billing (hard limit|not active|error)", "(more|any|out of|available) credits", "spend(ing)? (limit|cap)",
+    "specified (workspace )?api usage limits", "credits are depleted",
+)
+_TOO_LARGE = _any_of("request (entity )?too large")
+# The first match wins.
 _SIGNS: tuple[tuple[FailureKind, re.Pattern[str]], ...] = (
     ("model_mistake", _any_of(
         "tool use failed", "json validate failed", "output parse failed", "malformed function call",
-        "failed to call a function", "tool call validation failed", "(error parsing|failed to parse) tool call",
+        "failed to call a function", "tool call validation failed",
+        "(error parsing|failed to parse) tool call",
     )),
-    ("billing", _any_of(
-        "insufficient (quota|balance|credits?|funds)", "credit balance", "payment required",
-        "billing (hard limit|not active|error)", "(more|any|out of|available) credits", "spend(ing)? limit",
-        "specified (workspace )?api usage limits",
-    )),
-    # No wait lets through a request that is larger than a whole minute's allowance.
-    ("context_overflow", _any_of("request too large", "request entity too large")),
-    ("rate_limit", _any_of("rate ?limit", "too many requests", "resource exhausted", "throttl", "per minute")),
+    ("billing", _NO_MONEY),
+    ("context_overflow", _TOO_LARGE),
+    ("rate_limit", _any_of("rate ?limit", "too many requests", "resource exhausted", "throttl")),
     ("billing", _any_of("exceeded your current quota")),
     ("context_overflow", _any_of(
         "context (length|window|size|limit)", "(prompt|input|conversation) (is )?too (long|large)",
@@ -50,6 +53,7 @@ _SIGNS: tuple[tuple[FailureKind, re.Pattern[str]], ...] = (
 )
 # fmt: on
 _NOT_TRANSIENT = _any_of("invalid (request|argument|prompt)", "bad ?request", "not ?found")
+_QUOTED_NAME = re.compile(r"""(function|tool|model|parameter|property):? ['"`][^'"`]*['"`]""", re.IGNORECASE)
 _STATUSES: dict[int, FailureKind] = {
     401: "authentication",
     402: "billing",
@@ -90,8 +94,15 @@ def from_error(error: Json, *, status: int | None = None, retry_after: float | N
     stated = status or next((int(code) for code in codes if re.fullmatch(r"[45]\d\d", code)), None)
     # Codes come first: a message may quote the request, and so say anything.
     kind = _kind(" ".join(codes), stated) or _kind(message, stated) or _fallback(stated, " ".join(codes))
-    if kind == "rate_limit" and "request too large" in message.lower():
-        kind = "context_overflow"
+    if kind == "rate_limit":
+        # No wait fills an account, or lets through more than a whole minute's allowance at once.
+        kind = (
+            "billing"
+            if _NO_MONEY.search(message)
+            else "context_overflow"
+            if _TOO_LARGE.search(message)
+            else kind
+        )
     if retry_after is None:
         retry_after = _wait_in(message)
     heading = f"HTTP {status}" if status else "The reply broke off with an error"
@@ -118,7 +129,7 @@ def _fields(error: Json) -> dict[str, str]:
 
 
 def _kind(words: str, status: int | None) -> FailureKind | None:
-    words = words[:4_000].replace("_", " ")
+    words = _QUOTED_NAME.sub("", words[:4_000]).replace("_", " ")
     for kind, sign in _SIGNS:
         if sign.search(words) and _fits(kind, status):
             # Gemini words its per-minute limit like OpenAI's empty account, but names a wait.

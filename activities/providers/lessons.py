@@ -30,6 +30,8 @@ def reworded(dialect: Dialect, frame: Frame, failure: ModelFailure, *, may_switc
     if dialect.api == "chat":
         if may_switch and re.search(r"v1/responses|responses api", words):
             return replace(dialect, api="responses")
+        if dialect.effort == "thinking_budget" and frame.reasoning_effort and "adaptive" in words:
+            return replace(dialect, effort="thinking_adaptive")
         if dialect.stream_options and re.search(r"stream.options|include.usage", words):
             return replace(dialect, stream_options=False)
         if frame.max_tokens is not None and dialect.cap in words and _UNKNOWN.search(words):

@@ -1,6 +1,5 @@
 """Price a call from the data that ships with genai-prices. Nothing is fetched."""
 
-from datetime import UTC, datetime
 from functools import lru_cache
 
 from genai_prices import Usage as Tokens
@@ -24,7 +23,9 @@ def cost(provider: str, models: tuple[str, ...], usage: Usage) -> float | None:
         output_tokens=usage.output_tokens,
         cache_read_tokens=usage.cached_tokens,
     )
-    return float(found[1].calc_price(tokens, found[0], genai_request_timestamp=datetime.now(UTC)).total_price)
+    provider_info, model_info = found
+    # The data lists some models with no prices at all, which is not to say that they are free.
+    return float(model_info.calc_price(tokens, provider_info).total_price) or None
 
 
 @lru_cache(maxsize=1024)

@@ -129,7 +129,8 @@ class ResponsesReader(Reader):
             if item.get("type") == "function_call":
                 _fill(draft.new_call(), item)
             elif item.get("type") == "reasoning" and item.get("encrypted_content"):
-                kept = {"summary": []} | {name: item[name] for name in _REASONING_FIELDS if name in item}
+                kept = {name: item[name] for name in _REASONING_FIELDS if name in item}
+                kept.setdefault("summary", [])
                 draft.native.setdefault("items", []).append(kept)
             elif item.get("type") == "message":
                 if item.get("phase"):

@@ -20,7 +20,7 @@ class Reader(ABC):
     def __init__(self, draft: Draft) -> None:
         self.draft = draft
         self._opening = b""
-        self._is_stream: bool | None = None
+        self.is_stream: bool | None = None
         self._rest = bytearray()
         self._held: list[bytes] = []
         self._is_error = False
@@ -38,14 +38,14 @@ class Reader(ABC):
         self._bytes += len(data)
         if self._bytes > _MAX_STREAM_BYTES or len(self._rest) + self._event_bytes > _MAX_EVENT_BYTES:
             raise too_large()
-        if self._is_stream is None:
+        if self.is_stream is None:
             # Content types are often wrong, so the first character decides.
             self._opening = (self._opening + data).removeprefix(codecs.BOM_UTF8).lstrip()
             if codecs.BOM_UTF8.startswith(self._opening):
                 return
             data, self._opening = self._opening, b""
-            self._is_stream = not data.startswith((b"{", b"[", b"<"))
-        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1 if self._is_stream else 0
+            self.is_stream = not data.startswith((b"{", b"[", b"<"))
+        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1 if self.is_stream else 0
         if end:
             lines = (bytes(self._rest) + data[:end]).splitlines()
             self._rest.clear()
@@ -55,7 +55,7 @@ class Reader(ABC):
 
     def close(self) -> None:
         """Take what is left once the connection has nothing more to give."""
-        if self._is_stream:
+        if self.is_stream:
             for line in bytes(self._rest).splitlines():
                 self._line(line)
         elif self._rest:

@@ -49,7 +49,7 @@ class Turn:
     piece_chars: int = PIECE_CHARS
     chunks: tuple[bytes, ...] | None = None
 
-    fault: Literal["status", "cut", "error", "stall", "raw"] | None = None
+    fault: Literal["status", "cut", "drop", "error", "stall", "raw"] | None = None
     after: int = 0
     """Pieces sent before the fault."""
     status: int = 500
@@ -71,11 +71,15 @@ class Turn:
     def __add__(self, other: "Turn") -> "Turn":
         """One turn with the text and calls of both, and the settings that either changed."""
         changed = {name: value for name, value in vars(other).items() if value != getattr(Turn, name)}
-        return replace(self, **changed | {"text": self.text + other.text, "calls": self.calls + other.calls})
+        return replace(replace(self, **changed), text=self.text + other.text, calls=self.calls + other.calls)
 
     def cut_after(self, pieces: int) -> "Turn":
-        """A fault: the connection drops after this many pieces."""
+        """A fault: the stream ends after this many pieces, all of which reach the client."""
         return replace(self, fault="cut", after=pieces)
+
+    def drop_after(self, pieces: int) -> "Turn":
+        """A fault: the connection drops after this many pieces, and may take the last ones with it."""
+        return replace(self, fault="drop", after=pieces)
 
     def error_after(self, pieces: int, *, code: str = "server_error", message: str = "") -> "Turn":
         """A fault: an error object follows this many pieces."""

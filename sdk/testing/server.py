@@ -166,7 +166,7 @@ async def _answer(request: web.Request, wire: ChatWire, turn: Turn) -> web.Strea
         opening = wire.opening()
         pieces = [wire.piece(turn, index, text) for index, text in turn.pieces()]
         ending = wire.error(turn) if turn.fault == "error" else b"" if turn.fault else wire.ending(turn)
-    if not turn.piece_delay and turn.fault not in ("cut", "stall"):
+    if not turn.piece_delay and turn.fault not in ("drop", "stall"):
         return web.Response(body=b"".join((opening, *pieces, ending)), headers=_STREAM_HEADERS)
 
     response = web.StreamResponse(headers=_STREAM_HEADERS)
@@ -178,7 +178,7 @@ async def _answer(request: web.Request, wire: ChatWire, turn: Turn) -> web.Strea
     while turn.fault == "stall":
         await response.write(b": keep-alive\n\n")
         await asyncio.sleep(_KEEP_ALIVE_SECONDS)
-    if turn.fault == "cut" and request.transport:
+    if turn.fault == "drop" and request.transport:
         request.transport.close()
     else:
         await response.write_eof(ending)

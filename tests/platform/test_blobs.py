@@ -37,7 +37,7 @@ def seaweed(tmp_path_factory):
             *(conda_program("seaweedfs", "4.18", "weed"), "server", "-dir=.", "-s3", "-s3.config=s3.json"),
             *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"),
             *("-master.volumeSizeLimitMB=64", "-volume.max=30", "-volume.minFreeSpace=0"),
-            *("-master.raftHashicorp", "-master.electionTimeout=1s"),
+            *("-master.peers=none", "-master.electionTimeout=1s"),
             *(f"{flag}={port}" for flag, port in zip(flags, ports, strict=True)),
         ],
         cwd=folder,
