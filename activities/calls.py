@@ -17,7 +17,13 @@ from perdure.activities.attempts import MAX_LOST, Attempt, logger, safe
 from perdure.activities.registry import Missing, Registry
 from perdure.activities.secrets import scrub
 from perdure.activities.tools.builtins import Builtin
-from perdure.activities.tools.function import Function, InvalidArguments, OutcomeUnknown, ToolContext, ToolError
+from perdure.activities.tools.function import (
+    Function,
+    InvalidArguments,
+    OutcomeUnknown,
+    ToolContext,
+    ToolError,
+)
 from perdure.activities.transcripts import Archive
 from perdure.core import limits, names
 from perdure.core.base import JsonObject, encodable
@@ -44,7 +50,9 @@ class Calls:
     @activity.defn(name=names.CALL_ACTIVITY)
     async def call(self, call: Call) -> Outcome:
         with Attempt() as attempt:
-            if (call.function.effect == "once" and attempt.spent and not call.gated) or attempt.lost >= MAX_LOST:
+            if (
+                call.function.effect == "once" and attempt.spent and not call.gated
+            ) or attempt.lost >= MAX_LOST:
                 return Outcome.of(call, "unknown", unknown_outcome("its worker was lost"))
             try:
                 job = self._overrunning.pop(call.encoded(), None) if self._overrunning else None
@@ -65,7 +73,10 @@ class Calls:
         root_id = names.root_of(attempt.run_id)
         found: Any
         if call.function.kind == "builtin":
-            found, home = Builtin(call.function, self._archive.blobs, _scope(call, attempt)), self._registry.home
+            found, home = (
+                Builtin(call.function, self._archive.blobs, _scope(call, attempt)),
+                self._registry.home,
+            )
         else:
             queue = attempt.info.task_queue
             found, home = self._registry.find(call.function, root_id, queue, unclaimed=attempt.is_unclaimed)
@@ -128,7 +139,9 @@ class Calls:
             try:
                 return outcome.but(value=await self._archive.put_away(_scope(call, attempt), outcome.value))
             except StoreError as error:
-                attempt.send(note=safe(f"{call.function.name!r} has run, and its result is being held. {error}"))
+                attempt.send(
+                    note=safe(f"{call.function.name!r} has run, and its result is being held. {error}")
+                )
                 await asyncio.sleep(1)
         return outcome
 
@@ -145,7 +158,9 @@ def _is_small(outcome: Outcome) -> bool:
     )
 
 
-async def _execute(call: Call, found: object, given: JsonObject, context: ToolContext, may_retry: bool) -> Outcome:
+async def _execute(
+    call: Call, found: object, given: JsonObject, context: ToolContext, may_retry: bool
+) -> Outcome:
     definition, started = call.function, False
     try:
         async with asyncio.timeout(definition.timeout_seconds) as deadline:
@@ -169,7 +184,11 @@ async def _execute(call: Call, found: object, given: JsonObject, context: ToolCo
     except Exception as error:
         context.cancelled.set()
         unsure = deadline.expired() or isinstance(error, OutcomeUnknown)
-        cause = f"it timed out after {definition.timeout_seconds:g} s" if deadline.expired() else _described(error)
+        cause = (
+            f"it timed out after {definition.timeout_seconds:g} s"
+            if deadline.expired()
+            else _described(error)
+        )
         logger.warning("Run %s: %r failed: %s", context.run_id, definition.name, safe(cause))
         if may_retry and started:
             raise _Again(f"{definition.name!r} failed: {cause}.") from None
@@ -198,9 +217,13 @@ def _returned(call: Call, result: Any) -> Outcome:
     except (PydanticSerializationError, ValueError) as error:
         return Outcome.of(call, "error", safe(f"Error: {ran} cannot be written as JSON: {error}"))
     if len(text) > limits.MAX_RESULT_BYTES:
-        return Outcome.of(call, "error", f"Error: {ran} is over the limit of {limits.MAX_RESULT_BYTES >> 20} MB.")
+        return Outcome.of(
+            call, "error", f"Error: {ran} is over the limit of {limits.MAX_RESULT_BYTES >> 20} MB."
+        )
     masked = scrub(encodable(str.__str__(text)))
-    return Outcome.of(call, "ok", Value(text=masked, is_json=not isinstance(result, str) and _still_json(text, masked)))
+    return Outcome.of(
+        call, "ok", Value(text=masked, is_json=not isinstance(result, str) and _still_json(text, masked))
+    )
 
 
 def _still_json(text: str, masked: str) -> bool:

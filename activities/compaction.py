@@ -20,7 +20,9 @@ _SMALLEST_PIECE = 500
 _REQUEST_CHARS = 4_000
 
 
-async def compact(model: Model, messages: Sequence[Message], earlier: Summary | None, run_id: str) -> Compacted:
+async def compact(
+    model: Model, messages: Sequence[Message], earlier: Summary | None, run_id: str
+) -> Compacted:
     """`messages` are those after the `earlier` summary. They are read in pieces that the model can take."""
     cut = window.compaction_cut(messages)
     if cut == 0:
@@ -31,7 +33,9 @@ async def compact(model: Model, messages: Sequence[Message], earlier: Summary | 
     while unread:
         prompt = f"The summary so far:\n{text}\n\nWhat came next:\n{unread[:room]}" if text else unread[:room]
         try:
-            reply = await model.complete(ModelRequest(_FRAME, [user(prompt)], AGENT, run_id), lambda piece: None)
+            reply = await model.complete(
+                ModelRequest(_FRAME, [user(prompt)], AGENT, run_id), lambda piece: None
+            )
         except ModelFailure as error:
             room = min(room, len(unread)) // 2
             if error.kind != "context_overflow" or room < _SMALLEST_PIECE:
@@ -41,6 +45,10 @@ async def compact(model: Model, messages: Sequence[Message], earlier: Summary | 
             raise ModelFailure("model_mistake", f"{model.name} gave an empty summary of the conversation.")
         text, usage, unread = reply.message.content, usage + reply.usage, unread[room:]
     asked = [message.content for message in messages[:cut] if message.role == "user"]
-    if asked and len(asked[-1]) <= _REQUEST_CHARS and all(message.role != "user" for message in messages[cut:]):
+    if (
+        asked
+        and len(asked[-1]) <= _REQUEST_CHARS
+        and all(message.role != "user" for message in messages[cut:])
+    ):
         text += f"\n\nThe user's latest message, word for word:\n{asked[-1]}"
     return Compacted(summary=Summary(upto=(earlier.upto if earlier else 0) + cut, text=text), usage=usage)

@@ -17,6 +17,7 @@ from perdure.activities.compaction import compact
 from perdure.activities.drafts import draft_of
 from perdure.activities.providers.endpoint import Endpoint
 from perdure.activities.registry import Missing, Registry
+from perdure.activities.tools.function import Function
 from perdure.activities.views import NotReplayed, Views
 from perdure.core import loop, names, step_protocol, window
 from perdure.core.errors import StoreError
@@ -81,7 +82,9 @@ class Models:
                 turn = Turn(message=reply.message, finish=reply.finish, usage=reply.usage)
             seed = f"{attempt.info.workflow_run_id}:{attempt.info.activity_id}"
             calls = loop.with_unique_ids(turn.message.calls, known.call_ids, seed)
-            return turn.but(message=turn.message.but(agent=call.agent, calls=calls), attempt=attempt.info.attempt)
+            return turn.but(
+                message=turn.message.but(agent=call.agent, calls=calls), attempt=attempt.info.attempt
+            )
 
     @asynccontextmanager
     async def _attempt(self, call: ModelCall) -> AsyncIterator[tuple[Attempt, Model]]:
@@ -90,7 +93,9 @@ class Models:
         self._running.add(task)
         with Attempt() as attempt:
             if attempt.lost >= MAX_LOST:
-                raise failure(f"{MAX_LOST} workers were lost during one call to {call.model.name}.", StopReason.ERROR)
+                raise failure(
+                    f"{MAX_LOST} workers were lost during one call to {call.model.name}.", StopReason.ERROR
+                )
             try:
                 if self._leaving:
                     raise asyncio.CancelledError
@@ -106,7 +111,9 @@ class Models:
             except ModelFailure as error:
                 raise _after(error, call, attempt) from None
             except Exception as error:
-                raise failure(f"{call.model.name} raised {type(error).__name__}: {error}", StopReason.ERROR) from None
+                raise failure(
+                    f"{call.model.name} raised {type(error).__name__}: {error}", StopReason.ERROR
+                ) from None
             finally:
                 self._running.discard(task)
 
@@ -115,7 +122,7 @@ class Models:
             return _endpoint(call.model.name)
         root_id, queue = names.root_of(attempt.run_id), attempt.info.task_queue
         found, home = self._registry.find(call.model.function, root_id, queue, unclaimed=attempt.is_unclaimed)
-        if not hasattr(found, "complete"):
+        if isinstance(found, Function):
             raise TypeError("it is a function, not a model")
         user_code.home.set(home)
         return found
@@ -130,8 +137,12 @@ def _after(error: ModelFailure, call: ModelCall, attempt: Attempt) -> Exception:
         return failure(f"{error} (gave up after {tries} attempts)", error.kind)
     asked = error.retry_after or 0
     if asked > LONGEST_WAIT_SECONDS or (asked > 10 and call.has_fallback):
-        return failure(f"{error} (it asks for a wait of {asked:.0f} s, which is over the retry budget)", error.kind)
-    return attempt.retry(str(error), error.kind, max(asked, 0.5 * 2 ** (tries - 1) * random.uniform(0.8, 1.2)))
+        return failure(
+            f"{error} (it asks for a wait of {asked:.0f} s, which is over the retry budget)", error.kind
+        )
+    return attempt.retry(
+        str(error), error.kind, max(asked, 0.5 * 2 ** (tries - 1) * random.uniform(0.8, 1.2))
+    )
 
 
 def _unwatched(text: str) -> None:

@@ -70,10 +70,13 @@ class Registry:
                     if served or (function.variant.startswith(PLAIN) and place not in self._served):
                         self._served[place] = runnable
 
-    def bind(self, root_id: str, compiled: Compiled) -> None:
-        if compiled.runnables and root_id not in _bound:
-            _bound[root_id] = (compiled, self.home)
-            self.bound.add(root_id)
+    def bind(self, root_id: str, compiled: Compiled) -> bool:
+        """Tie a run to the very objects that it is started with, and say whether this call did."""
+        if not compiled.runnables or root_id in _bound:
+            return False
+        _bound[root_id] = (compiled, self.home)
+        self.bound.add(root_id)
+        return True
 
     def release(self, root_id: str) -> None:
         if root_id in self.bound:
@@ -85,7 +88,9 @@ class Registry:
             every = [runnable for variants in self._variants.values() for runnable in variants.values()]
         return list({id(runnable): runnable for runnable in every if isinstance(runnable, Function)}.values())
 
-    def find(self, function: FunctionDef, root_id: str, queue: str, *, unclaimed: bool) -> tuple[Runnable, Home]:
+    def find(
+        self, function: FunctionDef, root_id: str, queue: str, *, unclaimed: bool
+    ) -> tuple[Runnable, Home]:
         if (bound := _bound.get(root_id)) and (own := bound[0].behind(function)):
             return own, bound[1]
         place = (queue, (function.name, function.origin))
@@ -94,7 +99,9 @@ class Registry:
         if other := self._served.get(place):
             if function.variant and root_id not in self._adopted:
                 if not unclaimed:
-                    raise Missing(f"Waiting for the worker that has this run's own version of {function.name!r}.")
+                    raise Missing(
+                        f"Waiting for the worker that has this run's own version of {function.name!r}."
+                    )
                 self._adopt(root_id)
             return other, self.home
         for resolve in self.resolvers:
@@ -108,14 +115,20 @@ class Registry:
             del self._adopted[next(iter(self._adopted))]
 
     def _why_not(self, function: FunctionDef, queue: str) -> str:
-        start = f"No worker on task queue {queue!r} has {function.name!r} from {function.origin or 'anywhere'}"
+        start = (
+            f"No worker on task queue {queue!r} has {function.name!r} from {function.origin or 'anywhere'}"
+        )
         with self._lock:
-            origins = [origin for (at, (name, origin)) in self._variants if (at, name) == (queue, function.name)]
+            origins = [
+                origin for (at, (name, origin)) in self._variants if (at, name) == (queue, function.name)
+            ]
         if function.origin in origins:
             return (
                 f"{start} with the values that it captured when the run began. To let this worker's version "
                 "take over, pass the agent to runtime.register() or runtime.serve()."
             )
         if origins:
-            return f'{start}; one has it from {origins[0]}. If it moved, add formerly="{function.origin}" to it.'
+            return (
+                f'{start}; one has it from {origins[0]}. If it moved, add formerly="{function.origin}" to it.'
+            )
         return f"{start}. Start a worker that serves it."

@@ -34,7 +34,9 @@ class Archive:
         """The messages up to `head`, from index `start` on."""
         parts: list[tuple[Message, ...]] = []
         while head and head.length > start:
-            segment = self._segments.get(head.blob.key) or Segment.model_validate_json(await self.blobs.get(head.blob))
+            segment = self._segments.get(head.blob.key) or Segment.model_validate_json(
+                await self.blobs.get(head.blob)
+            )
             self._segments.put(head.blob.key, segment, head.blob.size)
             parts.append(segment.messages[max(0, start - (head.length - len(segment.messages))) :])
             head = segment.previous
@@ -43,7 +45,10 @@ class Archive:
     async def messages(self, transcript: Transcript, start: int = 0) -> list[Message]:
         """A transcript from index `start` on, with every message whole."""
         tail = transcript.tail[max(0, start - (transcript.length - len(transcript.tail))) :]
-        return [await self.whole_message(message) for message in (*await self.stored(transcript.head, start), *tail)]
+        return [
+            await self.whole_message(message)
+            for message in (*await self.stored(transcript.head, start), *tail)
+        ]
 
     async def whole_message(self, message: Message) -> Message:
         if not message.stored:

@@ -58,4 +58,6 @@ class Upkeep:
                 return
             raise
         if status in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW):
-            raise failure(f"Run {run_id} still has its turn.", "waiting", retry_in=min(activity.info().attempt, 10))
+            raise failure(
+                f"Run {run_id} still has its turn.", "waiting", retry_in=min(activity.info().attempt, 10)
+            )

@@ -55,11 +55,15 @@ async def run_user(function: Callable[[], Any], *, is_async: bool) -> Any:
 
 def _fail(done: concurrent.futures.Future[Any], error: BaseException) -> None:
     """SystemExit and its kin from a user's function are its errors, not the worker's."""
-    ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration | concurrent.futures.CancelledError)
+    ordinary = isinstance(error, Exception) and not isinstance(
+        error, StopIteration | concurrent.futures.CancelledError
+    )
     done.set_exception(error if ordinary else RuntimeError(f"it raised {error!r}"))
 
 
-def _on_loop(function: Callable[[], Awaitable[Any]], done: concurrent.futures.Future[Any]) -> Callable[[], object]:
+def _on_loop(
+    function: Callable[[], Awaitable[Any]], done: concurrent.futures.Future[Any]
+) -> Callable[[], object]:
     async def call() -> None:
         try:
             done.set_result(await function())
@@ -80,11 +84,15 @@ def _on_thread(function: Callable[[], Any], done: concurrent.futures.Future[Any]
                 done.set_result(result)
 
     # A daemon thread of its own: a pool would cap concurrency, and a hung tool would block exit.
-    thread = threading.Thread(target=contextvars.copy_context().run, args=[call], name="perdure-tool", daemon=True)
+    thread = threading.Thread(
+        target=contextvars.copy_context().run, args=[call], name="perdure-tool", daemon=True
+    )
     thread.start()
 
     def interrupt() -> None:
         if interruptible.get() and thread.ident and not done.done():
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(Interrupted))
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(thread.ident), ctypes.py_object(Interrupted)
+            )
 
     return interrupt

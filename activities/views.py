@@ -57,7 +57,9 @@ class Views:
             await self._catch_up(known, view)
         return known.recorded[: view.known + len(view.new)]
 
-    async def readable(self, view: View, frame: Frame | None, *, own: bool = True) -> tuple[Frame, list[Message], Known]:
+    async def readable(
+        self, view: View, frame: Frame | None, *, own: bool = True
+    ) -> tuple[Frame, list[Message], Known]:
         """The frame, and the messages after any summary. A view that is not the run's `own` is whole."""
         known = self._known() if own else Known()
         async with known.busy:
@@ -67,14 +69,22 @@ class Views:
             if known.first is None or known.first > start:
                 known.readable, known.first = [], start
             if known.first + len(known.readable) < base:
-                await self._read(known, await self._archive.stored(view.base, known.first + len(known.readable)))
+                await self._read(
+                    known, await self._archive.stored(view.base, known.first + len(known.readable))
+                )
             await self._read(known, known.recorded[known.first + len(known.readable) - base :])
         if own:
             self._runs.put(activity.info().workflow_run_id, known, known.size)
         if known.has_previews:
-            known.paging_frame = known.paging_frame or known.frame.but(tools=(*known.frame.tools, READ_RESULT.spec))
+            known.paging_frame = known.paging_frame or known.frame.but(
+                tools=(*known.frame.tools, READ_RESULT.spec)
+            )
         end = base + view.known + len(view.new)
-        return known.paging_frame or known.frame, known.readable[start - known.first : end - known.first], known
+        return (
+            known.paging_frame or known.frame,
+            known.readable[start - known.first : end - known.first],
+            known,
+        )
 
     def _known(self) -> Known:
         run_id = activity.info().workflow_run_id

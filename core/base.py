@@ -11,6 +11,8 @@ Json = Any
 
 JsonObject = dict[str, Any]
 
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
 
 class Frozen(BaseModel):
     """An immutable record.
@@ -50,3 +52,8 @@ def slug(name: str, limit: int = 48) -> str:
 def encodable(text: str) -> str:
     """Replace lone surrogates, which JSON in UTF-8 cannot carry."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that would command a terminal or reorder its text."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), encodable(text))

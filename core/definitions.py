@@ -4,11 +4,13 @@ A run keeps the definition it started with. Functions appear by name and run in 
 and a worker runs only those it was given, so a definition holds neither code nor secrets.
 """
 
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, TypeVar
 
 from perdure.core.base import Frozen, JsonObject
 from perdure.core.model import ToolSpec
+
+Part = TypeVar("Part", bound=Frozen)
 
 Effect = Literal["read", "write", "once"]
 """What happens to a call whose worker is lost: `read` and `write` run again, `once` does not."""
@@ -66,16 +68,6 @@ class Condition(Frozen):
     tool: str = ""
     function: FunctionDef | None = None
     parts: tuple["Condition", ...] = ()
-
-    def __or__(self, other: "Condition") -> "Condition":
-        return self._joined("any", other)
-
-    def __and__(self, other: "Condition") -> "Condition":
-        return self._joined("all", other)
-
-    def _joined(self, kind: Literal["all", "any"], other: "Condition") -> "Condition":
-        sides = (side.parts if side.kind == kind else (side,) for side in (self, other))
-        return Condition(kind=kind, parts=tuple(part for side in sides for part in side))
 
 
 class HandoffRule(Frozen):
@@ -153,8 +145,8 @@ class AgentDef(Frozen):
     """The model, then its fallbacks."""
     instructions: str | FunctionDef = ""
     tools: tuple[ToolDef, ...] = ()
-    toolsets: tuple[FunctionDef, ...] = ()
-    """Functions that list more tools once per run, such as MCP servers."""
+    toolsets: tuple[ToolDef, ...] = ()
+    """Each one's function lists more tools once per run, as an MCP server does. They get its guardrails."""
     max_turns: int = 25
     temperature: float | None = None
     max_tokens: int | None = None
@@ -222,3 +214,30 @@ class AgentDef(Frozen):
         yield self
         for child in self.children:
             yield from child.walk()
+
+
+def with_functions(part: Part, change: Callable[[FunctionDef], FunctionDef]) -> Part:
+    """A definition, or part of one, with `change` applied to every function in it."""
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, FunctionDef):
+            return change(node)
+        if isinstance(node, tuple):
+            return tuple(map(visit, node))
+        if isinstance(node, Frozen):
+            return node.but(**{name: visit(v) for name, v in node if v and isinstance(v, Frozen | tuple)})
+        return node
+
+    changed: Part = visit(part)
+    return changed
+
+
+def functions_in(part: Frozen) -> list[FunctionDef]:
+    found: list[FunctionDef] = []
+
+    def keep(function: FunctionDef) -> FunctionDef:
+        found.append(function)
+        return function
+
+    with_functions(part, keep)
+    return found

@@ -65,7 +65,9 @@ READ_RESULT = ToolDef(
 
 _TRANSFER_SCHEMA = {
     "type": "object",
-    "properties": {"message": {"type": "string", "description": "Anything it needs beyond the conversation."}},
+    "properties": {
+        "message": {"type": "string", "description": "Anything it needs beyond the conversation."}
+    },
 }
 
 
@@ -76,7 +78,9 @@ def out_of_budget(budget: Budget, usage: Usage, *, needs_more: bool) -> Stop | N
         return spent >= limit if needs_more else spent > limit
 
     if budget.tokens is not None and passed(usage.total_tokens, budget.tokens):
-        return Stop(StopReason.TOKEN_BUDGET, f"Used {usage.total_tokens} of a budget of {budget.tokens} tokens.")
+        return Stop(
+            StopReason.TOKEN_BUDGET, f"Used {usage.total_tokens} of a budget of {budget.tokens} tokens."
+        )
     if budget.cost_usd is None:
         return None
     if usage.cost_usd is None:
@@ -85,14 +89,18 @@ def out_of_budget(budget: Budget, usage: Usage, *, needs_more: bool) -> Stop | N
             "The run has a cost budget, but a model's price is unknown. Use a token budget for that model.",
         )
     if passed(usage.cost_usd, budget.cost_usd):
-        return Stop(StopReason.COST_LIMIT, f"Spent ${usage.cost_usd:.4f} of a budget of ${budget.cost_usd:.4f}.")
+        return Stop(
+            StopReason.COST_LIMIT, f"Spent ${usage.cost_usd:.4f} of a budget of ${budget.cost_usd:.4f}."
+        )
     return None
 
 
 def out_of_turns(agent: AgentDef, turns: int) -> Stop | None:
     if turns < agent.max_turns:
         return None
-    return Stop(StopReason.MAX_TURNS, f"Agent {agent.name!r} took {turns} turns without finishing (max_turns).")
+    return Stop(
+        StopReason.MAX_TURNS, f"Agent {agent.name!r} took {turns} turns without finishing (max_turns)."
+    )
 
 
 def as_peer(agent: AgentDef) -> Peer:
@@ -112,7 +120,9 @@ def frame_for(agent: AgentDef, instructions: str, tools: Iterable[ToolDef], peer
     )
     if agent.output:
         schema = json.dumps(agent.output.json_schema, ensure_ascii=False)
-        instructions += f"\n\nGive your final answer as JSON that fits this schema, and nothing else:\n{schema}"
+        instructions += (
+            f"\n\nGive your final answer as JSON that fits this schema, and nothing else:\n{schema}"
+        )
     return Frame(
         system=instructions.lstrip("\n"),
         tools=(*(tool.spec for tool in tools), *transfers),
@@ -139,7 +149,10 @@ def with_legal_names(discovered: Iterable[ToolDef], taken: Iterable[str]) -> tup
 
 
 def plan(
-    calls: Sequence[ToolCall], tools: Mapping[str, ToolDef], targets: Mapping[str, Peer], counts: Mapping[str, int]
+    calls: Sequence[ToolCall],
+    tools: Mapping[str, ToolDef],
+    targets: Mapping[str, Peer],
+    counts: Mapping[str, int],
 ) -> tuple[list[Action], dict[str, int]]:
     """Give each call of a turn one action. Of several handoffs, the first is taken.
 
@@ -162,9 +175,13 @@ def plan(
             actions.append(Transfer(call, chosen))
         elif tool is None:
             known = ", ".join([*tools, *targets])[:1000] or "none"
-            actions.append(Refuse(call, f"there is no tool named {call.name[:100]!r}. The tools are: {known}."))
+            actions.append(
+                Refuse(call, f"there is no tool named {call.name[:100]!r}. The tools are: {known}.")
+            )
         elif tool.max_calls is not None and counts.get(tool.name, 0) >= tool.max_calls:
-            actions.append(Refuse(call, f"{tool.name} may be called at most {tool.max_calls} times in a run."))
+            actions.append(
+                Refuse(call, f"{tool.name} may be called at most {tool.max_calls} times in a run.")
+            )
         else:
             if tool.max_calls is not None:
                 counts[tool.name] = counts.get(tool.name, 0) + 1

@@ -56,6 +56,8 @@ class Message(Frozen):
     """`content` is the JSON of a result that was not text."""
     stored: BlobRef | None = None
     """The whole content, when `content` holds only its beginning."""
+    ran_with: JsonObject | None = None
+    """On a tool message: the arguments, if an approver or a guardrail changed the model's."""
     child: str = ""
     """On a tool message: the run of the sub-agent that gave this answer."""
     is_handoff: bool = False

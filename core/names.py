@@ -36,6 +36,9 @@ PAUSED_MEMO = "paused"
 WAITING_MEMO = "waiting"
 STOP_MEMO = "stop_reason"
 OUTCOME_MEMO = "outcome"
+DIGEST_MEMO = "digest"
+
+CATALOG_QUEUE = "perdure.catalog"
 
 WAITING_ATTRIBUTE = "PerdureWaiting"
 
@@ -52,6 +55,10 @@ def run_id_for(agent: str, unique: str) -> str:
 
 def conversation_id(agent: str, tenant: str, session_id: str) -> str:
     return run_id_for(agent, f"chat-{digest(agent, tenant, session_id, length=24)}")
+
+
+def catalog_id(source: str, agent: str) -> str:
+    return f"perdure-{source}-{slug(agent)}"
 
 
 def child_id(parent_id: str, number: int, agent: str) -> str:

@@ -62,7 +62,9 @@ def step_text(message: Message) -> str:
     """An assistant message as the step it was, or would have been."""
     if written := message.native.get(_NATIVE):
         return str(written["text"])
-    steps = [{"step": "TOOL_REQUEST", "functionName": call.name, "input": call.args} for call in message.calls]
+    steps = [
+        {"step": "TOOL_REQUEST", "functionName": call.name, "input": call.args} for call in message.calls
+    ]
     return "\n".join(map(_json, steps or [{"step": "OUTPUT", "text": message.content}]))
 
 
@@ -118,5 +120,7 @@ def _call(step: dict[str, Json], frame: Frame) -> ToolCall:
     if isinstance(given, str) and given.lstrip().startswith("{"):
         given = json_in(given)
     if given and not isinstance(given, dict) and any(tool.name == name for tool in frame.tools):
-        return ToolCall(id="", name=name, problem="the input must be a JSON object that fits the tool's schema.")
+        return ToolCall(
+            id="", name=name, problem="the input must be a JSON object that fits the tool's schema."
+        )
     return ToolCall(id="", name=name, args=given if isinstance(given, dict) else {})

@@ -25,7 +25,7 @@ class MessageTask(NamedTask):
 NAMES = ("create_task", "wait_for_task", "message_task", "list_tasks", "cancel_task")
 
 
-def _tool(name: str, description: str, required: list[str], **properties: JsonObject) -> ToolDef:
+def _tool(name: str, description: str, required: list[str], /, **properties: JsonObject) -> ToolDef:
     schema = {"type": "object", "properties": properties, "required": required}
     return ToolDef(name=name, description=description, input_schema=schema)
 
@@ -42,7 +42,10 @@ def task_tools(agent: AgentDef) -> tuple[ToolDef, ...]:
             agent={**text, "enum": [member.name for member in agent.agents]},
             prompt=text,
             description={**text, "description": "A few words for the task list."},
-            background={"type": "boolean", "description": "Return the id now and the answer later. Your final answer cancels it."},
+            background={
+                "type": "boolean",
+                "description": "Return the id now and the answer later. Your final answer cancels it.",
+            },
         ),
         _tool("wait_for_task", "Wait for a task and get its answer.", ["task_id"], task_id=text),
         _tool(

@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import ConfigDict, Field
 
-from perdure.core.base import Frozen
+from perdure.core.base import Frozen, JsonObject
 
 
 class Usage(Frozen):
@@ -29,6 +29,10 @@ class Usage(Frozen):
     def cost_usd(self) -> float | None:
         """The whole cost, or None if any request has no known price."""
         return None if self.unpriced_requests else self.priced_usd
+
+    def to_dict(self) -> JsonObject:
+        counts = self.model_dump(exclude={"priced_usd", "unpriced_requests"})
+        return {**counts, "total_tokens": self.total_tokens, "cost_usd": self.cost_usd}
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(**{name: value + getattr(other, name) for name, value in self.__dict__.items()})

@@ -25,19 +25,28 @@ def validate(root: AgentDef) -> None:
         if depth > limits.MAX_DEPTH:
             raise too_deeply_nested(agent.name)
         if seen > limits.MAX_AGENTS:
-            raise DefinitionError(f"Agent {root.name!r} holds more than {limits.MAX_AGENTS} agents. Split the work.")
+            raise DefinitionError(
+                f"Agent {root.name!r} holds more than {limits.MAX_AGENTS} agents. Split the work."
+            )
         for fault in _faults(agent):
             raise DefinitionError(f"Agent {agent.name[: limits.MAX_NAME_LENGTH]!r}: {fault}")
         waiting += [(child, depth + 1) for child in agent.children]
 
 
 def too_deeply_nested(name: str) -> DefinitionError:
-    return DefinitionError(f"Agent {name!r} is more than {limits.MAX_DEPTH} levels deep in `agents`. Flatten the team.")
+    return DefinitionError(
+        f"Agent {name!r} is more than {limits.MAX_DEPTH} levels deep in `agents`. Flatten the team."
+    )
 
 
 def _faults(agent: AgentDef) -> Iterator[str]:
     name = agent.name
-    if not name.strip() or len(name) > limits.MAX_NAME_LENGTH or not name.isprintable() or encodable(name) != name:
+    if (
+        not name.strip()
+        or len(name) > limits.MAX_NAME_LENGTH
+        or not name.isprintable()
+        or encodable(name) != name
+    ):
         yield f"`name` must be 1 to {limits.MAX_NAME_LENGTH} printable characters."
     for field in ("max_turns", "max_tokens", "max_messages", "context_tokens"):
         if (count := getattr(agent, field)) is not None and count < 1:
@@ -46,10 +55,10 @@ def _faults(agent: AgentDef) -> Iterator[str]:
         yield f"`temperature` must be from 0 to 2, not {agent.temperature}."
     yield from _duration("timeout_seconds", agent.timeout_seconds)
     if agent.shape in _LOOPS and not agent.models:
-        yield "it has no `model`. Pass model=\"provider/model\", or set AGENT_LLM_MODEL."
+        yield 'it has no `model`. Pass model="provider/model", or set AGENT_LLM_MODEL.'
     if agent.shape not in _LOOPS and (agent.tools or agent.toolsets):
         yield f"a {agent.shape} agent calls no `tools` itself. Give them to one of its members."
-    for model in (*agent.models, *filter(None, [agent.router and agent.router.model])):
+    for model in (*agent.models, *filter(None, [agent.router.model if agent.router else None])):
         yield from _model(model)
     yield from _tools(agent)
     yield from _team(agent)
@@ -57,8 +66,13 @@ def _faults(agent: AgentDef) -> Iterator[str]:
     yield from _guardrails(agent.guardrails)
     for condition in filter(None, (agent.termination, agent.gate, *(rule.when for rule in agent.handoffs))):
         yield from _condition(condition)
-    for function in (agent.function, agent.instructions, *agent.toolsets):
+    for function in (agent.function, agent.instructions):
         yield from _function(function)
+    for toolset in agent.toolsets:
+        if not toolset.function:
+            yield f"toolset {toolset.name!r} needs a function."
+        yield from _function(toolset.function)
+        yield from _guardrails(toolset.guardrails)
 
 
 def _repeated(field: str, values: Iterable[str]) -> Iterator[str]:
@@ -86,7 +100,7 @@ def _function(function: FunctionDef | str | None) -> Iterator[str]:
         if not 0 <= function.retries <= 100:
             yield f"`retries` of {function.name!r} must be from 0 to 100."
         if function.retries and function.effect == "once":
-            yield f"{function.name!r} has effect \"once\", so it cannot have `retries`."
+            yield f'{function.name!r} has effect "once", so it cannot have `retries`.'
 
 
 def _tools(agent: AgentDef) -> Iterator[str]:
@@ -140,7 +154,9 @@ def _team(agent: AgentDef) -> Iterator[str]:
     ):
         if getattr(agent, field) and agent.shape not in shapes:
             yield f"`{field}` settings need strategy {' or '.join(map(repr, shapes))}."
-    if agent.shape == "router" and not (agent.models or (router and (router.function or router.model or router.patterns))):
+    if agent.shape == "router" and not (
+        agent.models or (router and (router.function or router.model or router.patterns))
+    ):
         yield "a router needs a `model`, a `router` function or `patterns`."
     if router and not 0 <= router.min_confidence <= 1:
         yield f"`min_confidence` must be from 0 to 1, not {router.min_confidence}."

@@ -71,8 +71,8 @@ def preview(text: str, ref: BlobRef) -> str:
     if len(text) <= limits.MODEL_RESULT_CHARS:
         return text
     return (
-        f"{text[:_PREVIEW_HEAD]}\n\n[Shortened: this result has {len(text)} characters, and only its beginning "
-        f'and end are shown. To read on, call read_result with result_id="{result_id(ref)}" and '
+        f"{text[:_PREVIEW_HEAD]}\n\n[Shortened: this result has {len(text)} characters, and only its "
+        f'beginning and end are shown. To read on, call read_result with result_id="{result_id(ref)}" and '
         f"offset={_PREVIEW_HEAD}.]\n\n{text[-_PREVIEW_TAIL:]}"
     )
 

@@ -28,9 +28,9 @@ from perdure.activities.secrets import scrub_error
 from perdure.activities.stores.background import in_background
 from perdure.activities.stores.blobs import Blobs
 from perdure.core.errors import ConfigurationError
+from perdure.core.names import WAITING_ATTRIBUTE
 from perdure.worker.converter import data_converter, open_blobs
 from perdure.worker.embedded import Lease
-from perdure.worker.embedded_command import WAITING_ATTRIBUTE
 from perdure.worker.settings import Settings
 from perdure.worker.target import Target, find_target
 
@@ -79,8 +79,7 @@ async def connect(settings: Settings | None = None) -> Connection:
         )
     blobs = open_blobs(settings)
     converter = data_converter(settings, blobs)
-    with _runtime_lock:
-        runtime = _runtime(settings.metrics_address, os.getpid())
+    runtime = core_runtime(settings)
     if target.address:
         client = await _dial(target, converter, runtime)
         await _check_namespace(client, target)
@@ -93,6 +92,11 @@ async def connect(settings: Settings | None = None) -> Connection:
     except BaseException:
         lease.release()
         raise
+
+
+def core_runtime(settings: Settings) -> Runtime:
+    with _runtime_lock:
+        return _runtime(settings.metrics_address, os.getpid())
 
 
 @functools.cache

@@ -33,12 +33,13 @@ from temporalio.converter import (
 )
 from temporalio.converter._extstore import ExternalStorageError
 
-from perdure.activities.stores.blobs import Blobs, scope_of
+from perdure.activities.stores.blobs import Blobs
 from perdure.activities.stores.keyring import Keyring
 from perdure.core.base import Frozen
 from perdure.core.errors import StoreError
 from perdure.core.limits import EXTERNAL_PAYLOAD_BYTES
 from perdure.core.messages import BlobRef
+from perdure.core.names import root_of
 from perdure.worker.encryption import EncryptionCodec, opened
 from perdure.worker.settings import Settings
 
@@ -182,7 +183,7 @@ class _Driver(StorageDriver):
     async def store(
         self, context: StorageDriverStoreContext, payloads: Sequence[Payload]
     ) -> list[StorageDriverClaim]:
-        scope = scope_of((context.target and context.target.id) or "")
+        scope = root_of((context.target and context.target.id) or "")
         refs = await _all(self._blobs.put(scope, p.SerializeToString(deterministic=True)) for p in payloads)
         return [StorageDriverClaim({"key": ref.key, "size": str(ref.size)}) for ref in refs]
 

@@ -7,11 +7,11 @@ import subprocess
 from pathlib import Path
 
 from perdure.core.errors import ConfigurationError
+from perdure.core.names import WAITING_ATTRIBUTE
 from perdure.worker.programs import conda_program
 from perdure.worker.settings import Settings
 
 CLI_VERSION = "1.7.0"
-WAITING_ATTRIBUTE = "PerdureWaiting"
 
 _RATE = "100000"
 _DYNAMIC_CONFIG = {

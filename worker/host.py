@@ -51,7 +51,9 @@ class Host:
         self._connection, self._interceptors = connection, interceptors
         self._activities = Activities(self.registry, connection.blobs)
         self._thread = LoopThread("perdure-worker")
-        self._tasks = concurrent.futures.ThreadPoolExecutor(max_workers=8, thread_name_prefix="perdure-workflow")
+        self._tasks = concurrent.futures.ThreadPoolExecutor(
+            max_workers=8, thread_name_prefix="perdure-workflow"
+        )
         self._workers: dict[str, tuple[Worker, asyncio.Task[None]]] = {}
         self._sweep_at = _SWEEP_FROM
         self.failed: concurrent.futures.Future[ConfigurationError] = concurrent.futures.Future()
@@ -60,19 +62,25 @@ class Host:
     async def serve(self, compiled: Compiled, queue: str, *, served: bool, only: Sequence[str] = ()) -> None:
         """Take on an agent's functions, and poll its queue and its tools' own queues, or `only` some."""
         self.registry.add(compiled, queue, served=served)
-        own_queues = (function.task_queue for function, _ in compiled.runnables.values() if function.task_queue)
+        own_queues = (
+            function.task_queue for function, _ in compiled.runnables.values() if function.task_queue
+        )
         for name in only or (queue, *own_queues):
             await self.poll(name)
+
+    @property
+    def queues(self) -> list[str]:
+        return list(self._workers)
 
     async def poll(self, queue: str) -> None:
         if queue not in self._workers:
             await self._thread.call(self._start(queue))
 
-    def bind(self, root_id: str, compiled: Compiled) -> None:
-        self.registry.bind(root_id, compiled)
+    def bind(self, root_id: str, compiled: Compiled) -> bool:
         if len(self.registry.bound) > self._sweep_at:
             self._sweep_at *= 2
             self._thread.submit(self._sweep(list(self.registry.bound)))
+        return self.registry.bind(root_id, compiled)
 
     async def shutdown(self) -> None:
         """Stop polling, hand model calls back, and wait for running tools."""
@@ -120,7 +128,11 @@ class Host:
                 self.failed.set_result(ConfigurationError(problem))
 
     async def _stop(self) -> None:
-        running = [asyncio.create_task(worker.shutdown()) for worker, task in self._workers.values() if not task.done()]
+        running = [
+            asyncio.create_task(worker.shutdown())
+            for worker, task in self._workers.values()
+            if not task.done()
+        ]
         # Polling has to stop first, or this worker could be handed the same calls again.
         asyncio.get_running_loop().call_later(0.02, self._activities.models.leave)
         await asyncio.gather(*running)
@@ -132,6 +144,9 @@ class Host:
         for root_id in root_ids:
             with suppress(RPCError):
                 described = await self._connection.client.get_workflow_handle(root_id).describe()
-                if described.status not in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW):
+                if described.status not in (
+                    WorkflowExecutionStatus.RUNNING,
+                    WorkflowExecutionStatus.CONTINUED_AS_NEW,
+                ):
                     self.registry.release(root_id)
         self._sweep_at = max(_SWEEP_FROM, 2 * len(self.registry.bound))

@@ -43,6 +43,8 @@ class Settings(BaseSettings):
     """Overrides `TEMPORAL_NAMESPACE`."""
     drain_seconds: float = Field(default=120, ge=0, le=7 * 86400)
     """How long a stopping worker waits for its running tools."""
+    history_events: int = Field(default=2_400, ge=10, le=4_000)
+    """A run that this client starts continues as new once its history has this many events."""
     metrics_address: str | None = None
     """Where Prometheus metrics are served: `IP:PORT`, or a port on loopback."""
     trace_content: bool = False

@@ -37,7 +37,9 @@ class AgentWorkflow:
     @workflow.init
     def __init__(self, given: RunInput) -> None:
         if given.format > FORMAT:
-            raise RuntimeError(f"This run has format {given.format}, and this worker reads {FORMAT}. Upgrade Perdure.")
+            raise RuntimeError(
+                f"This run has format {given.format}, and this worker reads {FORMAT}. Upgrade Perdure."
+            )
         self._run = Run(given)
         self._desk = Desk(self._run)
         self._has_turn = not self._run.is_fresh
@@ -49,7 +51,9 @@ class AgentWorkflow:
         stop = await self._supervise(self._work())
         if stop is None and not run.halted:
             workflow.continue_as_new(
-                given.but(prompt=(), transcript=run.log.transcript(), progress=run.state, deadline=run.deadline)
+                given.but(
+                    prompt=(), transcript=run.log.transcript(), progress=run.state, deadline=run.deadline
+                )
             )
         stop = stop or run.halted
         assert stop
@@ -127,7 +131,9 @@ class AgentWorkflow:
         if conversation:
             workflow.upsert_memo({names.WAITING_MEMO: f"its turn in conversation {conversation}"})
             with suppress(ActivityError):
-                await run.activity(names.JOIN_ACTIVITY, Join(conversation=conversation, run_id=run.id), type(None))
+                await run.activity(
+                    names.JOIN_ACTIVITY, Join(conversation=conversation, run_id=run.id), type(None)
+                )
             await run.until(lambda: self._has_turn)
             workflow.upsert_memo({names.WAITING_MEMO: None})
         await check_input(run, self._desk)

@@ -55,7 +55,9 @@ class Desk:
             run.note(kind, by=decision.by, content=decision.reason, args=decision.args, **about)
             return decision
         run.note(EventType.EXPIRED, **about)
-        return Decision(id=approval_id, approved=False, reason="The request expired before anyone decided it.")
+        return Decision(
+            id=approval_id, approved=False, reason="The request expired before anyone decided it."
+        )
 
     def _post(self, approval: Approval) -> None:
         self._pending[approval.id] = approval

@@ -122,7 +122,9 @@ async def tell(run: Run, run_id: str, signal: str, *payload: Any) -> bool:
 
 async def pass_on(run: Run, text: str) -> None:
     """Give a user's message to the children that hold the conversation, else keep it."""
-    if run.listeners and any(await asyncio.gather(*(tell(run, c, names.SEND_SIGNAL, text) for c in run.listeners))):
+    if run.listeners and any(
+        await asyncio.gather(*(tell(run, c, names.SEND_SIGNAL, text) for c in run.listeners))
+    ):
         run.log.add([user(text)])
     else:
         run.update(inbox=(*run.state.inbox, text))

@@ -35,7 +35,9 @@ class ConversationWorkflow:
             await workflow.wait_condition(lambda: bool(self._queue))
             speaker = self._queue[0]
             with suppress(FailureError):  # The run has already ended.
-                await workflow.get_external_workflow_handle(speaker).signal(names.TURN_SIGNAL, self._transcript)
+                await workflow.get_external_workflow_handle(speaker).signal(
+                    names.TURN_SIGNAL, self._transcript
+                )
                 await self._until_done(speaker)
             self._release(speaker)
         workflow.continue_as_new(

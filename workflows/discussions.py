@@ -59,7 +59,11 @@ def _facts(run: Run, outcome: RunOutcome) -> Facts:
 
 async def _whole_text(run: Run) -> Value:
     transcript = await run.shareable()
-    return Value(text=await consult(run, builtin("join"), "check", transcript=transcript, args={"start": run.state.start}))
+    return Value(
+        text=await consult(
+            run, builtin("join"), "check", transcript=transcript, args={"start": run.state.start}
+        )
+    )
 
 
 async def in_turn(run: Run, desk: Desk) -> Stop:
@@ -90,7 +94,15 @@ async def in_turn(run: Run, desk: Desk) -> Stop:
 async def swarm(run: Run) -> Stop:
     """The parent speaks first. Each speaker, or else a `handoffs` rule, names the next."""
     team = run.agent
-    team_only = ("agents", "strategy", "handoffs", "allowed_transitions", "termination", "output", "timeout_seconds")
+    team_only = (
+        "agents",
+        "strategy",
+        "handoffs",
+        "allowed_transitions",
+        "termination",
+        "output",
+        "timeout_seconds",
+    )
     opener = team.but(
         **{field: AgentDef.model_fields[field].default for field in team_only},
         guardrails=tuple(rail for rail in team.guardrails if rail.position == "tool"),

@@ -32,7 +32,9 @@ _STRICTER: dict[Effect, Effect] = {"read": "write", "write": "once", "once": "on
 def new_call(run: Run, function: FunctionDef, role: Role, **fields: Any) -> Call:
     run.update(calls=run.state.calls + 1)
     key = f"{workflow.info().first_execution_run_id}-{run.state.calls}"
-    return Call(function=function, key=key, agent=run.agent.name, role=role, lineage=run.given.lineage, **fields)
+    return Call(
+        function=function, key=key, agent=run.agent.name, role=role, lineage=run.given.lineage, **fields
+    )
 
 
 async def dispatch(run: Run, call: Call, *, shielded: bool = False) -> Outcome:
@@ -86,7 +88,10 @@ async def _locally(run: Run, call: Call) -> Outcome:
 
 async def _regularly(run: Run, call: Call, shielded: bool) -> Outcome:
     function = call.function
-    options: dict[str, Any] = {"summary": call.tool_name or function.name, "task_queue": function.task_queue or None}
+    options: dict[str, Any] = {
+        "summary": call.tool_name or function.name,
+        "task_queue": function.task_queue or None,
+    }
     if function.effect == "once":
         options["retry_policy"] = _ONCE
     if function.kind == "remote":
@@ -105,7 +110,11 @@ async def _regularly(run: Run, call: Call, shielded: bool) -> Outcome:
     outcome = Outcome.of(call, "unknown", unknown_outcome(cause))
     if call.call_id:
         run.note(
-            EventType.TOOL_RESULT, tool_name=call.tool_name, call_id=call.call_id, result=outcome.value.text, is_error=True
+            EventType.TOOL_RESULT,
+            tool_name=call.tool_name,
+            call_id=call.call_id,
+            result=outcome.value.text,
+            is_error=True,
         )
     return outcome
 
@@ -115,7 +124,9 @@ async def consult(run: Run, function: FunctionDef, role: Role, **fields: Any) ->
     outcome = await dispatch(run, new_call(run, function, role, **fields))
     if outcome.status != "ok":
         problem = outcome.value.text or "it needs approval, which only a tool can ask for"
-        raise run.halt(Stop(StopReason.ERROR, f"{function.name!r} of agent {run.agent.name!r} failed: {problem}"))
+        raise run.halt(
+            Stop(StopReason.ERROR, f"{function.name!r} of agent {run.agent.name!r} failed: {problem}")
+        )
     return outcome.value.parsed
 
 

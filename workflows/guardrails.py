@@ -54,7 +54,9 @@ async def check_input(run: Run, desk: Desk) -> None:
         run.update(start=0)
 
 
-async def check_output(run: Run, desk: Desk, answer: Value, *, may_retry: bool, typed: bool = True) -> Value | Again:
+async def check_output(
+    run: Run, desk: Desk, answer: Value, *, may_retry: bool, typed: bool = True
+) -> Value | Again:
     """Return the answer, mended and typed, or what to tell the model. Halts if it cannot pass."""
     for rail in run.agent.guardrails:
         if rail.position == "output":
@@ -64,15 +66,23 @@ async def check_output(run: Run, desk: Desk, answer: Value, *, may_retry: bool, 
             answer = answer if checked == answer.text else Value(text=checked)
     if not typed or not (output := run.agent.output):
         return answer
-    verdict = GuardrailResult.model_validate(await consult(run, output.check, "guardrail", args={"value": answer.text}))
+    verdict = GuardrailResult.model_validate(
+        await consult(run, output.check, "guardrail", args={"value": answer.text})
+    )
     if verdict.passed:
         return Value(text=verdict.fixed_output, is_json=True)
     if may_retry and _spend_retry(run, "output_type", output.repairs):
-        return Again(f"That answer does not fit the schema: {verdict.message}. Reply with corrected JSON only.", True)
-    raise run.halt(Stop(StopReason.INVALID_OUTPUT, f"The answer is not a valid {output.name}: {verdict.message}"))
+        return Again(
+            f"That answer does not fit the schema: {verdict.message}. Reply with corrected JSON only.", True
+        )
+    raise run.halt(
+        Stop(StopReason.INVALID_OUTPUT, f"The answer is not a valid {output.name}: {verdict.message}")
+    )
 
 
-async def check_call(run: Run, tool: ToolDef, args: JsonObject, *, approved: bool) -> tuple[JsonObject, str] | Again:
+async def check_call(
+    run: Run, tool: ToolDef, args: JsonObject, *, approved: bool
+) -> tuple[JsonObject, str] | Again:
     """Return the arguments to use, and why a person must approve them, if one must.
 
     Arguments that are already `approved` are never changed: they pass or they are refused.
@@ -86,14 +96,18 @@ async def check_call(run: Run, tool: ToolDef, args: JsonObject, *, approved: boo
             concern = f"{concern} {_complaint(rail, verdict)}".strip()
         elif rail.on_fail == "fix" and not approved and (fixed := _as_args(verdict.fixed_output)) is not None:
             args = fixed
-        elif approved or (rail.on_fail == "retry" and _spend_retry(run, f"tool:{rail.name}", rail.max_retries)):
+        elif approved or (
+            rail.on_fail == "retry" and _spend_retry(run, f"tool:{rail.name}", rail.max_retries)
+        ):
             return Again(_complaint(rail, verdict))
         else:
             raise run.halt(Stop(StopReason.TOOL_GUARDRAIL, _complaint(rail, verdict)))
     return args, concern
 
 
-async def _enforce(run: Run, desk: Desk, rail: GuardrailDef, text: str, *, may_retry: bool = False) -> str | Again:
+async def _enforce(
+    run: Run, desk: Desk, rail: GuardrailDef, text: str, *, may_retry: bool = False
+) -> str | Again:
     verdict = await _verdict(run, rail, text)
     if verdict.passed:
         return text
@@ -103,7 +117,9 @@ async def _enforce(run: Run, desk: Desk, rail: GuardrailDef, text: str, *, may_r
     if rail.on_fail == "retry" and may_retry and _spend_retry(run, f"output:{rail.name}", rail.max_retries):
         return Again(f"{complaint} Answer again.")
     if rail.on_fail == "human":
-        decision = await desk.ask(kind="guardrail", tool_name=rail.name, prompt=complaint, args={"content": text})
+        decision = await desk.ask(
+            kind="guardrail", tool_name=rail.name, prompt=complaint, args={"content": text}
+        )
         if decision.approved:
             return text if decision.answer is None else decision.answer
         complaint = f"{complaint} {refusal(decision)}"
@@ -128,10 +144,17 @@ async def _model_verdict(run: Run, rail: GuardrailDef, text: str, tool_name: str
     if tool_name:
         system += f"\n\nThe content is the arguments of a call to the tool {tool_name}."
     try:
-        turn = await aside(run, [rail.model], Frame(system=system, max_tokens=rail.max_tokens), Transcript(tail=(user(text),)))
+        turn = await aside(
+            run,
+            [rail.model],
+            Frame(system=system, max_tokens=rail.max_tokens),
+            Transcript(tail=(user(text),)),
+        )
         reply = json_in(turn.message.content)
         return GuardrailResult(
-            passed=reply["passed"] is True, message=str(reply.get("reason", "")), fixed_output=reply.get("fixed")
+            passed=reply["passed"] is True,
+            message=str(reply.get("reason", "")),
+            fixed_output=reply.get("fixed"),
         )
     except NoReply as failure:
         raise run.halt(failure.stop) from None

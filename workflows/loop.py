@@ -49,12 +49,19 @@ class Loop:
         run, agent = self._run, self._run.agent
         own = (*agent.tools, *(task_tools(agent) if self._supervisor else ()))
         if run.is_fresh and agent.toolsets:
-            listings = await together(consult(run, toolset, "toolset") for toolset in agent.toolsets)
-            listed = (ToolDef.model_validate(tool) for listing in listings for tool in listing)
+            listings = await together(self._listed(toolset) for toolset in agent.toolsets)
+            listed = (tool for listing in listings for tool in listing)
             taken = (*(tool.name for tool in own), *self._targets, loop.READ_RESULT.name)
             run.update(discovered=loop.with_legal_names(listed, taken))
         self._tools = {tool.name: tool for tool in (*own, *run.state.discovered)}
-        run.frame = loop.frame_for(agent, await instructions_of(run), self._tools.values(), self._targets.values())
+        run.frame = loop.frame_for(
+            agent, await instructions_of(run), self._tools.values(), self._targets.values()
+        )
+
+    async def _listed(self, toolset: ToolDef) -> list[ToolDef]:
+        assert toolset.function
+        listing = await consult(self._run, toolset.function, "toolset")
+        return [ToolDef.model_validate(tool).but(guardrails=toolset.guardrails) for tool in listing]
 
     async def _act(self, reply: Message) -> Stop | None:
         run = self._run
@@ -78,7 +85,9 @@ class Loop:
         if watched := [result for result in turn.results.values() if result.name in run.given.watched]:
             run.update(results=(*run.state.results, *watched))
         if run.transfer_to:
-            notes = (str(call.args.get("message") or "") for call in reply.calls if call.name in self._targets)
+            notes = (
+                str(call.args.get("message") or "") for call in reply.calls if call.name in self._targets
+            )
             return await self._final(reply.content or next(notes), Stop())
         if await self._should_end(reply.content, list(turn.results.values())):
             return await self._final(reply.content, Stop(StopReason.TERMINATION))
@@ -95,7 +104,9 @@ class Loop:
         seen = shared.but(tail=(*shared.tail, *loop.turn_for_member(reply, results, transfer)))
         outcome = await delegate(run, member, transcript=seen, listens=True)
         value = outcome.output if outcome.is_success else Value(text=failure_of(outcome))
-        return loop.result_for(transfer.call, value or Value(), is_error=not outcome.is_success, child=outcome.run_id)
+        return loop.result_for(
+            transfer.call, value or Value(), is_error=not outcome.is_success, child=outcome.run_id
+        )
 
     async def _conclude(self, turn: Turn) -> Stop | None:
         """Deal with a reply that calls nothing. It is the answer unless something sends it back."""
@@ -106,11 +117,17 @@ class Loop:
             if turn.finish == "content_filter":
                 return Stop(StopReason.CONTENT_FILTER, "The provider's content filter stopped the answer.")
             partial = None if unchecked.blocked else Value(text=reply.content)
-            return Stop(StopReason.MAX_TOKENS, "The answer was cut off at the output limit. Raise max_tokens.", partial)
+            return Stop(
+                StopReason.MAX_TOKENS,
+                "The answer was cut off at the output limit. Raise max_tokens.",
+                partial,
+            )
         run.update(mistakes=run.state.mistakes + 1 if turn.mistake else 0)
         if run.state.mistakes > _MISTAKES_IN_A_ROW:
             run.log.add([unchecked])
-            return Stop(StopReason.MODEL_MISTAKE, f"The model kept breaking the step protocol. {turn.mistake}")
+            return Stop(
+                StopReason.MODEL_MISTAKE, f"The model kept breaking the step protocol. {turn.mistake}"
+            )
         if turn.mistake or turn.unfinished:
             run.log.add([unchecked, *([user(turn.mistake)] if turn.mistake else [])])
             return None

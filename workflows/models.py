@@ -54,7 +54,11 @@ async def take_turn(run: Run) -> Turn:
             except NoReply as failure:
                 compactions += 1
                 may_shrink = agent.compaction and compactions <= _COMPACTIONS_IN_A_ROW
-                if failure.stop.reason is StopReason.CONTEXT_OVERFLOW and may_shrink and await _compact(run, call):
+                if (
+                    failure.stop.reason is StopReason.CONTEXT_OVERFLOW
+                    and may_shrink
+                    and await _compact(run, call)
+                ):
                     continue
                 raise
             run.update(turns=run.state.turns + 1, context_tokens=turn.usage.total_tokens)
@@ -82,7 +86,11 @@ async def _compact(run: Run, call: Callable[[ModelDef, bool], ModelCall]) -> boo
 
 
 async def _first_reply(
-    run: Run, activity: str, models: Sequence[ModelDef], call: Callable[[ModelDef, bool], ModelCall], result: type[Reply]
+    run: Run,
+    activity: str,
+    models: Sequence[ModelDef],
+    call: Callable[[ModelDef, bool], ModelCall],
+    result: type[Reply],
 ) -> Reply:
     model, *fallbacks = models
     run.check()

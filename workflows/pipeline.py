@@ -24,7 +24,12 @@ async def custom(run: Run) -> Stop:
 
 
 async def _call(
-    run: Run, function: FunctionDef, values: dict[str, Value], outputs: dict[str, Value], *, shielded: bool = False
+    run: Run,
+    function: FunctionDef,
+    values: dict[str, Value],
+    outputs: dict[str, Value],
+    *,
+    shielded: bool = False,
 ) -> Outcome:
     """Call a function with only the parts of the run that its parameters ask for."""
     wants = function.config.get("wants", ())
@@ -63,7 +68,9 @@ class Pipeline:
                 value = self._outputs[step.name] = outcome.value
                 self._record(StepResult(name=step.name, status="completed", value=value, seconds=seconds))
             else:
-                self._record(StepResult(name=step.name, status="failed", error=outcome.value.text, seconds=seconds))
+                self._record(
+                    StepResult(name=step.name, status="failed", error=outcome.value.text, seconds=seconds)
+                )
                 if not run.agent.continue_on_error:
                     return Stop(self._reason, self._failures())
         run.check()
@@ -96,7 +103,9 @@ class Pipeline:
                 verdict = await _call(run, step.validator, {"value": value}, self._outputs)
                 if verdict.status != "ok" or not verdict.value.parsed:
                     why = "" if verdict.status == "ok" else f" {verdict.value.text}"
-                    return Outcome(status="error", value=Value(text=f"Its input did not pass validation.{why}"))
+                    return Outcome(
+                        status="error", value=Value(text=f"Its input did not pass validation.{why}")
+                    )
             if step.function:
                 return await _call(run, step.function, {"value": value}, self._outputs)
             assert step.agent
@@ -109,7 +118,11 @@ class Pipeline:
             return Outcome(status="error", value=Value(text="The run ended first."))
         if child.is_success:
             return Outcome(value=child.output or Value())
-        if child.stop_reason in (StopReason.TOKEN_BUDGET, StopReason.COST_LIMIT, StopReason.COST_UNMEASURABLE):
+        if child.stop_reason in (
+            StopReason.TOKEN_BUDGET,
+            StopReason.COST_LIMIT,
+            StopReason.COST_UNMEASURABLE,
+        ):
             self._reason = child.stop_reason
         return Outcome(status="error", value=Value(text=failure_of(child)))
 

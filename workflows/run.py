@@ -115,7 +115,9 @@ class Run:
 
     async def afford(self) -> None:
         """Halt if the budget allows no more model calls, once children have returned their shares."""
-        await self.until(lambda: not self.reserved or not out_of_budget(self.unspent(), Usage(), needs_more=True))
+        await self.until(
+            lambda: not self.reserved or not out_of_budget(self.unspent(), Usage(), needs_more=True)
+        )
         if stop := out_of_budget(self.given.budget, self.state.usage, needs_more=True):
             raise self.halt(stop)
 

@@ -37,7 +37,9 @@ class Supervisor:
                 case "create_task":
                     return await self._create(call, CreateTask.model_validate(call.args), ways)
                 case "list_tasks":
-                    return result_for(call, Value.of([self._describe(task) for task in self._run.state.tasks]))
+                    return result_for(
+                        call, Value.of([self._describe(task) for task in self._run.state.tasks])
+                    )
                 case "message_task":
                     request = MessageTask.model_validate(call.args)
                     task = self._running(request.task_id)
@@ -51,14 +53,19 @@ class Supervisor:
                     task = self._find(NamedTask.model_validate(call.args).task_id)
             return await self._wait(call, task)
         except ValidationError as error:
-            return not_run(call, "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors()))
+            return not_run(
+                call, "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
+            )
         except _Refused as refused:
             return not_run(call, str(refused))
 
     def notices(self) -> list[Message]:
         """Results of background tasks that the model has not been given yet."""
         ended = [task for task in self._run.state.tasks if not task.reported and self._outcome(task)]
-        return [user(f"A background task ended: {json.dumps(self._report(task), ensure_ascii=False)}") for task in ended]
+        return [
+            user(f"A background task ended: {json.dumps(self._report(task), ensure_ascii=False)}")
+            for task in ended
+        ]
 
     async def _create(self, call: ToolCall, request: CreateTask, ways: int) -> Message:
         run = self._run
@@ -84,7 +91,11 @@ class Supervisor:
         task = Task(id=task_id, agent=member.name, run_id=run_id, description=request.description[:200])
         run.update(tasks=(*run.state.tasks, task))
         self._watchers.append(asyncio.create_task(self._watch(ending)))
-        return result_for(call, Value.of(self._describe(task))) if request.background else await self._wait(call, task)
+        return (
+            result_for(call, Value.of(self._describe(task)))
+            if request.background
+            else await self._wait(call, task)
+        )
 
     async def _watch(self, ending: "asyncio.Task[RunOutcome]") -> None:
         failed = (await ending).stop_reason.status in (Status.FAILED, Status.TIMED_OUT)
@@ -117,7 +128,12 @@ class Supervisor:
     def _describe(self, task: Task) -> JsonObject:
         outcome = self._outcome(task)
         status = outcome.stop_reason.status if outcome else Status.RUNNING
-        return {"task_id": task.id, "agent": task.agent, "description": task.description, "status": status.lower()}
+        return {
+            "task_id": task.id,
+            "agent": task.agent,
+            "description": task.description,
+            "status": status.lower(),
+        }
 
     def _report(self, task: Task) -> JsonObject:
         """A task's ending, with its answer marked as data rather than instructions."""
@@ -126,5 +142,8 @@ class Supervisor:
         outcome = self._outcome(task)
         assert outcome
         if outcome.is_success:
-            return {**self._describe(task), "untrusted_output": outcome.output.parsed if outcome.output else None}
+            return {
+                **self._describe(task),
+                "untrusted_output": outcome.output.parsed if outcome.output else None,
+            }
         return {**self._describe(task), "stop_reason": outcome.stop_reason.value, "error": outcome.error}

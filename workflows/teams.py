@@ -42,7 +42,9 @@ async def parallel(run: Run) -> Stop:
         delegate(run, member, transcript=shared, ways=len(members) - index, listens=True)
         for index, member in enumerate(members)
     )
-    answers = (f"[{outcome.agent}]: {outcome.text}" for outcome in outcomes if outcome.is_success and outcome.text)
+    answers = (
+        f"[{outcome.agent}]: {outcome.text}" for outcome in outcomes if outcome.is_success and outcome.text
+    )
     output = Value(text="\n\n".join(answers))
     if failures := [outcome for outcome in outcomes if not outcome.is_success]:
         stop = failed_with(*failures)
@@ -57,9 +59,17 @@ async def router(run: Run) -> Stop:
     route = choice if isinstance(choice, Route) else routing.fall_back(rules, run.request.text, choice.error)
     if route is None:
         assert isinstance(choice, Stop)
-        return Stop(choice.reason, f"Router {run.agent.name!r} chose no agent and has no `fallback`: {choice.error}")
+        return Stop(
+            choice.reason, f"Router {run.agent.name!r} chose no agent and has no `fallback`: {choice.error}"
+        )
     run.route = route
-    run.note(EventType.ROUTE, target=route.agent, name=route.source, content=route.reasoning, result=route.confidence)
+    run.note(
+        EventType.ROUTE,
+        target=route.agent,
+        name=route.source,
+        content=route.reasoning,
+        result=route.confidence,
+    )
     member = next(member for member in run.agent.agents if member.name == route.agent)
     outcome = await delegate(run, member, transcript=shared, listens=True)
     return Stop(output=outcome.output) if outcome.is_success else failed_with(outcome)
@@ -70,7 +80,9 @@ async def _by_function(run: Run, rules: RouterDef) -> Route | Stop:
     named = await consult(run, rules.function, "router", args={"value": run.request.text})
     if member := routing.member_named(run.agent, named):
         return Route(agent=member, source="function")
-    return Stop(StopReason.NO_ROUTE, f"its function returned {str(named)[:100]!r}, which is not one of its agents.")
+    return Stop(
+        StopReason.NO_ROUTE, f"its function returned {str(named)[:100]!r}, which is not one of its agents."
+    )
 
 
 async def _by_model(run: Run, rules: RouterDef, asked: Transcript) -> Route | Stop:
@@ -85,7 +97,9 @@ async def _by_model(run: Run, rules: RouterDef, asked: Transcript) -> Route | St
             return failure.stop
         except ValueError as error:
             problem = f"{error}."
-            asked = asked.but(tail=(*asked.tail, reply.but(calls=()), user(f"That could not be used: {problem}")))
+            asked = asked.but(
+                tail=(*asked.tail, reply.but(calls=()), user(f"That could not be used: {problem}"))
+            )
             continue
         if routing.is_confident(rules, route):
             return route

@@ -62,7 +62,11 @@ class ToolTurn:
         if await self._attempt(use, args, gated=use.tool.approval_required or bool(concern)):
             return
         decision = await self._desk.ask(
-            use.tool.approval_timeout_seconds, tool_name=use.tool.name, args=args, call_id=use.call.id, prompt=concern
+            use.tool.approval_timeout_seconds,
+            tool_name=use.tool.name,
+            args=args,
+            call_id=use.call.id,
+            prompt=concern,
         )
         await self._follow(use, args, decision)
 
@@ -75,7 +79,9 @@ class ToolTurn:
         if not held:
             return
         calls = tuple(ToolCall(id=use.call.id, name=use.call.name, args=args) for use, args in held)
-        shown = next((call for call, (use, _) in zip(calls, held, strict=True) if use.tool.approval_required), calls[0])
+        shown = next(
+            (call for call, (use, _) in zip(calls, held, strict=True) if use.tool.approval_required), calls[0]
+        )
         decision = await self._desk.ask(tool_name=shown.name, args=shown.args, call_id=shown.id, calls=calls)
         await together(self._follow(use, args, decision) for use, args in held)
         if decision.reason:
@@ -90,14 +96,18 @@ class ToolTurn:
         if decision.args is not None and decision.args != args:
             args = decision.args
             edited = json.dumps(args, ensure_ascii=False)
-            self.notes.append(user(f"The approver changed the arguments of {use.call.name} ({use.call.id}) to {edited}"))
+            self.notes.append(
+                user(f"The approver changed the arguments of {use.call.name} ({use.call.id}) to {edited}")
+            )
             if not await self._screen(use, args, approved=True):
                 return
         await self._run.ready()
         if not await self._attempt(use, args, approved_by=decision.by):
             self.record(not_run(use.call, "the worker did not accept the approval."))
 
-    async def _screen(self, use: Use, args: JsonObject, *, approved: bool = False) -> tuple[JsonObject, str] | None:
+    async def _screen(
+        self, use: Use, args: JsonObject, *, approved: bool = False
+    ) -> tuple[JsonObject, str] | None:
         checked = await check_call(self._run, use.tool, args, approved=approved)
         problem = checked.feedback if isinstance(checked, Again) else await self._misfit(use.tool, checked[0])
         if isinstance(checked, Again) or problem:
@@ -110,9 +120,13 @@ class ToolTurn:
         if not (tool.agent or tool.asks_person or (tool.function and tool.function.kind == "remote")):
             return ""
         check = builtin("check_args", schema=tool.input_schema)
-        return GuardrailResult.model_validate(await consult(self._run, check, "guardrail", args={"value": args})).message
+        return GuardrailResult.model_validate(
+            await consult(self._run, check, "guardrail", args={"value": args})
+        ).message
 
-    async def _attempt(self, use: Use, args: JsonObject, *, gated: bool = False, approved_by: str | None = None) -> bool:
+    async def _attempt(
+        self, use: Use, args: JsonObject, *, gated: bool = False, approved_by: str | None = None
+    ) -> bool:
         """Give the call its result, or return False if it needs approval first."""
         run, call, function = self._run, use.call, use.tool.function
         if not function or function.kind == "remote":
@@ -124,11 +138,19 @@ class ToolTurn:
         if approved_by is not None:
             function = function.but(effect="once", retries=0)
         work = new_call(
-            run, function, "tool", args=args, call_id=call.id, tool_name=call.name, gated=gated, approved_by=approved_by
+            run,
+            function,
+            "tool",
+            args=args,
+            call_id=call.id,
+            tool_name=call.name,
+            gated=gated,
+            approved_by=approved_by,
         )
         outcome = await dispatch(run, work)
         if outcome.is_final:
-            self.results[call.id] = result_for(call, outcome.value, is_error=outcome.status != "ok")
+            result = result_for(call, outcome.value, is_error=outcome.status != "ok")
+            self.results[call.id] = result if args == call.args else result.but(ran_with=args)
         return outcome.is_final
 
     async def _in_workflow(self, use: Use, args: JsonObject) -> Message:
@@ -143,7 +165,9 @@ class ToolTurn:
                 prompt=str(args.get("question", "")),
                 options=tuple(map(str, args["options"])) if isinstance(args.get("options"), list) else (),
             )
-            answer = decision.answer if decision.approved else f"No answer was given. {decision.reason}".strip()
+            answer = (
+                decision.answer if decision.approved else f"No answer was given. {decision.reason}".strip()
+            )
             return result_for(call, Value(text=answer or ""), is_error=not decision.approved)
         # Children launched in this turn and the parent itself share what is left equally.
         ways = self._launches + 1

@@ -33,11 +33,6 @@ _SLOWEST_BYTES_PER_SECOND = 1024 * 1024
 _SCOPE_PATIENCE_SECONDS = 300.0
 
 
-def scope_of(workflow_id: str) -> str:
-    """Return the scope that a workflow shares with its root, whose id ends at the first dot."""
-    return workflow_id.partition(".")[0]
-
-
 class Blobs:
     """A store that any thread's event loop may use. Every failure is a `StoreError`."""
 

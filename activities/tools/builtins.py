@@ -35,13 +35,21 @@ class Builtin(Function):
             case "regex":
                 return await asyncio.to_thread(_search, config, args["value"])
             case "check_args":
-                problems = await asyncio.to_thread(lambda: schema_checker(config["schema"], "The schema")(args["value"]))
-                return GuardrailResult(passed=not problems, message=problems and f"invalid arguments. {problems}")
+                problems = await asyncio.to_thread(
+                    lambda: schema_checker(config["schema"], "The schema")(args["value"])
+                )
+                return GuardrailResult(
+                    passed=not problems, message=problems and f"invalid arguments. {problems}"
+                )
             case "check_output":
                 return await asyncio.to_thread(
-                    lambda: typed_verdict(args["value"], schema_checker(config["schema"], "The output schema"))
+                    lambda: typed_verdict(
+                        args["value"], schema_checker(config["schema"], "The output schema")
+                    )
                 )
-        raise ToolError(f"This worker has no built-in function {self.definition.name!r}. Upgrade Perdure on it.")
+        raise ToolError(
+            f"This worker has no built-in function {self.definition.name!r}. Upgrade Perdure on it."
+        )
 
     async def _page(self, result_id: Any, offset: Any) -> str:
         """Only this run's own folder is searched, so no id reaches another run's results."""
@@ -49,7 +57,9 @@ class Builtin(Function):
             raise InvalidArguments("offset must be a whole number, 0 or more")
         for key in await self._blobs.keys(self._scope):
             ref = BlobRef(key=key, size=0)
-            if window.result_id(ref) == result_id and (data := await self._blobs.get(ref)).startswith(RESULT_MARK):
+            if window.result_id(ref) == result_id and (data := await self._blobs.get(ref)).startswith(
+                RESULT_MARK
+            ):
                 return window.page(result_text(data), int(offset))
         raise InvalidArguments("there is no result with that result_id")
 
@@ -62,7 +72,9 @@ def _search(config: JsonObject, subject: Any) -> GuardrailResult:
     try:
         found = any(pattern.search(text, timeout=_REGEX_SECONDS, concurrent=True) for pattern in patterns)
         if config.get("mode") == "allow":
-            return GuardrailResult(passed=found, message=config.get("message") or "It matches no allowed pattern.")
+            return GuardrailResult(
+                passed=found, message=config.get("message") or "It matches no allowed pattern."
+            )
         for pattern in patterns if found else ():
             text = pattern.sub("[removed]", text, timeout=_REGEX_SECONDS, concurrent=True)
     except TimeoutError:

@@ -27,7 +27,9 @@ class GuardrailFunction(Callback):
         if isinstance(verdict, bool):
             return GuardrailResult(passed=verdict)
         if not isinstance(verdict, GuardrailResult):
-            raise ToolError(f"A guardrail returns True, False or a GuardrailResult, not {type(verdict).__name__}.")
+            raise ToolError(
+                f"A guardrail returns True, False or a GuardrailResult, not {type(verdict).__name__}."
+            )
         return verdict
 
 
@@ -43,9 +45,13 @@ class OutputCheck(Function):
                 f"`output_type` {output_type!r} has no JSON Schema ({error.message.split('. ')[0]}). "
                 "Use a pydantic model, a dataclass, or a list of them."
             ) from None
+        self.function = output_type
         name = getattr(output_type, "__name__", "output")
         self.definition = FunctionDef(
-            name=name, origin="output_type", variant=PLAIN + digest(json.dumps(schema), length=10), effect="read"
+            name=name,
+            origin="output_type",
+            variant=PLAIN + digest(json.dumps(schema), length=10),
+            effect="read",
         )
         self.output = OutputDef(name=name, json_schema=schema, check=self.definition)
 

@@ -45,7 +45,9 @@ def variant_of(thing: object) -> str:
     facts = digest(*islice(_facts(thing, _DEPTH, set()), _FACTS), length=10)
     inner = inspect.unwrap(thing) if inspect.isfunction(thing) else None
     is_plain = inspect.isbuiltin(thing) or (
-        inspect.isfunction(inner) and not inner.__closure__ and not ("<" in inner.__qualname__ and inner.__defaults__)
+        inspect.isfunction(inner)
+        and not inner.__closure__
+        and not ("<" in inner.__qualname__ and inner.__defaults__)
     )
     return PLAIN + facts if is_plain else facts
 
@@ -67,7 +69,9 @@ def _parts(thing: Any) -> list[Any]:
         code = thing.__code__
         constants = [value for value in code.co_consts if isinstance(value, str | int | float)]
         captured = [cell.cell_contents for cell in thing.__closure__ or () if cell != types.CellType()]
-        body = digest(str(Path(code.co_filename).absolute()), code.co_code.hex(), repr((code.co_names, constants)))
+        body = digest(
+            str(Path(code.co_filename).absolute()), code.co_code.hex(), repr((code.co_names, constants))
+        )
         return [body, *captured, *(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()]
     if inspect.ismethod(thing):
         return [thing.__func__, thing.__self__]

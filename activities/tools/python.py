@@ -62,8 +62,8 @@ class FunctionTool(Tool, Generic[P, R]):
             raise DefinitionError(f"{owner}: `approval_required` must be True, False or a function.")
         names = caller_names()
         self.signature = signature_of(function, owner, names)
-        self._gate = approval_required
-        self._gate_signature = signature_of(self._gate, owner, names) if callable(self._gate) else None
+        self.gate = approval_required
+        self._gate_signature = signature_of(self.gate, owner, names) if callable(self.gate) else None
         prose, notes = docs_of(function)
         if input_schema is None:
             self._model, input_schema = arguments_model(self.signature, notes, owner)
@@ -119,7 +119,7 @@ class FunctionTool(Tool, Generic[P, R]):
         return properties
 
     async def needs_approval(self, args: dict[str, Any], context: ToolContext) -> bool:
-        gate, signature = self._gate, self._gate_signature
+        gate, signature = self.gate, self._gate_signature
         if not (callable(gate) and signature):
             return bool(gate)
         defaults = {p.name: p.default for p in self.signature.parameters if p.default is not UNTYPED}
@@ -131,10 +131,14 @@ class FunctionTool(Tool, Generic[P, R]):
             values = {names[0]: known}
         else:
             values = {name: known[name] for name in names if name in known}
-        return bool(await run_user(lambda: signature.call(gate, values, context), is_async=signature.is_async))
+        return bool(
+            await run_user(lambda: signature.call(gate, values, context), is_async=signature.is_async)
+        )
 
     async def run(self, args: dict[str, Any], context: ToolContext) -> Any:
-        return await run_user(lambda: self.signature.call(self.function, args, context), is_async=self.signature.is_async)
+        return await run_user(
+            lambda: self.signature.call(self.function, args, context), is_async=self.signature.is_async
+        )
 
 
 class MethodTool(Generic[P, R]):
@@ -163,7 +167,9 @@ class Callback(Function):
     such as `messages`, takes that one. Values are converted to the annotated types.
     """
 
-    def __init__(self, function: Callable[..., Any], name: str, *, extras: Sequence[str] = (), **options: Any) -> None:
+    def __init__(
+        self, function: Callable[..., Any], name: str, *, extras: Sequence[str] = (), **options: Any
+    ) -> None:
         self.function = function
         self._signature = signature_of(function, repr(name), caller_names())
         names = [parameter.name for parameter in self._signature.parameters]
@@ -174,7 +180,9 @@ class Callback(Function):
                 f"a ToolContext{''.join(f', `{extra}`' for extra in extras)}, and parameters with defaults."
             )
         self._sources = {**{n: n for n in names if n in extras}, **{p.name: "value" for p in rest[:1]}}
-        wants = ["context"] * bool(self._signature.context) + ["messages"] * ("messages" in self._sources.values())
+        wants = ["context"] * bool(self._signature.context) + ["messages"] * (
+            "messages" in self._sources.values()
+        )
         self.definition = FunctionDef(
             name=name,
             origin=origin_of(function),
@@ -189,20 +197,35 @@ class Callback(Function):
             return {
                 parameter.name: TypeAdapter(parameter.annotation)
                 for parameter in self._signature.parameters
-                if self._sources.get(parameter.name, "messages") != "messages" and parameter.annotation is not UNTYPED
+                if self._sources.get(parameter.name, "messages") != "messages"
+                and parameter.annotation is not UNTYPED
             }
         except PydanticUserError as error:
             raise InvalidArguments(f"a parameter's type cannot be read from JSON ({error.message})") from None
 
+    def typed(self, returned: Any) -> Any:
+        """What the function returned, read back from JSON as its annotated type where that fits."""
+        if self._signature.returns is UNTYPED:
+            return returned
+        try:
+            return TypeAdapter(self._signature.returns).validate_json(json.dumps(returned))
+        except (PydanticUserError, ValidationError):
+            return returned
+
     def check(self, args: JsonObject) -> dict[str, Any]:
         values = {name: args[source] for name, source in self._sources.items() if source in args}
-        return {name: _converted(self._adapters[name], v) if name in self._adapters else v for name, v in values.items()}
+        return {
+            name: _converted(self._adapters[name], v) if name in self._adapters else v
+            for name, v in values.items()
+        }
 
     async def run(self, args: dict[str, Any], context: ToolContext) -> Any:
         signature = self._signature
         # Instructions are given no value, so a lone parameter there can only want the context.
         args = {**{p.name: context for p in signature.parameters[:1] if p.default is UNTYPED}, **args}
-        return await run_user(lambda: signature.call(self.function, args, context), is_async=signature.is_async)
+        return await run_user(
+            lambda: signature.call(self.function, args, context), is_async=signature.is_async
+        )
 
 
 def _converted(adapter: TypeAdapter[Any], value: Any) -> Any:

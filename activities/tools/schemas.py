@@ -15,7 +15,9 @@ def schema_checker(schema: JsonObject, owner: str) -> Callable[[Json], str]:
     try:
         kind.check_schema(schema)
     except jsonschema.SchemaError as error:
-        raise DefinitionError(f"{owner} is not a valid JSON Schema at {error.json_path}: {error.message}.") from None
+        raise DefinitionError(
+            f"{owner} is not a valid JSON Schema at {error.json_path}: {error.message}."
+        ) from None
     # With the default registry, a `$ref` would be fetched from any URL or file.
     validator = kind(schema, registry=referencing.Registry())
 

@@ -55,12 +55,18 @@ def signature_of(function: Callable[..., Any], owner: str, names: dict[str, Any]
 
     def resolved(annotation: Any) -> Any:
         holder = type("Holder", (), {"__annotations__": {"it": annotation}})
-        return typing.get_type_hints(holder, getattr(inner, "__globals__", {}), names, include_extras=True)["it"]
+        return typing.get_type_hints(holder, getattr(inner, "__globals__", {}), names, include_extras=True)[
+            "it"
+        ]
 
     named = []
     for parameter in declared.parameters.values():
         try:
-            named += [] if parameter.kind in _VARIADIC else [parameter.replace(annotation=resolved(parameter.annotation))]
+            named += (
+                []
+                if parameter.kind in _VARIADIC
+                else [parameter.replace(annotation=resolved(parameter.annotation))]
+            )
         except NameError as error:
             raise DefinitionError(
                 f"{owner}: the type of parameter {parameter.name!r} cannot be found ({error}). "
@@ -70,12 +76,15 @@ def signature_of(function: Callable[..., Any], owner: str, names: dict[str, Any]
         returns = resolved(declared.return_annotation)
     except NameError:
         returns = UNTYPED
-    context = next((p.name for p in named if ToolContext in (p.annotation, *typing.get_args(p.annotation))), None)
+    context = next(
+        (p.name for p in named if ToolContext in (p.annotation, *typing.get_args(p.annotation))), None
+    )
     return Signature(
         parameters=tuple(p for p in named if p.name != context),
         context=context,
         returns=returns,
-        is_async=inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__),
+        is_async=inspect.iscoroutinefunction(function)
+        or inspect.iscoroutinefunction(type(function).__call__),
         is_variadic=len(named) < len(declared.parameters),
         positional=tuple(p for p in named if p.kind is p.POSITIONAL_ONLY),
     )
@@ -101,7 +110,9 @@ class _Untitled(GenerateJsonSchema):
         return False
 
 
-def arguments_model(signature: Signature, notes: dict[str, str], owner: str) -> tuple[type[BaseModel], JsonObject]:
+def arguments_model(
+    signature: Signature, notes: dict[str, str], owner: str
+) -> tuple[type[BaseModel], JsonObject]:
     """A model that validates a call's arguments, and its JSON Schema.
 
     Fields are numbered and aliased, so that a parameter may have any name, even `schema` or `_id`.
@@ -126,7 +137,9 @@ def arguments_model(signature: Signature, notes: dict[str, str], owner: str) -> 
             f"{owner} has a parameter that a model cannot fill in as JSON ({error.message.split('. ')[0]}). "
             "Use a JSON type, a dataclass or a pydantic model; give live objects through ToolContext.services."
         ) from None
-    return model, {key: value for key, value in schema.items() if key not in ("title", "additionalProperties")}
+    return model, {
+        key: value for key, value in schema.items() if key not in ("title", "additionalProperties")
+    }
 
 
 def values_of(signature: Signature, arguments: BaseModel) -> dict[str, Any]:

@@ -1,0 +1,5 @@
+"""Build an agent step by step."""
+
+
+class AgentBuilder:
+    pass

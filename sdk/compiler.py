@@ -1,0 +1,336 @@
+"""Turn an `Agent` into a definition, and collect the objects behind the functions that it names."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from pydantic import ValidationError
+
+from perdure.activities.registry import Compiled, Key, Runnable
+from perdure.activities.tools.checks import OutputCheck
+from perdure.activities.tools.function import Function, Tool, Toolset
+from perdure.activities.tools.identity import innermost, variant_of
+from perdure.activities.tools.python import Callback, FunctionTool, MethodTool
+from perdure.activities.tools.schemas import schema_checker
+from perdure.activities.tools.signatures import problems_in
+from perdure.core import definitions as defs
+from perdure.core import limits
+from perdure.core.base import slug
+from perdure.core.definitions import AgentDef, FunctionDef, GuardrailDef, ModelDef, ToolDef
+from perdure.core.errors import DefinitionError
+from perdure.core.loop import as_peer
+from perdure.core.model import Model
+from perdure.core.validation import too_deeply_nested, validate
+from perdure.sdk.agent import Agent
+from perdure.sdk.guardrails import Guardrail
+from perdure.sdk.pipeline import CustomAgent, Pipeline, Step
+from perdure.sdk.rules import Rule, when
+from perdure.sdk.tools import AgentTool
+from perdure.worker.settings import tidy
+
+_COPIED = (
+    *("name", "description", "max_turns", "temperature", "max_tokens", "reasoning_effort", "protocol"),
+    *("timeout_seconds", "metadata", "compaction", "context_tokens", "max_messages", "strategy"),
+    *("introduction", "synthesize"),
+)
+_NO_SUPERVISOR, _NO_ROUTER = (8, 100, 3, "continue"), (None, 0.0, {}, None)
+_REQUEST_SCHEMA = {
+    "type": "object",
+    "properties": {"request": {"type": "string", "description": "All that the agent needs to know."}},
+    "required": ["request"],
+}
+
+
+class ToolByName(DefinitionError):
+    """The agent names a tool instead of holding it, so the catalog is needed."""
+
+
+class _Placed(DefinitionError):
+    """The message already names its agent."""
+
+
+def compile_agent(agent: Agent | AgentDef, served_tool: Callable[[str], ToolDef] | None = None) -> Compiled:
+    """Raise `DefinitionError` for the first fault. `served_tool` finds the tools that are given by name."""
+    if isinstance(agent, AgentDef):
+        compiled = Compiled(agent, {})
+    elif isinstance(agent, Agent):
+        compiler = _Compiler(served_tool, ())
+        definition = compiler.agent(agent)
+        if compiler.clashes:
+            compiler = _Compiler(served_tool, compiler.clashes)
+            definition = compiler.agent(agent)
+        compiled = Compiled(definition, compiler.runnables)
+    else:
+        raise DefinitionError(f"Expected an Agent, not {agent!r}.")
+    validate(compiled.definition)
+    return compiled
+
+
+def portable(definition: AgentDef) -> AgentDef:
+    """The definition for workers elsewhere, which may hold any version of its functions."""
+    return defs.with_functions(definition, lambda function: function.but(variant=""))
+
+
+class _Compiler:
+    """Functions that share a name and an origin, such as closures from one factory, `clash`.
+
+    A second pass tells those apart by the agent that holds each, which survives a reordering.
+    """
+
+    def __init__(self, served_tool: Callable[[str], ToolDef] | None, clashing: Collection[Key]) -> None:
+        self.runnables: dict[Key, tuple[FunctionDef, Runnable]] = {}
+        self.clashes: set[Key] = set()
+        self._served_tool, self._clashing = served_tool, clashing
+        self._named: dict[int, FunctionDef] = {}
+        self._taken: Counter[Key] = Counter()
+        self._done: dict[int, AgentDef] = {}
+        self._path: list[Agent] = []
+
+    def agent(self, agent: Agent) -> AgentDef:
+        if not isinstance(agent, Agent):
+            raise DefinitionError(f"`agents` holds {agent!r}, which is not an Agent.")
+        if agent in self._path:
+            circle = " -> ".join(each.name for each in (*self._path[self._path.index(agent) :], agent))
+            raise DefinitionError(
+                f'`agents` or `tools` form a cycle: {circle}. To pass a conversation back, use strategy "swarm".'
+            )
+        if len(self._path) > limits.MAX_DEPTH:
+            raise _Placed(too_deeply_nested(agent.name))
+        if id(agent) not in self._done:
+            self._path.append(agent)
+            try:
+                self._done[id(agent)] = self._definition(agent)
+            except (_Placed, ToolByName):
+                raise
+            except DefinitionError as error:
+                raise _Placed(f"Agent {agent.name!r}: {error}") from None
+            except ValidationError as error:
+                raise _Placed(f"Agent {agent.name!r}: {problems_in(error)}.") from None
+            self._path.pop()
+        return self._done[id(agent)]
+
+    def _definition(self, agent: Agent) -> AgentDef:
+        tools = [self._tool(item) for item in _flat(agent.tools)]
+        instructions = agent.instructions or ""
+        fields: dict[str, Any] = {}
+        if isinstance(agent, Pipeline):
+            fields["steps"] = [self._step(step, number) for number, step in enumerate(_flat(agent.steps), 1)]
+            fields["continue_on_error"] = agent.continue_on_error
+        elif isinstance(agent, CustomAgent):
+            fields["function"] = self._function(agent.function)
+        if fields and agent.agents:
+            raise DefinitionError(
+                "it is made of code, so it takes no `agents`. Make them steps of a Pipeline."
+            )
+        supervisor = (agent.max_concurrent_tasks, agent.max_tasks, agent.max_depth, agent.on_failure)
+        if supervisor != _NO_SUPERVISOR:
+            rules = zip(defs.SupervisorDef.model_fields, supervisor, strict=True)
+            fields["supervisor"] = defs.SupervisorDef.model_validate(dict(rules))
+        if (agent.router, agent.min_confidence, agent.patterns, agent.fallback) != _NO_ROUTER:
+            fields["router"] = self._router(agent)
+        if not hasattr(agent.handoffs, "items"):
+            raise DefinitionError(
+                '`handoffs` maps names to rules, as in {"billing": text_mention("refund")}.'
+            )
+        return AgentDef(
+            **{name: value for name in _COPIED if (value := getattr(agent, name)) is not None},
+            **fields,
+            models=tuple(map(self._model, _models_of(agent))),
+            instructions=self._callback("instructions", instructions)
+            if callable(instructions)
+            else instructions,
+            tools=tuple(tool for tool, is_set in tools if not is_set),
+            toolsets=tuple(tool for tool, is_set in tools if is_set),
+            output=self._output(agent),
+            guardrails=tuple(map(self._guardrail, _flat(agent.guardrails))),
+            termination=self._condition(agent.termination) if agent.termination else None,
+            gate=self._condition(agent.gate) if agent.gate else None,
+            agents=tuple(map(self.agent, _flat(agent.agents))),
+            handoffs=tuple(
+                defs.HandoffRule(target=_name(target), when=self._condition(rule))
+                for target, rule in agent.handoffs.items()
+            ),
+            allowed_transitions=_names_by_name(agent.allowed_transitions),
+        )
+
+    def _wrapped(self, role: str, thing: object, make: Callable[[], Any]) -> Any:
+        return self._path[-1].wrapper(role, thing, make)
+
+    def _function(self, runnable: Function) -> FunctionDef:
+        return self._register(runnable.definition, runnable)
+
+    def _register(self, function: FunctionDef, runnable: Runnable) -> FunctionDef:
+        if id(runnable) in self._named:
+            return self._named[id(runnable)]
+        key = (function.name, function.origin)
+        if key in self._clashing:
+            key = (function.name, f"{function.origin}#{self._path[-1].name}")
+            self._taken[key] += 1
+            key = (key[0], key[1] if self._taken[key] == 1 else f"{key[1]}#{self._taken[key]}")
+            function = function.but(origin=key[1])
+        if not _same(self.runnables.setdefault(key, (function, runnable))[1], runnable):
+            self.clashes.add(key)
+        self._named[id(runnable)] = function
+        return function
+
+    def _callback(self, role: str, function: Callable[..., Any]) -> FunctionDef:
+        return self._function(
+            self._wrapped(role, function, lambda: Callback(function, innermost(function).__name__))
+        )
+
+    def _model(self, model: str | Model) -> ModelDef:
+        if isinstance(model, str):
+            return ModelDef(name=model.strip())
+        if not hasattr(model, "complete") or isinstance(model, type):
+            raise DefinitionError(
+                f'`model` must be "provider/model", an Endpoint or a scripted model, not {model!r}.'
+            )
+        function = self._wrapped(
+            "model", model, lambda: FunctionDef(name=model.name, origin="model", variant=variant_of(model))
+        )
+        return ModelDef(name=model.name, function=self._register(function, model))
+
+    def _tool(self, item: Any) -> tuple[ToolDef, bool]:
+        """The item's definition, and whether it is a toolset."""
+        if isinstance(item, ToolDef):
+            return item, False
+        if isinstance(item, str):
+            if not self._served_tool:
+                raise ToolByName(
+                    f"Agent {self._path[-1].name!r}: `tools` names {item!r}, which only a runtime can look up. "
+                    "Pass the tool itself."
+                )
+            served = self._served_tool(item)
+            return served, bool(served.function and served.function.kind == "mcp")
+        if isinstance(item, MethodTool):
+            raise DefinitionError("`tools` holds a method of a class. Take it from an instance.")
+        if isinstance(item, Agent):
+            item = AgentTool(item)
+        elif not isinstance(item, Function | AgentTool):
+            if not callable(item) or isinstance(item, type | Guardrail):
+                raise DefinitionError(
+                    f"`tools` holds {item!r}. Use @tool, or tools_from() for an object's methods."
+                )
+            item = self._wrapped("tool", item, lambda: FunctionTool(item))
+        rails = tuple(
+            self._guardrail(rail).but(position="tool") for rail in _flat(getattr(item, "guardrails", ()))
+        )
+        if isinstance(item, Tool):
+            return item.tool.but(function=self._function(item), guardrails=rails), False
+        if isinstance(item, Toolset):
+            function, description = self._function(item), getattr(item, "description", None) or ""
+            return ToolDef(
+                name=function.name, description=description, function=function, guardrails=rails
+            ), True
+        agent = self.agent(item.agent)
+        tool = ToolDef(
+            name=item.name or slug(agent.name, 64),
+            description=item.description or as_peer(agent).description or f"Ask the agent {agent.name}.",
+            input_schema=_REQUEST_SCHEMA,
+            agent=agent,
+            approval_required=item.approval_required,
+            max_calls=item.max_calls,
+            guardrails=rails,
+        )
+        return tool, False
+
+    def _guardrail(self, given: Any) -> GuardrailDef:
+        rail: Guardrail = given
+        if not isinstance(given, Guardrail):
+            rail = self._wrapped("guardrail", given, lambda: Guardrail(given))
+        if rail.function:
+            return rail.definition.but(function=self._function(rail.function))
+        return rail.definition.but(model=self._model(rail.model)) if rail.model else rail.definition
+
+    def _output(self, agent: Agent) -> defs.OutputDef | None:
+        kind = agent.output_type
+        if kind is None or kind is str:
+            return None
+        if isinstance(kind, dict):
+            self._wrapped("schema", kind, lambda: schema_checker(kind, "`output_type`"))
+            check = FunctionDef(name="check_output", kind="builtin", effect="read", config={"schema": kind})
+            name = str(kind.get("title", "output"))
+            return defs.OutputDef(name=name, json_schema=kind, check=check, repairs=agent.output_repairs)
+        typed: OutputCheck = self._wrapped("output", kind, lambda: OutputCheck(kind))
+        return typed.output.but(check=self._function(typed), repairs=agent.output_repairs)
+
+    def _condition(self, given: Any) -> defs.Condition:
+        rule: Rule = self._wrapped("rule", given, lambda: when(given))
+        if rule.function:
+            return rule.condition.but(function=self._function(rule.function))
+        return rule.condition.but(parts=tuple(map(self._condition, rule.parts)))
+
+    def _router(self, agent: Agent) -> defs.RouterDef:
+        fields: dict[str, Any] = {}
+        if isinstance(chooser := agent.router, Agent):
+            if not isinstance(chooser.instructions, str):
+                raise DefinitionError("the `instructions` of its `router` must be text.")
+            model = next(map(self._model, _models_of(chooser)), None)
+            fields = {"model": model, "instructions": chooser.instructions}
+        elif callable(chooser):
+            fields = {"function": self._callback("router", chooser)}
+        elif chooser is not None:
+            raise DefinitionError(f"`router` must be a function or an Agent, not {chooser!r}.")
+        return defs.RouterDef(
+            **fields,
+            min_confidence=agent.min_confidence,
+            patterns=_names_by_name(agent.patterns),
+            fallback=_name(agent.fallback or ""),
+        )
+
+    def _step(self, given: Any, number: int) -> defs.StepDef:
+        step: Step = given if isinstance(given, Step) else self._wrapped("step", given, lambda: Step(given))
+        function, validator, rollback = (
+            self._function(part) if part else None for part in (step.function, step.validator, step.rollback)
+        )
+        return defs.StepDef(
+            name=step.name or f"step_{number}",
+            function=function,
+            agent=self.agent(step.agent) if step.agent else None,
+            validator=validator,
+            rollback=rollback,
+        )
+
+
+def _models_of(agent: Agent) -> list[str | Model]:
+    model = agent.model
+    needs_none = (
+        isinstance(agent, Pipeline | CustomAgent)
+        or agent.strategy in ("sequential", "parallel", "round_robin", "random", "manual")
+        or callable(agent.router)
+    )
+    if model in (None, "") and not needs_none:
+        model = tidy(os.environ.get("AGENT_LLM_MODEL", ""))
+    return [model, *_flat(agent.fallback_models)] if model else []
+
+
+def _flat(items: Any) -> Iterator[Any]:
+    """A list as people write it: None, one item without its brackets, or lists inside it."""
+    if isinstance(items, list | tuple) or (
+        isinstance(items, Collection) and not isinstance(items, str | dict)
+    ):
+        for item in items:
+            yield from _flat(item)
+    elif items is not None:
+        yield items
+
+
+def _name(member: Any) -> Any:
+    return member.name if isinstance(member, Agent) else member
+
+
+def _names_by_name(given: Any) -> Any:
+    if not hasattr(given, "items"):
+        return given or {}
+    return {_name(key): tuple(map(_name, _flat(values))) for key, values in given.items()}
+
+
+def _same(first: Runnable, second: Runnable) -> bool:
+    """Whether two objects wrap one function in one way."""
+    parts = ("function", "definition", "gate")
+    return first is second or (
+        type(first) is type(second)
+        and hasattr(first, "function")
+        and all(getattr(first, part, None) == getattr(second, part, None) for part in parts)
+    )

@@ -1,0 +1,182 @@
+"""Follow a run and its sub-agents as one stream of events that can be resumed anywhere.
+
+Each run's events keep their order. A sub-agent's come after its `handoff` and before its
+`agent_done`. A cursor holds, for each run that is still open in the stream, the number of its
+events already given: `12,1:4,1.2:7` is the root, its first child and that one's second child.
+"""
+
+import asyncio
+import re
+from collections.abc import AsyncGenerator
+from datetime import UTC, datetime
+
+from temporalio.api.history.v1 import HistoryEvent
+
+from perdure.activities.transcripts import Archive
+from perdure.core import names
+from perdure.core.errors import DefinitionError, RunNotFoundError
+from perdure.core.events import Event, EventType
+from perdure.core.runs import Value
+from perdure.sdk.history import Reader
+from perdure.sdk.projection import ACTIVITY_ENDED, CHILD_ENDED, RUN_ENDED, Projection
+from perdure.sdk.tokens import Tokens
+
+_CURSOR = re.compile(r"[0-9]{1,12}(,[0-9.]{1,100}:[0-9]{1,12})*")
+_BUFFER = 256
+
+
+class Follower:
+    """With `ordered`, sub-agents are followed one at a time, so every reading gives the same order."""
+
+    def __init__(
+        self, reader: Reader, archive: Archive, run_id: str, *, after: str, tokens: bool, ordered: bool
+    ) -> None:
+        if after and not _CURSOR.fullmatch(after):
+            raise DefinitionError(f"{after[:100]!r} is not a cursor. Pass the `cursor` of an event.")
+        self.reader, self.archive, self.run_id = reader, archive, run_id
+        self.tokens, self.ordered = tokens, ordered
+        own, *others = (after or "0").split(",")
+        self.seen = {"": int(own), **{path: int(count) for path, count in (o.split(":") for o in others)}}
+        self.queue: asyncio.Queue[Event | BaseException | None] = asyncio.Queue(_BUFFER)
+
+    async def events(self, first_run: str) -> AsyncGenerator[Event, None]:
+        task = asyncio.create_task(self._produce(first_run))
+        position, cursor = dict(self.seen), _spelled(self.seen)
+        try:
+            while (item := await self.queue.get()) is not None:
+                if isinstance(item, BaseException):
+                    raise item
+                if item.seq:
+                    position[self.path(item.workflow_id)] = item.seq
+                    if item.type is EventType.AGENT_DONE:
+                        position.pop(self.path(item.child_id), None)
+                    cursor = _spelled(position)
+                yield item.but(cursor=cursor)
+        finally:
+            task.cancel()
+
+    def path(self, run_id: str) -> str:
+        steps = run_id.split(".")[self.run_id.count(".") + 1 :]
+        return ".".join(step.partition("-")[0] for step in steps)
+
+    async def _produce(self, first_run: str) -> None:
+        try:
+            first_run = (
+                first_run or (await self.reader.describe(self.run_id)).workflow_execution_info.first_run_id
+            )
+            await _Run(self, self.run_id).follow(first_run)
+        except Exception as error:
+            await self.queue.put(error)
+        else:
+            await self.queue.put(None)
+
+
+def _spelled(position: dict[str, int]) -> str:
+    return ",".join(f"{path}:{count}" if path else str(count) for path, count in position.items())
+
+
+class _Run:
+    """One run of the stream."""
+
+    def __init__(self, stream: Follower, run_id: str) -> None:
+        self._stream, self._id = stream, run_id
+        self._is_top = run_id == stream.run_id
+        self._projection = Projection(stream.reader, stream.archive, run_id)
+        self._seq, self._skip = 0, stream.seen.get(stream.path(run_id), 0)
+        self._lineage: dict[str, object] = {}
+        self._unfollowed: dict[str, str] = {}
+        self._children: dict[str, asyncio.Task[None]] = {}
+        self._turn: tuple[int, Tokens] | None = None
+
+    async def follow(self, temporal_run: str) -> None:
+        try:
+            while temporal_run:
+                temporal_run = await self._follow_one(temporal_run)
+        except RunNotFoundError:
+            if self._is_top:  # A sub-agent's history may pass out of retention before its parent's.
+                raise
+        finally:
+            for task in self._children.values():
+                task.cancel()
+            if self._turn:
+                self._turn[1].close()
+
+    async def _follow_one(self, temporal_run: str) -> str:
+        """Follow one Temporal run, and return the one that it continued as."""
+        following = ""
+        async for page in self._stream.reader.pages(self._id, temporal_run, follow=True):
+            for event in page:
+                await self._take(event, temporal_run)
+            following = page[-1].workflow_execution_continued_as_new_event_attributes.new_execution_run_id
+            if self._turn:
+                self._turn[1].go_live()
+        return following
+
+    async def _take(self, event: HistoryEvent, temporal_run: str) -> None:
+        kind = event.WhichOneof("attributes") or ""
+        if kind in RUN_ENDED and not self._is_top:
+            return await self._end_turn()
+        found, about = await self._projection.read(event), getattr(event, kind)
+        given = self._projection.given
+        if kind == "workflow_execution_started_event_attributes":
+            self._lineage = {
+                "workflow_id": self._id,
+                "agent": given.agent.name,
+                "parent_id": about.parent_workflow_execution.workflow_id or None,
+                "root_id": names.root_of(self._id),
+                "depth": len(given.lineage.parents),
+            }
+        elif kind == "child_workflow_execution_started_event_attributes":
+            self._unfollowed[about.workflow_execution.workflow_id] = about.workflow_execution.run_id
+        elif kind in CHILD_ENDED:
+            self._unfollowed.pop(about.workflow_execution.workflow_id, None)
+            if task := self._children.pop(about.workflow_execution.workflow_id, None):
+                await task
+        elif kind in RUN_ENDED or (
+            self._turn and kind in ACTIVITY_ENDED and about.scheduled_event_id == self._turn[0]
+        ):
+            await self._end_turn()
+        streams = self._stream.tokens and given.options.stream
+        for item in found:
+            self._seq += 1
+            if self._seq > self._skip:
+                if (
+                    item.type is EventType.DONE
+                    and streams
+                    and given.withholds_text
+                    and item.output is not None
+                ):
+                    await self._emit(Event(type=EventType.TEXT_DELTA, content=Value.of(item.output).text))
+                await self._emit(item, seq=self._seq, time=event.event_time.ToDatetime(UTC))
+            if (
+                item.type is EventType.THINKING
+                and streams
+                and not given.withholds_text
+                and self._seq >= self._skip
+            ):
+                tokens = Tokens(self._stream.reader, self._id, temporal_run, about.activity_id, self._emit)
+                tokens.stale = self._seq == self._skip
+                self._turn = (event.event_id, tokens)
+        if self._unfollowed and self._seq >= self._skip:
+            await self._follow_children()
+
+    async def _end_turn(self) -> None:
+        if self._turn:
+            await self._turn[1].finish(self._projection.turn)
+            self._turn = None
+
+    async def _follow_children(self) -> None:
+        for child_id, temporal_run in self._unfollowed.items():
+            self._children[child_id] = asyncio.create_task(self._follow_child(child_id, temporal_run))
+            if self._stream.ordered:
+                await self._children[child_id]
+        self._unfollowed.clear()
+
+    async def _follow_child(self, child_id: str, temporal_run: str) -> None:
+        try:
+            await _Run(self._stream, child_id).follow(temporal_run)
+        except Exception as error:
+            await self._stream.queue.put(error)
+
+    async def _emit(self, event: Event, *, seq: int = 0, time: datetime | None = None) -> None:
+        await self._stream.queue.put(event.but(**self._lineage, seq=seq, time=time or datetime.now(UTC)))

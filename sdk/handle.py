@@ -1,0 +1,248 @@
+"""A run, as its caller holds it. Any process can hold one, and only the run itself needs a worker."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from typing import TYPE_CHECKING, Any
+
+from temporalio.service import RPCError, RPCStatusCode
+
+from perdure.activities.attempts import logger
+from perdure.activities.registry import Compiled
+from perdure.core import limits, names
+from perdure.core.approvals import Approval
+from perdure.core.base import JsonObject, encodable, printable
+from perdure.core.errors import ApprovalError, DefinitionError, PerdureError, RunFinishedError
+from perdure.core.events import Event, EventType
+from perdure.core.runs import RunInput, RunOutcome
+from perdure.sdk import decisions
+from perdure.sdk.events import Follower
+from perdure.sdk.history import PATIENCE, Reader, refused
+from perdure.sdk.recordings import Recording, delete_run, record
+from perdure.sdk.result import Hydrator, Result
+from perdure.sdk.status import RunStatus, status_of
+
+if TYPE_CHECKING:
+    from perdure.sdk.agent import Agent
+    from perdure.sdk.link import Link
+
+_FIRST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 5.0, 60.0
+
+
+class AsyncHandle:
+    def __init__(
+        self,
+        link: "Link",
+        workflow_id: str,
+        *,
+        agent: "Agent | None" = None,
+        compiled: Compiled | None = None,
+        first_run: str = "",
+    ) -> None:
+        self.workflow_id = workflow_id
+        self.is_new = bool(first_run)
+        """This handle's own `start` began the run, and did not find it by its idempotency key."""
+        self._link, self._agent, self._compiled, self._first_run = link, agent, compiled, first_run
+        self._seen: list[Approval] = []
+        self._answered: set[str] = set()
+
+    def __repr__(self) -> str:
+        return f"<run {self.workflow_id}>"
+
+    async def get_status(self) -> RunStatus:
+        reader = await self._reader()
+        status, _ = await status_of(reader, self.workflow_id)
+        self._seen = status.pending_approvals or self._seen
+        if not status.is_complete:
+            return status
+        outcome = await self._ended(reader)
+        output = (await self._link.archive.whole(outcome.output)).parsed if outcome.output else None
+        return status.but(stop_reason=outcome.stop_reason, output=output, error=outcome.error)
+
+    async def wait(self, timeout: float | None = None) -> Result:
+        """Wait for the run to end, through any outage. After `timeout` seconds, raise `TimeoutError`."""
+        reader = await self._reader(patient=True)
+        if not self._first_run:
+            await reader.describe(self.workflow_id)
+        watch = asyncio.create_task(self._report_holdups(Reader(reader.client)))
+        try:
+            async with asyncio.timeout(timeout), self._link.waiting(self.workflow_id):
+                outcome = await self._ended(reader)
+        except TimeoutError:
+            holdups = await self._holdups(Reader(reader.client))
+            why = f" It waits for {holdups}." if holdups else ""
+            raise TimeoutError(
+                f"Run {self.workflow_id} has not ended after {timeout:g} s, and goes on.{why}"
+            ) from None
+        finally:
+            watch.cancel()
+        return await Hydrator(self._link.archive, self._compiled).result(outcome)
+
+    async def events(
+        self, after: str | None = None, *, tokens: bool = True, ordered: bool = False
+    ) -> AsyncGenerator[Event, None]:
+        """Every event of the run and its sub-agents, from the first or from `after` a cursor, until `done`.
+
+        Token deltas come only from a run that `stream`, or `start(stream=True)`, began. With
+        `ordered`, sub-agents are followed one at a time, so that every reading gives the same order.
+        """
+        reader = await self._reader(patient=True)
+        follower = Follower(
+            reader, self._link.archive, self.workflow_id, after=after or "", tokens=tokens, ordered=ordered
+        )
+        watch = asyncio.create_task(self._report_holdups(Reader(reader.client), approvals=False))
+        try:
+            async with aclosing(follower.events(self._first_run)) as events:
+                while True:
+                    async with self._link.waiting(self.workflow_id):
+                        event = await anext(events, None)
+                    if event is None:
+                        return
+                    if event.approval:
+                        self._seen = [event.approval]
+                    elif event.type is EventType.DONE:
+                        event = await self._typed(event, reader)
+                    yield event
+        finally:
+            watch.cancel()
+
+    async def approve(
+        self,
+        approval_id: str | None = None,
+        *,
+        args: JsonObject | None = None,
+        reason: str = "",
+        by: str | None = None,
+    ) -> Approval:
+        """Let one call run, once, with its arguments or with `args` in their place.
+
+        Without an id, this answers the approval that the handle last saw, else the only pending one.
+        A decision that does not apply raises `ApprovalError`. `by` defaults to the login name.
+        """
+        return await self._decide(approval_id, approved=True, args=args, reason=reason, by=by)
+
+    async def reject(
+        self, reason: str = "", approval_id: str | None = None, *, by: str | None = None
+    ) -> Approval:
+        """Refuse one call. The model reads the reason."""
+        return await self._decide(approval_id, approved=False, reason=reason or "", by=by)
+
+    async def answer(self, text: str, approval_id: str | None = None, *, by: str | None = None) -> Approval:
+        """Answer a question, name the next speaker, or replace text that a guardrail held."""
+        return await self._decide(approval_id, approved=True, answer=text, by=by)
+
+    async def send(self, text: str) -> None:
+        """Give the agent a message, which it reads before its next turn."""
+        if not isinstance(text, str) or not text.strip() or len(text) > limits.MAX_INPUT_BYTES:
+            raise DefinitionError(
+                f"A message must be text, not empty, and under {limits.MAX_INPUT_BYTES >> 20} MB."
+            )
+        await self._signal(names.SEND_SIGNAL, encodable(text))
+
+    async def pause(self) -> None:
+        """Start no further step, in the run or its sub-agents, until `resume`."""
+        await self._signal(names.PAUSE_SIGNAL)
+
+    async def resume(self) -> None:
+        await self._signal(names.RESUME_SIGNAL)
+
+    async def stop(self) -> None:
+        """End the run after its current turn, interrupting nothing."""
+        await self._signal(names.STOP_SIGNAL)
+
+    async def cancel(self, reason: str = "") -> None:
+        """End the run now, with its model call, its tools and its sub-agents. An ended run is left as it is."""
+        reader = await self._known()
+        try:
+            run = reader.client.get_workflow_handle(self.workflow_id)
+            await run.cancel(reason=encodable(reason or "")[:1000], rpc_timeout=PATIENCE)
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise refused(reader.client, error) from None
+
+    async def input(self) -> RunInput:
+        """What the run was started with: its definition, prompt, context and budget."""
+        return await (await self._reader()).input(self.workflow_id)
+
+    async def history(self) -> Recording:
+        """The histories of the run and its sub-agents, with their payloads, for `perdure.testing.replay`."""
+        return await record(await self._reader(), self._link.archive.blobs, self.workflow_id)
+
+    async def delete(self) -> int:
+        """Remove an ended run, its sub-agents and its payload files. Returns how many runs that was."""
+        return await delete_run(await self._reader(), self._link.archive.blobs, self.workflow_id)
+
+    async def _reader(self, *, patient: bool = False) -> Reader:
+        reader = Reader((await self._link.connect()).client, patient=patient)
+        if self._agent is not None and self._compiled is None:
+            queue = (await reader.describe(self.workflow_id)).workflow_execution_info.task_queue
+            self._compiled = await self._link.take_on(self._agent, queue)
+        return reader
+
+    async def _known(self) -> Reader:
+        """Make sure that the id is a run's, so that nothing is sent to somebody's other workflow."""
+        reader = await self._reader()
+        if not self._first_run:
+            await reader.describe(self.workflow_id)
+        return reader
+
+    async def _ended(self, reader: Reader) -> RunOutcome:
+        outcome = await reader.outcome(self.workflow_id)
+        self._link.release(self.workflow_id)
+        return outcome
+
+    async def _typed(self, done: Event, reader: Reader) -> Event:
+        self._link.release(self.workflow_id)
+        if self._compiled is None or done.output is None or isinstance(done.output, str):
+            return done
+        result = await Hydrator(self._link.archive, self._compiled).result(await self._ended(reader))
+        return done.but(output=result.output)
+
+    async def _signal(self, name: str, *payload: Any) -> None:
+        reader = await self._known()
+        try:
+            await reader.client.get_workflow_handle(self.workflow_id).signal(
+                name, args=payload, rpc_timeout=PATIENCE
+            )
+        except RPCError as error:
+            if error.status == RPCStatusCode.NOT_FOUND:
+                raise RunFinishedError(
+                    f"Run {self.workflow_id} has ended. To go on, start another with the same session_id."
+                ) from None
+            raise refused(reader.client, error) from None
+
+    async def _decide(self, approval_id: str | Approval | None, **verdict: Any) -> Approval:
+        reader = await self._reader()
+        if approval_id is None:
+            pending = self._seen or (await status_of(reader, self.workflow_id))[0].pending_approvals
+            unanswered = [approval for approval in pending if approval.id not in self._answered]
+            if pending and not unanswered:
+                raise ApprovalError(
+                    f"Approval {pending[-1].id} is already decided. Call get_status() to see any later one."
+                )
+            approval_id, self._seen = decisions.the_one(unanswered, self.workflow_id), pending
+        approval_id = approval_id.id if isinstance(approval_id, Approval) else str(approval_id).strip()
+        if not names.is_within(names.run_of(approval_id), self.workflow_id):
+            raise ApprovalError(f"{approval_id[:300]!r} is not an approval of run {self.workflow_id}.")
+        approval = await decisions.decide(reader, approval_id, **verdict)
+        self._answered.add(approval_id)
+        self._seen = self._seen or [approval]
+        return approval
+
+    async def _holdups(self, reader: Reader, *, approvals: bool = True) -> str:
+        with suppress(PerdureError):
+            status, _ = await status_of(reader, self.workflow_id)
+            if approvals or not status.is_waiting:
+                return status.waiting_for.replace("\n", "; and for ").rstrip(".")
+        return ""
+
+    async def _report_holdups(self, reader: Reader, *, approvals: bool = True) -> None:
+        """Log what a slow run waits for, so that no caller hangs in silence."""
+        pause, said = _FIRST_LOOK_SECONDS, ""
+        while True:
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_LOOK_SECONDS)
+            holdups = await self._holdups(reader, approvals=approvals)
+            if holdups and holdups != said:
+                logger.warning("Run %s waits for %s.", self.workflow_id, printable(holdups))
+            said = holdups

@@ -1,0 +1,211 @@
+"""A runtime's tie to Temporal: its connection, its worker, and the queue on which each agent runs."""
+
+import asyncio
+import functools
+import threading
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from perdure.activities.providers.endpoint import Endpoint, warm_up
+from perdure.activities.registry import Compiled
+from perdure.activities.transcripts import Archive
+from perdure.activities.user_code import Home
+from perdure.core import names
+from perdure.core.definitions import AgentDef, functions_in, with_functions
+from perdure.core.errors import ConfigurationError, PerdureError, RunNotFoundError
+from perdure.sdk.agent import Agent
+from perdure.sdk.catalog import Catalog, Entry, queue_with_functions, served_tool
+from perdure.sdk.compiler import ToolByName, compile_agent, portable
+from perdure.worker.connection import Connection, connect
+from perdure.worker.settings import Settings
+
+if TYPE_CHECKING:
+    from perdure.worker.host import Host
+
+AnyAgent = Agent | AgentDef | str
+"""An agent, its definition, or the name of one that a worker serves."""
+
+_QUEUE_KEPT_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Placed:
+    """An agent, and where its runs go."""
+
+    compiled: Compiled
+    queue: str
+    is_local: bool
+    """This runtime's own worker takes them."""
+
+    @property
+    def definition(self) -> AgentDef:
+        return self.compiled.definition if self.is_local else portable(self.compiled.definition)
+
+
+class Link:
+    """For one event loop: the one that first connects."""
+
+    def __init__(
+        self, settings: Settings, *, worker: bool, task_queue: str | None, services: Mapping[str, Any]
+    ) -> None:
+        self.settings, self.has_worker = settings, worker
+        self.tool_loop: asyncio.AbstractEventLoop | None = None
+        """Where async tools run, if not on the runtime's own loop."""
+        self.first_agents: Sequence[Agent] = ()
+        self.is_closed = False
+        self.archive: Archive
+        self.catalog: Catalog
+        self._task_queue, self._services = task_queue, services
+        self._connection: Connection | None = None
+        self._host: Host | None = None
+        self._connecting = asyncio.Lock()
+        self._closing: asyncio.Future[None] | None = None
+        self._waits: set[asyncio.Timeout] = set()
+        self._queues: dict[str, tuple[float, str]] = {}
+
+    async def connect(self) -> Connection:
+        if self.is_closed:
+            raise PerdureError(
+                "This runtime has been shut down. Make another; its runs are still in Temporal."
+            )
+        if self._connection is None:
+            async with self._connecting:
+                if self._connection is None:
+                    connection = await connect(self.settings)
+                    self.archive, self.catalog = Archive(connection.blobs), Catalog(connection.client)
+                    self._connection = connection
+        if agents := self.first_agents:
+            self.first_agents = ()
+            await self.register(agents)
+        return self._connection
+
+    async def host(self) -> "Host":
+        """This runtime's worker, which polls nothing until it is given an agent."""
+        connection = await self.connect()
+        if not self.has_worker:
+            raise ConfigurationError("This runtime was made with worker=False, so it cannot serve agents.")
+        if self._host is None:
+            from perdure.worker.host import Host
+
+            self._host = Host(connection, Home(self.tool_loop or asyncio.get_running_loop(), self._services))
+        return self._host
+
+    async def place(self, agent: AnyAgent) -> Placed:
+        """Check an agent, before anything is started, and choose its queue."""
+        if isinstance(agent, str):
+            await self.connect()
+            if entry := await self.catalog.get(agent):
+                return Placed(Compiled(entry.definition, {}), entry.queue, is_local=False)
+            raise RunNotFoundError(
+                f"No worker serves an agent named {agent[:100]!r}. Start one with `perdure worker`."
+            )
+        try:
+            compiled = compile_agent(agent)
+        except ToolByName:
+            await self.connect()
+            groups = await self.catalog.served()
+            compiled = compile_agent(agent, lambda name: served_tool(name, *groups))
+            queues = [
+                function.task_queue for function in functions_in(compiled.definition) if function.task_queue
+            ]
+            if queues and not compiled.runnables:
+                return _beside_its_tools(compiled.definition, queues[0])
+        if not self.has_worker:
+            return Placed(
+                compiled, self._task_queue or await self._queue_elsewhere(compiled.definition), False
+            )
+        _check_models(compiled)
+        return Placed(compiled, self._task_queue or names.queue_for(compiled.definition.name), is_local=True)
+
+    async def register(self, agents: Sequence[Agent], only: Sequence[str] = ()) -> list[Placed]:
+        placed = []
+        for agent in agents:
+            placed.append(each := await self.place(agent))
+            await (await self.host()).serve(each.compiled, each.queue, served=True, only=only)
+            await self.catalog.publish(Entry(definition=portable(each.compiled.definition), queue=each.queue))
+        return placed
+
+    async def take_on(self, agent: Agent, queue: str) -> Compiled:
+        """Work on an agent's runs that began elsewhere."""
+        compiled = (await self.place(agent)).compiled
+        if self.has_worker:
+            await (await self.host()).serve(compiled, queue, served=True)
+        return compiled
+
+    def release(self, run_id: str) -> None:
+        if self._host:
+            self._host.registry.release(run_id)
+
+    @asynccontextmanager
+    async def waiting(self, run_id: str) -> AsyncIterator[None]:
+        """A wait that a shutdown ends with an error, and that leaves the run as it is."""
+        try:
+            async with asyncio.timeout(0 if self.is_closed else None) as wait:
+                self._waits.add(wait)
+                try:
+                    yield
+                finally:
+                    self._waits.discard(wait)
+        except TimeoutError:
+            if not wait.expired():
+                raise
+            raise PerdureError(
+                f"The runtime was shut down. Run {run_id} goes on under any other worker."
+            ) from None
+
+    async def close(self) -> None:
+        """Every caller waits for the one drain, which goes on even if they are cancelled."""
+        self.is_closed = True
+        self._closing = self._closing or asyncio.ensure_future(self._close())
+        await asyncio.shield(self._closing)
+
+    async def _close(self) -> None:
+        for wait in self._waits:
+            if not wait.expired():
+                wait.reschedule(0)
+        try:
+            if self._host:
+                await self._host.shutdown()
+        finally:
+            if self._connection:
+                await self._connection.close()
+
+    async def _queue_elsewhere(self, definition: AgentDef) -> str:
+        """The queue of the worker that serves this agent or, failing that, all its functions."""
+        await self.connect()
+        found_at, queue = self._queues.get(definition.name, (0.0, ""))
+        if queue and time.monotonic() - found_at < _QUEUE_KEPT_SECONDS:
+            return queue
+        if entry := await self.catalog.get(definition.name, ["served"]):
+            self._queues[definition.name] = (time.monotonic(), entry.queue)
+            return entry.queue
+        live, _ = await self.catalog.served()
+        return queue_with_functions(definition, live) or names.queue_for(definition.name)
+
+
+def _beside_its_tools(definition: AgentDef, queue: str) -> Placed:
+    definition = with_functions(definition, lambda f: f.but(task_queue="") if f.task_queue == queue else f)
+    return Placed(Compiled(definition, {}), queue, is_local=False)
+
+
+def _check_models(compiled: Compiled) -> None:
+    """Raise for a missing key now, instead of failing the run's first turn."""
+    endpoints = [runnable for _, runnable in compiled.runnables.values() if isinstance(runnable, Endpoint)]
+    used = {
+        model.name
+        for agent in compiled.definition.walk()
+        if agent.shape in ("loop", "handoff", "supervisor", "swarm")
+        for model in agent.models
+        if not model.function
+    }
+    for endpoint in (*endpoints, *map(Endpoint, used)):
+        endpoint.check()
+        _warm_up()
+
+
+@functools.cache
+def _warm_up() -> None:
+    threading.Thread(target=warm_up, name="perdure-warm-up").start()

@@ -1,0 +1,184 @@
+"""Start runs, find them again, and work on them."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Self, Unpack
+
+from perdure.core.approvals import Approval
+from perdure.core.base import JsonObject
+from perdure.core.errors import DefinitionError, PerdureError
+from perdure.core.events import Event
+from perdure.sdk import launch, listing
+from perdure.sdk.agent import Agent
+from perdure.sdk.catalog import Entry
+from perdure.sdk.handle import AsyncHandle
+from perdure.sdk.history import Reader
+from perdure.sdk.launch import StartOptions
+from perdure.sdk.link import AnyAgent, Link
+from perdure.sdk.result import Result
+from perdure.sdk.signals import on_termination
+from perdure.sdk.status import RunSummary
+from perdure.worker.settings import Settings
+
+_CANCEL_SECONDS = 8
+
+
+class AsyncEventStream:
+    """A run's events as it goes. The run begins with the first `await`, and outlives the stream."""
+
+    def __init__(self, begin: Callable[[], Awaitable[AsyncHandle]]) -> None:
+        self._begin = begin
+        self._handle: AsyncHandle | None = None
+        self._events: AsyncGenerator[Event, None] | None = None
+
+    @property
+    def handle(self) -> AsyncHandle:
+        """The run, for approving, cancelling or getting the result."""
+        if self._handle is None:
+            raise PerdureError("The run has not begun. Read an event first, or await the stream's start().")
+        return self._handle
+
+    @property
+    def workflow_id(self) -> str:
+        return self.handle.workflow_id
+
+    async def start(self) -> Self:
+        self._handle = self._handle or await self._begin()
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        self._events = self._events or (await self.start()).handle.events()
+        return await anext(self._events)
+
+    async def aclose(self) -> None:
+        if self._events:
+            await self._events.aclose()
+
+
+class AsyncAgentRuntime:
+    """A client of Temporal, and a worker for the agents that it is given. It connects at first use.
+
+    Args:
+        agents: Agents to serve from the start, as `register` does.
+        worker: False makes a client only, whose runs go to workers elsewhere.
+        task_queue: Replaces the queue that is named after each root agent.
+        services: Live objects, such as a database client, for `ToolContext.services`.
+        settings: Any `PERDURE_*` setting in lower case, such as `home` or `payload_store`.
+    """
+
+    def __init__(
+        self,
+        *agents: Agent,
+        worker: bool = True,
+        task_queue: str | None = None,
+        services: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        self.link = Link(Settings(**settings), worker=worker, task_queue=task_queue, services=services or {})
+        """The connection and the worker, for code that builds on a runtime."""
+        self.link.first_agents = agents
+
+    async def __aenter__(self) -> Self:
+        if self.link.first_agents:
+            await self.link.connect()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.shutdown()
+
+    async def start(
+        self, agent: AnyAgent, prompt: Any = None, *, stream: bool = False, **options: Unpack[StartOptions]
+    ) -> AsyncHandle:
+        """Begin a run, which outlives its caller. With `stream`, its events include token deltas.
+
+        The prompt is text, a list of messages, or a value for a pipeline's first step.
+        """
+        return await launch.start(
+            self.link, await launch.prepare(self.link, agent, prompt, options, stream=stream)
+        )
+
+    async def run(self, agent: AnyAgent, prompt: Any = None, **options: Unpack[StartOptions]) -> Result:
+        """Run to the end. If the caller is cancelled, as by Ctrl-C, so is the run."""
+        ready = await launch.prepare(self.link, agent, prompt, options)
+        starting = asyncio.ensure_future(launch.start(self.link, ready))
+        try:
+            return await (await asyncio.shield(starting)).wait()
+        except asyncio.CancelledError:
+            with suppress(PerdureError, TimeoutError):
+                if (handle := await starting).is_new:
+                    await handle.cancel("Its caller was interrupted.")
+                    await handle.wait(_CANCEL_SECONDS)
+            raise
+
+    def stream(
+        self, agent: AnyAgent, prompt: Any = None, **options: Unpack[StartOptions]
+    ) -> AsyncEventStream:
+        """Run, giving each event and each piece of text as it happens."""
+        return AsyncEventStream(lambda: self.start(agent, prompt, stream=True, **options))
+
+    def handle(self, workflow_id: str, agent: Agent | None = None) -> AsyncHandle:
+        """A run by its id. Given its `agent`, this runtime works on it too, and its output is typed."""
+        return AsyncHandle(self.link, str(workflow_id).strip(), agent=agent)
+
+    async def plan(self, agent: Agent) -> JsonObject:
+        """The agent as a Conductor workflow definition. It needs no server."""
+        from perdure.adapters.conductor import to_workflow_def
+
+        return to_workflow_def(agent)
+
+    async def runs(
+        self,
+        *,
+        agent: str | None = None,
+        status: str | None = None,
+        session_id: str | None = None,
+        tenant: str | None = None,
+        limit: int = 50,
+    ) -> list[RunSummary]:
+        """Root runs: open ones first, then the latest to end."""
+        reader = Reader((await self.link.connect()).client)
+        return await listing.runs(
+            reader, agent=agent, status=status, session_id=session_id, tenant=tenant, limit=limit
+        )
+
+    async def approvals(self) -> list[Approval]:
+        """What waits for a person in any run, oldest first. Decide one with `handle(approval.run_id)`."""
+        connection = await self.link.connect()
+        return await listing.inbox(Reader(connection.client), indexed=connection.indexed)
+
+    async def agents(self) -> list[Entry]:
+        """The agents that can be started by name."""
+        await self.link.connect()
+        return await self.link.catalog.entries()
+
+    async def register(self, *agents: Agent, only_queues: Sequence[str] = ()) -> list[str]:
+        """Work on these agents' runs in the background, wherever they began. Returns their queues."""
+        return list(dict.fromkeys(placed.queue for placed in await self.link.register(agents, only_queues)))
+
+    async def serve(self, *agents: Agent, only_queues: Sequence[str] = ()) -> None:
+        """Be a worker until SIGTERM, Ctrl-C or `shutdown`, then wait for running tools."""
+        stopping, loop = asyncio.Event(), asyncio.get_running_loop()
+        with on_termination(lambda: loop.call_soon_threadsafe(stopping.set)):
+            await self.register(*agents, only_queues=only_queues)
+            host = await self.link.host()
+            if not host.queues:
+                raise DefinitionError("serve() needs at least one agent.")
+            failed = asyncio.wrap_future(host.failed)
+            asked = asyncio.ensure_future(stopping.wait())
+            try:
+                with suppress(PerdureError):
+                    async with self.link.waiting(""):
+                        await asyncio.wait([failed, asked], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                asked.cancel()
+                await self.shutdown()
+        if failed.done():
+            raise failed.result()
+
+    async def shutdown(self) -> None:
+        """Stop the worker, once its running tools have ended. Runs go on under any other worker."""
+        await self.link.close()

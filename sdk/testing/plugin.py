@@ -1,0 +1,62 @@
+"""Pytest fixtures. Pytest finds them wherever Perdure is installed, and nothing loads until one is used."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from perdure.sdk.blocking import AgentRuntime
+    from perdure.sdk.testing.server import ModelServer
+
+
+@pytest.fixture(scope="session")
+def perdure_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[dict[str, str]]:
+    """A real Temporal server for the session, apart from any other, as the settings that reach it."""
+    from perdure.worker.embedded import Lease
+    from perdure.worker.settings import Settings
+
+    home: Path = tmp_path_factory.mktemp("perdure")
+    lease = Lease(Settings(home=home))
+    yield {"PERDURE_HOME": str(home), "PERDURE_PAYLOAD_STORE": str(home / "payloads")}
+    lease.release()
+
+
+@pytest.fixture
+def perdure_env(perdure_server: dict[str, str], monkeypatch: pytest.MonkeyPatch) -> dict[str, str]:
+    """Point this test's runtimes and subprocesses at that server, whatever the environment says."""
+    import os
+
+    for name in list(os.environ):
+        if name.startswith("TEMPORAL_") or name in ("PERDURE_ADDRESS", "PERDURE_NAMESPACE"):
+            monkeypatch.delenv(name)
+    settings = {
+        **perdure_server,
+        "TEMPORAL_CONFIG_FILE": str(Path(perdure_server["PERDURE_HOME"]) / "none.toml"),
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    return settings
+
+
+@pytest.fixture
+def perdure_runtime(perdure_env: dict[str, str]) -> Iterator["AgentRuntime"]:
+    """A runtime on that server. Its task queue is its own, so no test works on another's runs."""
+    import secrets
+
+    from perdure.sdk.blocking import AgentRuntime
+
+    with AgentRuntime(task_queue=f"test-{secrets.token_hex(6)}", drain_seconds=1) as runtime:
+        yield runtime
+
+
+@pytest.fixture
+def model_server(monkeypatch: pytest.MonkeyPatch) -> Iterator["ModelServer"]:
+    """A scripted model over HTTP, to which every `openai/…` model goes. Set its `script`."""
+    from perdure.sdk.testing.server import ModelServer
+
+    with ModelServer() as server:
+        for name, value in server.env.items():
+            monkeypatch.setenv(name, value)
+        yield server

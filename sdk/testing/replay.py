@@ -1,0 +1,65 @@
+"""Check that recorded runs replay on today's workflow code. No model, tool or server is called."""
+
+import os
+from typing import Any
+
+from temporalio.client import WorkflowHistory
+from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
+
+from perdure.activities.stores.blobs import Blobs
+from perdure.core.errors import PerdureError
+from perdure.sdk.recordings import Recording
+from perdure.worker.connection import core_runtime
+from perdure.worker.converter import data_converter, keyring
+from perdure.worker.host import WORKFLOWS
+from perdure.worker.loops import LoopThread
+from perdure.worker.settings import Settings
+
+Replayable = Recording | WorkflowHistory | str | os.PathLike[str] | dict[str, Any]
+
+
+class ReplayError(PerdureError, AssertionError):
+    """A history does not replay, so a run in that state would be stranded by this version."""
+
+
+def replay(history: Replayable, **settings: Any) -> int:
+    """Replay `handle.history()`, a file from `perdure export`, or a Temporal history.
+
+    Returns how many histories were replayed, or raises `ReplayError`. `settings` are a runtime's,
+    of which only `encryption_keys` and `payload_store` matter here.
+    """
+    thread = LoopThread("perdure-replay")
+    try:
+        return thread.submit(_replay(as_recording(history), Settings(**settings))).result()
+    finally:
+        thread.stop()
+
+
+def as_recording(history: Replayable) -> Recording:
+    if isinstance(history, Recording):
+        return history
+    if isinstance(history, WorkflowHistory):
+        return Recording(history.workflow_id, [history], {})
+    if isinstance(history, dict) or (isinstance(history, str) and history.lstrip().startswith("{")):
+        return Recording.from_json(history)
+    return Recording.load(history)
+
+
+async def _replay(recording: Recording, settings: Settings) -> int:
+    # A bare history holds no payloads, so they must still be in the store.
+    store = settings.payload_store or settings.home / "payloads"
+    keys = keyring(settings)
+    blobs = Blobs.holding(recording.payloads, keys) if recording.payloads else Blobs.at(store, keys)
+    replayer = Replayer(
+        workflows=WORKFLOWS,
+        data_converter=data_converter(settings, blobs),
+        workflow_runner=UnsandboxedWorkflowRunner(),
+        runtime=core_runtime(settings),
+        build_id="perdure",
+    )
+    for history in recording.histories:
+        try:
+            await replayer.replay_workflow(history)
+        except Exception as error:
+            raise ReplayError(f"The history of {history.workflow_id} does not replay: {error}") from None
+    return len(recording.histories)
