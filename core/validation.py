@@ -117,7 +117,10 @@ def _tools(agent: AgentDef) -> Iterator[str]:
 
 def _tool(tool: ToolDef) -> Iterator[str]:
     if not _TOOL_NAME.fullmatch(tool.name):
-        yield f"the name {tool.name[:100]!r} in `tools` must be 1 to 64 letters, digits, `_` or `-`. Pass name=."
+        yield (
+            f"the name {tool.name[:100]!r} in `tools` must be 1 to 64 letters, digits, `_` or `-`. "
+            "Give it another with name=."
+        )
     if [bool(tool.function), bool(tool.agent), tool.asks_person].count(True) != 1:
         yield f"tool {tool.name!r} needs exactly one of a function, an agent or a person."
     if too_deep(tool.input_schema):
@@ -180,7 +183,7 @@ def _guardrails(guardrails: tuple[GuardrailDef, ...]) -> Iterator[str]:
         if bool(rail.function) == bool(rail.model):
             yield f"guardrail {rail.name!r} needs exactly one of a function or a model."
         if rail.position == "input" and rail.on_fail == "retry":
-            yield f'input guardrail {rail.name!r} has nothing to retry. Use on_fail="raise", "fix" or "human".'
+            yield f'input guardrail {rail.name!r} cannot retry. Use on_fail="raise", "fix" or "human".'
         if rail.max_retries < 0:
             yield f"`max_retries` of guardrail {rail.name!r} cannot be negative."
         if rail.model:

@@ -11,6 +11,7 @@ from perdure.core.errors import DefinitionError
 from perdure.core.model import Model
 
 if TYPE_CHECKING:
+    from perdure.activities.registry import Compiled
     from perdure.sdk.builder import AgentBuilder
     from perdure.sdk.rules import Rule
 
@@ -112,6 +113,12 @@ class Agent:
         from perdure.sdk.builder import AgentBuilder
 
         return AgentBuilder()
+
+    def compile(self) -> "Compiled":
+        """Check the agent. The result holds its `definition`, and the objects behind its functions."""
+        from perdure.sdk.compiler import compile_agent
+
+        return compile_agent(self)
 
     def wrapper(self, role: str, thing: object, make: Callable[[], Any]) -> Any:
         """What the compiler made of one of this agent's parts, so that each is inspected only once."""

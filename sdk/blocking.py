@@ -111,7 +111,7 @@ class Handle(Blocking[AsyncHandle]):
         return repr(self.inner)
 
     def events(self, after: str | None = None, *, tokens: bool = True, ordered: bool = False) -> EventStream:
-        """Every event of the run and its sub-agents, from the first or from `after` a cursor, until `done`."""
+        """The events of the run and its sub-agents, from the first or `after` a cursor, until `done`."""
         return EventStream(self, self.inner.events(after, tokens=tokens, ordered=ordered))
 
     get_status = blocking(AsyncHandle.get_status)

@@ -34,7 +34,8 @@ _COPIED = (
     *("timeout_seconds", "metadata", "compaction", "context_tokens", "max_messages", "strategy"),
     *("introduction", "synthesize"),
 )
-_NO_SUPERVISOR, _NO_ROUTER = (8, 100, 3, "continue"), (None, 0.0, {}, None)
+_NO_SUPERVISOR = (8, 100, 3, "continue")
+_NO_ROUTER: tuple[object, ...] = (None, 0.0, {}, None)
 _REQUEST_SCHEMA = {
     "type": "object",
     "properties": {"request": {"type": "string", "description": "All that the agent needs to know."}},
@@ -93,7 +94,8 @@ class _Compiler:
         if agent in self._path:
             circle = " -> ".join(each.name for each in (*self._path[self._path.index(agent) :], agent))
             raise DefinitionError(
-                f'`agents` or `tools` form a cycle: {circle}. To pass a conversation back, use strategy "swarm".'
+                f"`agents` or `tools` form a cycle: {circle}. "
+                'To pass a conversation back, use strategy "swarm".'
             )
         if len(self._path) > limits.MAX_DEPTH:
             raise _Placed(too_deeply_nested(agent.name))
@@ -198,8 +200,8 @@ class _Compiler:
         if isinstance(item, str):
             if not self._served_tool:
                 raise ToolByName(
-                    f"Agent {self._path[-1].name!r}: `tools` names {item!r}, which only a runtime can look up. "
-                    "Pass the tool itself."
+                    f"Agent {self._path[-1].name!r}: `tools` names {item!r}, "
+                    "which only a runtime can look up. Pass the tool itself."
                 )
             served = self._served_tool(item)
             return served, bool(served.function and served.function.kind == "mcp")

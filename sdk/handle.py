@@ -151,7 +151,7 @@ class AsyncHandle:
         await self._signal(names.STOP_SIGNAL)
 
     async def cancel(self, reason: str = "") -> None:
-        """End the run now, with its model call, its tools and its sub-agents. An ended run is left as it is."""
+        """End the run now, with its model call, tools and sub-agents. An ended run is left as it is."""
         reader = await self._known()
         try:
             run = reader.client.get_workflow_handle(self.workflow_id)

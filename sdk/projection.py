@@ -76,7 +76,7 @@ class Projection:
             case "workflow_execution_signaled" if (
                 about.signal_name == names.SEND_SIGNAL and about.input.payloads
             ):
-                if isinstance(text := await decode(about.input.payloads[0], object), str):
+                if isinstance(text := await self._reader.decode(about.input.payloads[0], object), str):
                     yield Event(type=EventType.USER_MESSAGE, content=text)
             case "start_child_workflow_execution_initiated":
                 label = await self._reader.label(about.memo)

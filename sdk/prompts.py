@@ -53,7 +53,8 @@ def read_prompt(
     size = sum(len(m.content) + sum(len(attachment.data) for attachment in m.attachments) for m in messages)
     if size > limits.MAX_INPUT_BYTES:
         raise DefinitionError(
-            f"The prompt is over the limit of {limits.MAX_INPUT_BYTES >> 20} MB. Let a tool read the data instead."
+            f"The prompt is over the limit of {limits.MAX_INPUT_BYTES >> 20} MB. "
+            "Let a tool read the data instead."
         )
     return tuple(messages), value
 
@@ -91,7 +92,8 @@ def read_context(context: Any) -> JsonObject:
         raise DefinitionError(f"`context` must be a mapping, not {type(context).__name__}.")
     if len(json.dumps(plain, ensure_ascii=False).encode()) > limits.MAX_CONTEXT_BYTES:
         raise DefinitionError(
-            f"`context` is over {limits.MAX_CONTEXT_BYTES >> 10} KB. It travels with every call, so keep it to ids."
+            f"`context` is over {limits.MAX_CONTEXT_BYTES >> 10} KB. "
+            "It travels with every call, so keep it to ids."
         )
     return plain
 

@@ -96,7 +96,8 @@ class Result:
             line = f"{call.name}({_shown(call.args)}) -> {_shown(call.result)}".replace("\n", " ")
             yield f"  {line[:200]}{'…' * (len(line) > 200)}"
         cost = "cost unknown" if self.usage.cost_usd is None else f"${self.usage.cost_usd:.4f}"
-        yield f"{self.status} ({self.stop_reason}), {self.usage.total_tokens} tokens, {cost}, run {self.workflow_id}"
+        spent = f"{self.usage.total_tokens} tokens, {cost}"
+        yield f"{self.status} ({self.stop_reason}), {spent}, run {self.workflow_id}"
 
 
 def _shown(value: Any, indent: int | None = None) -> str:

@@ -168,7 +168,7 @@ class AsyncAgentRuntime:
             if not host.queues:
                 raise DefinitionError("serve() needs at least one agent.")
             failed = asyncio.wrap_future(host.failed)
-            asked = asyncio.ensure_future(stopping.wait())
+            asked: asyncio.Future[Any] = asyncio.ensure_future(stopping.wait())
             try:
                 with suppress(PerdureError):
                     async with self.link.waiting(""):

@@ -215,7 +215,8 @@ async def _summary(reader: Reader, info: WorkflowExecutionInfo, activity_id: str
 
 
 def _no_worker(queue: str, work: str = "") -> str:
-    return f"a worker on task queue {queue!r}{f' to run {work!r}' if work else ''}. Start one with `perdure worker`"
+    purpose = f" to run {work!r}" if work else ""
+    return f"a worker on task queue {queue!r}{purpose}. Start one with `perdure worker`"
 
 
 def _is_overdue(scheduled: Timestamp) -> bool:

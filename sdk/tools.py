@@ -59,7 +59,7 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
 
     def make(target: Any) -> Any:
         if isinstance(target, classmethod | staticmethod) or _is_method(target):
-            return MethodTool(target, dict(options))  # type: ignore[arg-type]
+            return MethodTool(target, dict(options))
         if not callable(target):
             raise DefinitionError(f"@tool takes a function, not {target!r}. Give a name as name=.")
         return FunctionTool(target, **options)

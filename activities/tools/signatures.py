@@ -123,7 +123,8 @@ def arguments_model(
     for index, parameter in enumerate(signature.parameters):
         if parameter.annotation is UNTYPED:
             raise DefinitionError(
-                f"{owner}: parameter {parameter.name!r} has no type hint. Add one, such as `{parameter.name}: str`, "
+                f"{owner}: parameter {parameter.name!r} has no type hint. "
+                f"Add one, such as `{parameter.name}: str`, "
                 "or pass input_schema=."
             )
         note: dict[str, Any] = {"description": notes[parameter.name]} if parameter.name in notes else {}
@@ -135,7 +136,8 @@ def arguments_model(
     except PydanticUserError as error:
         raise DefinitionError(
             f"{owner} has a parameter that a model cannot fill in as JSON ({error.message.split('. ')[0]}). "
-            "Use a JSON type, a dataclass or a pydantic model; give live objects through ToolContext.services."
+            "Use a JSON type, a dataclass or a pydantic model; "
+            "give live objects through ToolContext.services."
         ) from None
     return model, {
         key: value for key, value in schema.items() if key not in ("title", "additionalProperties")
