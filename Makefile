@@ -6,7 +6,7 @@ WORKERS ?= 3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: help demo test lint format wheel-check constraints
+.PHONY: help demo test soak lint format wheel-check constraints
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -17,6 +17,9 @@ demo: .venv/.installed ## Watch a refund survive the death of its worker
 test: .venv/.installed-dev ## Run the tests; ARGS goes to pytest
 	$(BIN)/python -c 'from perdure.worker.embedded_command import temporal_binary; temporal_binary()'
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(ARGS)
+
+soak: .venv/.installed-dev ## Run the tests that are too long for CI
+	$(BIN)/pytest -m soak --timeout 3600 $(ARGS)
 
 lint: .venv/.installed-dev ## Check style, types and layers
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
 import pytest
 
+from support.processes import Ledger, Processes
+
 
 @pytest.fixture(autouse=True)
 def no_default_model(monkeypatch):
@@ -9,3 +11,14 @@ def no_default_model(monkeypatch):
 @pytest.fixture
 def runtime(perdure_runtime):
     return perdure_runtime
+
+
+@pytest.fixture
+def processes(perdure_env, tmp_path):
+    with Processes(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    return Ledger(tmp_path / "ledger.jsonl")
