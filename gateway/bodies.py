@@ -1,0 +1,72 @@
+"""Refuse a request body that is too large, too deep or not JSON, before anything parses it."""
+
+from itertools import accumulate
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from perdure.gateway.errors import refusal
+
+MAX_DEPTH = 160
+"""Room for the deepest team of agents with the deepest schema at its bottom."""
+
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+
+
+class BodyLimits:
+    """Middleware. It counts what arrives, since clients send chunks with no Content-Length."""
+
+    def __init__(self, app: ASGIApp, max_bytes: int) -> None:
+        self._app, self._max_bytes = app, max_bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        try:
+            body = await self._read(Request(scope, receive))
+        except ClientDisconnect:
+            return
+        if isinstance(body, Response):
+            return await body(scope, receive, send)
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        await self._app(scope, replay, send)
+
+    async def _read(self, request: Request) -> bytes | Response:
+        declared, body = request.headers.get("content-length", ""), bytearray()
+        if declared.isdecimal() and int(declared) > self._max_bytes:
+            return self._too_large()
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > self._max_bytes:
+                return self._too_large()
+        if body and not _is_json(request.headers):
+            return refusal(415, "Send the body as JSON, with the header Content-Type: application/json.")
+        if b"\0" in body[:4]:  # Python would parse UTF-16 too, and its depth cannot be read from bytes.
+            return refusal(400, "The body must be JSON in UTF-8.")
+        if is_too_deep(whole := bytes(body)):
+            return refusal(400, f"The body is nested more than {MAX_DEPTH} levels deep.")
+        return whole
+
+    def _too_large(self) -> Response:
+        limit = f"{self._max_bytes / 2**20:g} MB"
+        return refusal(413, f"The body is over the limit of {limit}. See PERDURE_GATEWAY_MAX_BODY_MB.")
+
+
+def is_too_deep(text: bytes) -> bool:
+    """Measure JSON's nesting in one pass and with no recursion."""
+    if text.count(b"[") + text.count(b"{") <= MAX_DEPTH:
+        return False
+    outside_strings = b"".join(text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
+    steps = memoryview(outside_strings.translate(_STEPS, _NOT_BRACKETS)).cast("b")
+    return MAX_DEPTH + 1 in accumulate(steps)
+
+
+def _is_json(headers: Headers) -> bool:
+    return headers.get("content-type", "").partition(";")[0].strip().lower().endswith(("/json", "+json"))

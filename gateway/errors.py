@@ -1,0 +1,53 @@
+"""Every refusal in the wire's form: `{"error": message, "status": code}`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from temporalio.service import RPCError
+
+from perdure.activities.attempts import safe
+from perdure.core.errors import ConfigurationError, PerdureError, RunNotFoundError, StoreError
+
+_PROBLEMS_SHOWN = 5
+
+
+def refusal(
+    status: int, message: str, *, code: str = "", headers: Mapping[str, str] | None = None
+) -> JSONResponse:
+    """Clients renew their token when `error` is one of Conductor's codes, so a `code` takes that place."""
+    text = safe(message)
+    return JSONResponse({"error": code or text, "message": text, "status": status}, status, headers)
+
+
+def explain_errors(app: FastAPI) -> None:
+    for kind in (PerdureError, RPCError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, _answer)
+
+
+async def _answer(_: Request, error: Exception) -> JSONResponse:
+    match error:
+        case HTTPException():
+            return refusal(error.status_code, str(error.detail), headers=error.headers)
+        case RequestValidationError():
+            return refusal(400, " ".join(map(_problem, error.errors()[:_PROBLEMS_SHOWN])))
+        case RunNotFoundError():
+            return refusal(404, str(error))
+        case ConfigurationError() | StoreError():
+            return refusal(503, str(error))
+        case RPCError():
+            return refusal(503, f"Temporal did not take the request: {error}")
+    return refusal(400, str(error))
+
+
+def _problem(problem: Any) -> str:
+    place, *path = problem["loc"]
+    if problem["type"] == "json_invalid":
+        return f"The body is not valid JSON: {problem['ctx']['error']} at character {path[0]}."
+    field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).lstrip(".")
+    if not field and place == "body":
+        return "The body must be a JSON object."
+    return f"{field[:200]}: {problem['msg'].removeprefix('Value error, ')}."

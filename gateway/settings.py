@@ -1,0 +1,141 @@
+"""The gateway's settings, and the rule that a gateway which others can reach has credentials."""
+
+import re
+from contextlib import suppress
+from ipaddress import ip_address
+from typing import Annotated, Any, Self
+
+from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from perdure.activities.tools.addresses import HostPatterns
+from perdure.activities.tools.outbound import OutboundPolicy
+from perdure.core.errors import ConfigurationError
+from perdure.worker.settings import tidy
+
+_PREFIX = "PERDURE_GATEWAY_"
+_SHORTEST_SECRET = 16
+_ORIGIN = re.compile(r"https?://[^/\s*@?#]+")
+_OFFER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*(@.+)?")
+
+Words = Annotated[tuple[str, ...], NoDecode]
+
+
+class GatewaySettings(BaseSettings):
+    """Each field is an argument, else the variable `PERDURE_GATEWAY_<FIELD>`, else its default.
+
+    A list is separated by commas or spaces. A wrong value raises `ConfigurationError`.
+    """
+
+    model_config = SettingsConfigDict(env_prefix=_PREFIX, frozen=True, hide_input_in_errors=True)
+
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = Field(default=8080, ge=0, le=65535)
+    key: str = ""
+    secret: SecretStr = SecretStr("")
+    tokens: Annotated[tuple[SecretStr, ...], NoDecode] = ()
+    """Fixed tokens, for callers that do not exchange a key and secret."""
+    names: Words = ()
+    """The host names, besides loopback's, under which the gateway is reached."""
+    origins: Words = ()
+    """Other sites whose pages may call the gateway."""
+    tool_hosts: Words = ()
+    """The hosts that submitted HTTP and MCP tools may reach."""
+    tool_secrets: Words = ()
+    """The variables that submitted tools may use, each as `NAME` or `NAME@host`."""
+    max_body_mb: float = Field(default=16, gt=0, le=64)
+    task_queue: str = Field(default="perdure.gateway", pattern=r"^[\w.-]{1,100}$")
+    """Where submitted definitions run. Gateways that share it share their runs."""
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**{name: value for name, value in values.items() if value is not None})
+        except ValidationError as error:
+            raise ConfigurationError(" ".join(map(_explained, error.errors()))) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, values: dict[str, Any]) -> dict[str, Any]:
+        tidied = {name: tidy(value) if isinstance(value, str) else value for name, value in values.items()}
+        return {name: value for name, value in tidied.items() if value != ""}
+
+    @field_validator("host")
+    @classmethod
+    def _unbracketed(cls, host: str) -> str:
+        return host.strip("[]")
+
+    @field_validator("tokens", "names", "origins", "tool_hosts", "tool_secrets", mode="before")
+    @classmethod
+    def _listed(cls, value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        is_json = value.startswith(('["', "['")) or value == "[]"
+        return tuple(filter(None, map(tidy, re.split(r"[,\s]+", value[1:-1] if is_json else value))))
+
+    @field_validator("origins")
+    @classmethod
+    def _origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
+        origins = tuple(origin.lower().rstrip("/") for origin in origins)
+        if not all(map(_ORIGIN.fullmatch, origins)):
+            raise ValueError("write each origin in full, such as https://app.example.com")
+        return origins
+
+    @field_validator("tool_secrets")
+    @classmethod
+    def _offers(cls, offers: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(map(_OFFER.fullmatch, offers)):
+            raise ValueError("list the variables' names, not their values, as NAME or NAME@api.example.com")
+        return offers
+
+    @model_validator(mode="after")
+    def _guarded(self) -> Self:
+        if bool(self.key) != bool(self.secret):
+            raise ConfigurationError(f"Set both {_PREFIX}KEY and {_PREFIX}SECRET, or neither.")
+        HostPatterns(self.names)
+        self.outbound(encrypted=False)
+        if self.is_public and not self.has_credentials:
+            place = next(name for name in (self.host, *self.names) if not is_loopback(name))
+            raise ConfigurationError(
+                f"A gateway at {place} can be reached from other machines, so it needs credentials. "
+                f"Set {_PREFIX}KEY and {_PREFIX}SECRET, or {_PREFIX}TOKENS."
+            )
+        if self.is_public and any(0 < len(each) < _SHORTEST_SECRET for each in (self.secret, *self.tokens)):
+            raise ConfigurationError(
+                f"{_PREFIX}SECRET and each of {_PREFIX}TOKENS need at least {_SHORTEST_SECRET} characters "
+                "on a gateway that other machines can reach. `openssl rand -hex 24` makes one."
+            )
+        return self
+
+    @property
+    def is_public(self) -> bool:
+        """Whether other machines can reach it, directly or through a proxy."""
+        return not all(map(is_loopback, (self.host, *self.names)))
+
+    @property
+    def has_credentials(self) -> bool:
+        return bool(self.key or self.tokens)
+
+    def outbound(self, *, encrypted: bool) -> OutboundPolicy:
+        """The rules for the HTTP and MCP tools of submitted definitions."""
+        offered: dict[str, list[str]] = {}
+        for name, _, host in (offer.partition("@") for offer in self.tool_secrets):
+            offered.setdefault(name, []).append(host or "*")
+        hosts = self.tool_hosts if self.tool_hosts or self.is_public else None
+        return OutboundPolicy(offered, hosts, allow_literal_credentials=encrypted)
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a name or an address, with no port, can only mean this machine."""
+    name = host.strip("[]").rstrip(".").lower()
+    with suppress(ValueError):
+        address = ip_address(name)
+        return bool((getattr(address, "ipv4_mapped", None) or address).is_loopback)
+    return name == "localhost"
+
+
+def _explained(error: Any) -> str:
+    name = str(error["loc"][0])
+    if error["type"] == "extra_forbidden":
+        return f"There is no gateway setting {name!r}. They are {', '.join(GatewaySettings.model_fields)}."
+    return f"{_PREFIX}{name.upper()} is not valid: {error['msg'].removeprefix('Value error, ')}."
