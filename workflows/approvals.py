@@ -4,6 +4,7 @@ A pending approval is a memo entry, so it can be read with no worker up. Each id
 most once: the entry and its slot go with the first valid decision, and nothing is kept for later.
 """
 
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -14,7 +15,7 @@ from perdure.core import names
 from perdure.core.approvals import Approval, Decision, objection
 from perdure.core.events import EventType
 from perdure.workflows.pacing import Window
-from perdure.workflows.run import Run
+from perdure.workflows.run import Halted, Run
 
 _WAITING = SearchAttributeKey.for_bool(names.WAITING_ATTRIBUTE)
 
@@ -43,12 +44,12 @@ class Desk:
             if timeout_seconds:
                 approval = approval.but(expires_at=workflow.now() + timedelta(seconds=timeout_seconds))
             self._post(approval)
-            try:
+            # Not `finally`: that also runs when a stopped worker's copy of the run is collected,
+            # and its commands would go to whichever workflow the collecting thread is running.
+            with suppress(TimeoutError, Halted):
                 await run.until(lambda: approval_id in self._decided, timeout_seconds)
-            except TimeoutError:
-                pass
-            finally:
-                self._withdraw(approval_id)
+            self._withdraw(approval_id)
+            run.check()
         about = {"approval_id": approval_id, "tool_name": approval.tool_name, "call_id": approval.call_id}
         if decision := self._decided.pop(approval_id, None):
             kind = EventType.APPROVED if decision.approved else EventType.REJECTED

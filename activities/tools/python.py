@@ -16,6 +16,7 @@ from perdure.activities.tools.signatures import (
     arguments_model,
     caller_names,
     docs_of,
+    flags_read_as_numbers,
     problems_in,
     signature_of,
     values_of,
@@ -101,9 +102,12 @@ class FunctionTool(Tool, Generic[P, R]):
     def check(self, args: JsonObject) -> dict[str, Any]:
         if self._problems is None:
             try:
-                return values_of(self.signature, self._model.model_validate_json(to_json(args)))
+                arguments = self._model.model_validate_json(to_json(args))
             except ValidationError as error:
                 raise InvalidArguments(problems_in(error)) from None
+            for path in flags_read_as_numbers(args, arguments):
+                raise InvalidArguments(f"{path}: Input should be a number, not true or false")
+            return values_of(self.signature, arguments)
         if problems := self._problems(args):
             raise InvalidArguments(problems)
         names = [parameter.name for parameter in self.signature.parameters]

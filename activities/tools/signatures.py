@@ -1,10 +1,14 @@
 """Read a Python function: its parameters, its docstring, and the schema that they make."""
 
+import functools
 import inspect
+import operator
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
@@ -13,7 +17,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from perdure.activities.tools.function import ToolContext
 from perdure.activities.tools.identity import innermost
-from perdure.core.base import JsonObject
+from perdure.core.base import Json, JsonObject
 from perdure.core.errors import DefinitionError
 
 UNTYPED = inspect.Parameter.empty
@@ -151,6 +155,25 @@ def values_of(signature: Signature, arguments: BaseModel) -> dict[str, Any]:
         for index, parameter in enumerate(signature.parameters)
         if f"p{index}" in arguments.model_fields_set or isinstance(parameter.default, FieldInfo)
     }
+
+
+def flags_read_as_numbers(given: JsonObject, arguments: BaseModel) -> Iterator[str]:
+    """Where validation took `true` for 1. It may take "5" for 5, which is what the model meant."""
+    if paths := list(_flags(given, ())):
+        read = arguments.model_dump(by_alias=True, warnings=False)
+        for path in paths:
+            with suppress(LookupError, TypeError):
+                value = functools.reduce(operator.getitem, path, read)
+                if isinstance(value, Number) and not isinstance(value, bool):
+                    yield ".".join(map(str, path))
+
+
+def _flags(value: Json, path: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+    if isinstance(value, bool):
+        yield path
+    elif isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flags(item, (*path, key))
 
 
 def problems_in(error: ValidationError) -> str:

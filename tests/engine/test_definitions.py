@@ -1,0 +1,106 @@
+import pytest
+
+import perdure
+from perdure import Agent, AgentRuntime, Budget, DefinitionError, tool, tools_from
+from perdure.testing import scripted
+
+MODEL = "openai/gpt-4o"
+
+
+def find(order: str) -> str:
+    return order
+
+
+def untyped(order):
+    return order
+
+
+def circle():
+    first = Agent("first", MODEL)
+    first.agents = [Agent("second", MODEL, agents=[first])]
+    return first
+
+
+def tower(levels):
+    agent = Agent("leaf", scripted("Deep."))
+    for level in range(levels):
+        agent = Agent(f"level{level}", agents=[agent], strategy="sequential")
+    return agent
+
+
+WRONG = {
+    "two tools of one name": (lambda: Agent("a", MODEL, tools=[find, tool(find)]), "'a'.*`tools`.*'find'"),
+    "two members of one name": (
+        lambda: Agent("a", MODEL, agents=[Agent("b", MODEL), Agent("b", MODEL)]),
+        "'a'.*`agents`.*'b'",
+    ),
+    "a cycle": (circle, "first -> second -> first"),
+    "no model": (lambda: Agent("a"), "'a'.*`model`.*AGENT_LLM_MODEL"),
+    "a member with no model": (lambda: Agent("a", MODEL, agents=[Agent("b")]), "'b'.*`model`"),
+    "no provider": (lambda: Agent("a", "gpt-4o"), "'a'.*`model`.*openai/gpt-4o"),
+    "no model name": (lambda: Agent("a", "openai/"), "'a'.*`model`"),
+    "a misspelt provider": (lambda: Agent("a", "opneai/gpt-4o"), "'a'.*`model`.*opneai"),
+    "an unknown strategy": (lambda: Agent("a", MODEL, strategy="relay"), "'a'.*`strategy`.*handoff"),
+    "an untyped parameter": (lambda: Agent("a", MODEL, tools=[untyped]), "'a'.*'untyped'.*'order'"),
+    "a tool that is a number": (lambda: Agent("a", MODEL, tools=[3]), "'a'.*`tools`"),
+    "no name": (lambda: Agent(" ", MODEL), "`name`"),
+    "no turns": (lambda: Agent("a", MODEL, max_turns=0), "'a'.*`max_turns`"),
+    "turns in words": (lambda: Agent("a", MODEL, max_turns="many"), "'a'.*max_turns"),
+    "a temperature of NaN": (lambda: Agent("a", MODEL, temperature=float("nan")), "'a'.*`temperature`"),
+    "too deep": (lambda: tower(2_000), "levels deep"),
+    "a misspelt option": (lambda: tool(approval=True), "no option 'approval'.*approval_required"),
+    "an unknown effect": (lambda: tool(find, effect="delete"), "'find'.*`effect`"),
+    "a gate in words": (lambda: tool(find, approval_required="no"), "'find'.*`approval_required`"),
+    "retries of a once tool": (
+        lambda: Agent("a", MODEL, tools=[tool(find, effect="once", retries=1)]),
+        "'a'.*'find'.*`retries`",
+    ),
+    "a broken schema": (lambda: tool(find, input_schema={"type": "thing"}), "'find'.*`input_schema`"),
+    "an object with no tools": (lambda: tools_from(object()), "no tools"),
+}
+
+
+@pytest.mark.parametrize("case", WRONG)
+def test_a_wrong_definition_is_named_before_anything_connects(case, tmp_path):
+    make, message = WRONG[case]
+    with AgentRuntime(home=tmp_path / "home") as runtime, pytest.raises(DefinitionError, match=message):
+        runtime.run(make(), "Go")
+    assert not (tmp_path / "home").exists()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("", {}, "prompt"),
+        (None, {}, "prompt"),
+        ([{"role": "narrator", "content": "Hi"}], {}, "role"),
+        ("Go", {"context": {"db": object()}}, "`context`"),
+        ("Go", {"context": {"text": "x" * 100_000}}, "`context` is over"),
+        ("Go", {"budget": {"dollars": 1}}, "`budget`"),
+        ("Go", {"sesion_id": "a"}, "sesion_id"),
+    ],
+)
+def test_a_wrong_request_is_named(runtime, prompt, options, message):
+    with pytest.raises(DefinitionError, match=message):
+        runtime.run(Agent("a", scripted("Hi.")), prompt, **options)
+
+
+def test_teams_nest_to_the_stated_depth(runtime):
+    assert runtime.run(tower(16), "Go", budget=Budget(tokens=1_000)).output == "Deep."
+
+
+@pytest.mark.parametrize("name", ["Kundendienst Süd", "a.b~c/d", "客服", "x" * 100, "a' OR '1'='1"])
+def test_any_printable_name_will_do(runtime, name):
+    result = runtime.run(Agent(name, agents=[Agent(name, scripted("Hi."))], strategy="parallel"), "Go")
+    assert result.sub_results[name].output == "Hi."
+
+
+def test_the_default_model_comes_from_the_environment(runtime, model_server, monkeypatch):
+    model_server.script = scripted("Hi.")
+    monkeypatch.setenv("AGENT_LLM_MODEL", MODEL)
+    assert runtime.run(Agent("a"), "Go").output == "Hi."
+
+
+def test_every_public_name_loads():
+    assert sorted(perdure.__all__) == sorted(perdure._MODULES)
+    assert all(getattr(perdure, name) for name in perdure.__all__)
