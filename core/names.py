@@ -8,6 +8,7 @@ from perdure.core.base import digest, slug
 RUN_WORKFLOW = "perdure.run"
 CONVERSATION_WORKFLOW = "perdure.conversation"
 CATALOG_WORKFLOW = "perdure.catalog"
+TASK_DEF_WORKFLOW = "perdure.task_def"
 
 MODEL_ACTIVITY = "perdure.model"
 ASIDE_ACTIVITY = "perdure.aside"

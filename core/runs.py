@@ -195,6 +195,7 @@ class Progress(Frozen):
     slow: tuple[str, ...] = ()
     """Functions that overran a local activity once, and now skip it."""
     tool_counts: dict[str, int] = {}
+    tool_state: JsonObject = {}
     retries: dict[str, int] = {}
     """Repair turns spent, by guardrail."""
     repairing: bool = False

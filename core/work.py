@@ -13,6 +13,8 @@ HEARTBEAT_TIMEOUT_SECONDS = 5.0
 TASK_TIMEOUT_SECONDS = 5.0
 LOCAL_SECONDS = 0.5
 """How long a `read` function may hold the workflow task before it moves to a regular activity."""
+REMOTE_LEASE_SECONDS = 90.0
+"""How long a call in a wire client outlasts every gateway. A live gateway notices a lost client sooner."""
 
 
 class View(Frozen):
@@ -100,6 +102,8 @@ class Call(Frozen):
     """The definition wants approval, so check the arguments and run nothing."""
     approved_by: str | None = None
     """Set, perhaps to an empty name, once a person has approved these arguments."""
+    state: JsonObject = {}
+    """For a remote tool: what the run's earlier remote tools left for it."""
 
 
 class Outcome(Frozen):
@@ -113,6 +117,8 @@ class Outcome(Frozen):
     value: Value = Value()
     call_id: str = ""
     tool_name: str = ""
+    state: JsonObject = {}
+    """A remote tool's changes to `Call.state`."""
 
     @property
     def is_final(self) -> bool:
@@ -122,6 +128,16 @@ class Outcome(Frozen):
     def of(cls, call: Call, status: Literal["ok", "error", "unknown"], value: Value | str) -> "Outcome":
         value = Value(text=value) if isinstance(value, str) else value
         return cls(status=status, value=value, call_id=call.call_id, tool_name=call.tool_name)
+
+
+def merged(state: JsonObject, changes: JsonObject) -> JsonObject:
+    """Apply a remote tool's changes. Lists gain its unseen items, and other values are replaced."""
+
+    def joined(old: Json, new: Json) -> Json:
+        both_lists = isinstance(old, list) and isinstance(new, list)
+        return [*old, *(item for item in new if item not in old)] if both_lists else new
+
+    return {**state, **{key: joined(state.get(key), value) for key, value in changes.items()}}
 
 
 def unknown_outcome(cause: str) -> str:

@@ -137,12 +137,23 @@ class AsyncAgentRuntime:
         status: str | None = None,
         session_id: str | None = None,
         tenant: str | None = None,
+        text: str | None = None,
         limit: int = 50,
     ) -> list[RunSummary]:
-        """Root runs: open ones first, then the latest to end."""
-        reader = Reader((await self.link.connect()).client)
+        """Root runs: open ones first, then the latest to end.
+
+        `status` may also be `WAITING`. `text` is looked for in the id, session, tenant and request.
+        """
+        connection = await self.link.connect()
         return await listing.runs(
-            reader, agent=agent, status=status, session_id=session_id, tenant=tenant, limit=limit
+            Reader(connection.client),
+            agent=agent,
+            status=status,
+            session_id=session_id,
+            tenant=tenant,
+            text=text,
+            limit=limit,
+            indexed=connection.indexed,
         )
 
     async def approvals(self) -> list[Approval]:

@@ -38,7 +38,7 @@ class RunSummary(Frozen):
     status: Status
     stop_reason: StopReason | None = None
     is_waiting: bool = False
-    """A person must decide something. In a list, this covers the run itself and not its sub-agents."""
+    """A person must decide something, in the run or a sub-agent."""
     prompt: str = ""
     """The beginning of the request."""
     session_id: str | None = None

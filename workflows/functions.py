@@ -14,7 +14,7 @@ from perdure.core.definitions import Condition, Effect, FunctionDef
 from perdure.core.events import EventType
 from perdure.core.loop import Stop
 from perdure.core.runs import StopReason, Value
-from perdure.core.work import Call, Outcome, Role, unknown_outcome
+from perdure.core.work import REMOTE_LEASE_SECONDS, Call, Outcome, Role, unknown_outcome
 from perdure.workflows.run import RETRY, Halted, Run
 
 _LOCAL_TIMEOUT = timedelta(seconds=3)
@@ -25,7 +25,7 @@ _ONCE = RetryPolicy(
     non_retryable_error_types=["TemporalTimeout:Heartbeat", "TemporalTimeout:StartToClose"],
 )
 """Only a worker that declines leads to another attempt. The activity checks that again itself."""
-_REMOTE_LEASE = timedelta(seconds=15)
+_REMOTE_LEASE = timedelta(seconds=REMOTE_LEASE_SECONDS)
 _STRICTER: dict[Effect, Effect] = {"read": "write", "write": "once", "once": "once"}
 
 

@@ -15,7 +15,7 @@ from perdure.core.loop import Action, Refuse, Stop, Use, not_run, result_for
 from perdure.core.messages import Message, ToolCall, user
 from perdure.core.runs import StopReason, Value
 from perdure.core.task_tools import NAMES as TASK_TOOLS
-from perdure.core.work import GuardrailResult
+from perdure.core.work import GuardrailResult, merged
 from perdure.workflows.approvals import Desk, refusal
 from perdure.workflows.children import delegate, failure_of
 from perdure.workflows.functions import builtin, consult, dispatch, new_call
@@ -146,8 +146,11 @@ class ToolTurn:
             tool_name=call.name,
             gated=gated,
             approved_by=approved_by,
+            state=run.state.tool_state if function.kind == "remote" else {},
         )
         outcome = await dispatch(run, work)
+        if outcome.state:
+            run.update(tool_state=merged(run.state.tool_state, outcome.state))
         if outcome.is_final:
             result = result_for(call, outcome.value, is_error=outcome.status != "ok")
             self.results[call.id] = result if args == call.args else result.but(ran_with=args)

@@ -151,7 +151,8 @@ def test_nor_do_they_across_processes(processes):
             print("ready")
             while not os.path.exists("go"):
                 time.sleep(0.02)
-            print("=", *answers | {each.wait().output for each in [runtime.start(agent, "Go") for _ in range(20)]})
+            handles = [runtime.start(agent, "Go") for _ in range(20)]
+            print("=", *answers | {each.wait().output for each in handles})
         """,
     )
     twins = {owner: processes.start("app.py", owner) for owner in ("left", "right")}
