@@ -1,0 +1,167 @@
+"""Functions that live in a wire client: their definitions, their tasks' input, and their replies."""
+
+import json
+from collections.abc import Sequence
+from typing import Literal
+
+from perdure.activities.secrets import scrub
+from perdure.core import limits
+from perdure.core.base import Json, JsonObject, encodable
+from perdure.core.definitions import AgentDef, FunctionDef, functions_in
+from perdure.core.messages import Message
+from perdure.core.replies import too_deep
+from perdure.core.runs import Value
+from perdure.core.work import Call, Outcome
+
+Purpose = Literal["tool", "guardrail", "router", "stop_when", "gate", "handoff", "callback"]
+
+TIMEOUT_SECONDS = 3600.0
+"""For a function that names no limit. Clients extend their lease for as long as they work."""
+RETRIES = 2
+"""What every client's task definitions ask for."""
+
+_STATE, _UPDATES = "_agent_state", "_state_updates"
+_REASON_CHARS = 4_000
+
+
+def client_function(task: str, purpose: Purpose, **config: Json) -> FunctionDef:
+    return FunctionDef(
+        name=task,
+        kind="remote",
+        config={"as": purpose, **{key: value for key, value in config.items() if value}},
+        effect="write" if purpose == "tool" else "read",
+        timeout_seconds=TIMEOUT_SECONDS,
+        retries=RETRIES,
+    )
+
+
+def purpose_of(function: FunctionDef | None) -> Purpose | None:
+    return function.config.get("as") if function and function.kind == "remote" else None
+
+
+def required_workers(definition: AgentDef) -> list[str]:
+    """The names of the tasks that a client must poll for."""
+    return list(dict.fromkeys(f.name for f in functions_in(definition) if f.kind == "remote"))
+
+
+def task_name(call: Call) -> str:
+    """The Conductor queue on which a call is offered."""
+    return call.function.name
+
+
+def task_input(call: Call, state: JsonObject | None = None, messages: Sequence[Message] = ()) -> JsonObject:
+    """A task's `inputData`. `state` is the run's `_agent_state`, and `messages` is `call.transcript`."""
+    value, turn = call.args.get("value"), call.args.get("turn", 0)
+    match _purpose(call):
+        case "guardrail":
+            return {"content": Value.of(value).text, "iteration": turn}
+        case "router":
+            return {"prompt": value}
+        case "stop_when":
+            return {"result": value, "iteration": turn, "messages": wire_messages(messages)}
+        case "gate":
+            return {"result": value}
+        case "handoff":
+            speakers, speaker = call.function.config["speakers"], call.args.get("speaker")
+            return {
+                "result": value,
+                "active_agent": str(speakers.index(speaker) if speaker in speakers else 0),
+                "conversation": "\n\n".join(message.content for message in messages),
+                "is_transfer": False,
+                "transfer_to": "",
+            }
+        case "callback":
+            given = {"messages": wire_messages(messages)} if call.transcript else {}
+            return given | ({"llm_result": value} if value is not None else {})
+    # The state comes last, so that a model cannot supply its own.
+    return {**call.args, _STATE: state or {}}
+
+
+def task_outcome(call: Call, status: str, output: JsonObject | None, reason: str = "") -> Outcome:
+    """What the engine is told of a task's last update. A reply that cannot be read is an error."""
+    if status != "COMPLETED":
+        cause = scrub(encodable(reason or f"the task ended as {status}"))[:_REASON_CHARS]
+        return Outcome.of(call, "error", f"Error: {cause}")
+    try:
+        if too_deep(output):
+            raise ValueError(f"is nested more than {limits.MAX_JSON_DEPTH} levels deep")
+        value = Value.of(_value(call, output or {}))
+    except ValueError as error:
+        return Outcome.of(call, "error", f"Error: {task_name(call)!r} ran, but its result {error}.")
+    text = scrub(encodable(value.text))
+    return Outcome.of(call, "ok", Value(text=text, is_json=value.is_json and _parses(text)))
+
+
+def merged_state(state: JsonObject, output: JsonObject | None) -> JsonObject:
+    """Apply a tool's `_state_updates`: arrays gain the items they lack, and other values are replaced."""
+    updates = (output or {}).get(_UPDATES)
+    merged = dict(state)
+    for key, value in updates.items() if isinstance(updates, dict) else ():
+        if isinstance(value, list) and isinstance(held := merged.get(key), list):
+            seen = {json.dumps(item, sort_keys=True) for item in held}
+            value = [*held, *(item for item in value if json.dumps(item, sort_keys=True) not in seen)]
+        merged[key] = value
+    return merged
+
+
+def wire_messages(messages: Sequence[Message]) -> list[JsonObject]:
+    """A transcript as Conductor's chat messages, without drafts that a guardrail refused."""
+    return [_wire_message(message) for message in messages if not message.blocked]
+
+
+def _wire_message(message: Message) -> JsonObject:
+    entry: JsonObject = {"role": message.role, "message": message.content}
+    if message.calls:
+        calls = [{"name": c.name, "taskReferenceName": c.id, "input": c.args} for c in message.calls]
+        entry |= {"role": "tool_call", "tool_calls": calls}
+    elif message.role == "tool":
+        entry |= {"toolCallId": message.call_id, "taskReferenceName": message.call_id}
+    return entry
+
+
+def _purpose(call: Call) -> str:
+    return purpose_of(call.function) or call.role
+
+
+def _value(call: Call, output: JsonObject) -> Json:
+    purpose = _purpose(call)
+    wrapped = output.get("result")
+    reply = wrapped if isinstance(wrapped, dict) and len(output) == 1 else output
+    match purpose:
+        case "guardrail":
+            return {
+                "passed": _flag(reply, "passed"),
+                "message": Value.of(reply.get("message") or "").text,
+                "fixed_output": reply.get("fixed_output", reply.get("fixedOutput")),
+            }
+        case "router":
+            return reply.get("selected_agent", reply.get("result"))
+        case "stop_when":
+            return not _flag(reply, "should_continue")
+        case "gate":
+            if reply.get("decision") not in ("continue", "stop"):
+                raise ValueError('has no `decision` of "continue" or "stop"')
+            return reply["decision"] == "stop"
+        case "handoff":
+            config = call.function.config
+            chosen = str(reply.get("active_agent")) == str(config["speakers"].index(config["target"]))
+            return _flag(reply, "handoff") and chosen
+        case "callback":
+            return None
+    result = {key: value for key, value in output.items() if key != _UPDATES}
+    return wrapped if list(result) == ["result"] else result
+
+
+def _flag(reply: JsonObject, key: str) -> bool:
+    if not isinstance(flag := reply.get(key), bool):
+        raise ValueError(f"has no `{key}` of true or false")
+    return flag
+
+
+def _parses(text: str) -> bool:
+    """Masking a secret that was a number leaves text that is no longer JSON."""
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
