@@ -1,0 +1,67 @@
+"""A runtime for the commands that only read or decide, and so need no worker."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn
+
+from perdure.core.errors import DefinitionError, RunNotFoundError
+
+if TYPE_CHECKING:
+    from perdure.core.definitions import AgentDef
+    from perdure.sdk.agent import Agent
+    from perdure.sdk.blocking import AgentRuntime
+
+NOTHING_HERE = (
+    "Nothing has run from this folder: it has no .perdure, here or above. "
+    "Go to your project, or set PERDURE_HOME or TEMPORAL_ADDRESS."
+)
+
+
+def has_server() -> bool:
+    """Whether a Temporal is configured, or an embedded one has been used here."""
+    from perdure.worker.settings import Settings
+    from perdure.worker.target import find_target
+
+    settings = Settings()
+    return bool(find_target(settings).address) or (settings.home / "temporal").is_dir()
+
+
+def client() -> "AgentRuntime":
+    """Looking in the wrong folder must not leave a new, empty server there."""
+    if not has_server():
+        raise RunNotFoundError(NOTHING_HERE)
+    from perdure.sdk.blocking import AgentRuntime
+
+    return AgentRuntime(worker=False)
+
+
+def resolved(agent: "Agent | str") -> "AgentDef":
+    """An agent's checked definition. The server is asked only about what is given by name."""
+    from perdure.sdk.compiler import ToolByName, compile_agent
+
+    if not isinstance(agent, str):
+        with suppress(ToolByName):
+            return compile_agent(agent).definition
+    require_catalog(agent)
+    with client() as runtime:
+        return runtime.call(runtime.inner.link.place(agent)).definition
+
+
+def require_catalog(agent: "Agent | str") -> None:
+    """Refuse names that only a worker could explain, where none has ever been."""
+    from perdure.sdk.compiler import compile_agent
+
+    if has_server():
+        return
+    if isinstance(agent, str):
+        raise RunNotFoundError(
+            f"There is no module {agent[:100]!r} in this folder, and no worker has served an agent from here. "
+            "Give a .py, .yaml or .json file, or MODULE:AGENT."
+        )
+    compile_agent(agent, _no_tool)
+
+
+def _no_tool(name: str) -> NoReturn:
+    raise DefinitionError(
+        f"`tools` names {name[:100]!r}, which no worker serves. "
+        "Start one with `perdure worker`, or give the tool's module with --tools."
+    )

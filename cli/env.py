@@ -1,0 +1,70 @@
+"""Read a `.env` file into the environment. Its values may be secrets, so no message quotes one."""
+
+import io
+import json
+import os
+import re
+from pathlib import Path
+
+from perdure.core.errors import ConfigurationError
+
+_NAME = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
+_PATHS = re.compile(r"PERDURE_(HOME|PAYLOAD_STORE)|TEMPORAL_(CONFIG_FILE|TLS_\w+_PATH)")
+_MAX_BYTES = 1024 * 1024
+
+
+def load_env(named: Path | None) -> Path | None:
+    """Set the variables of the named file, or the nearest `.env`, that are not set yet. Returns the file."""
+    path = named or _nearest()
+    if path is None:
+        return None
+    for name, value in read_env(path).items():
+        if not os.environ.get(name):
+            # From any folder below the file, a relative path must mean the same place.
+            is_relative = not named and _PATHS.fullmatch(name) and "://" not in value and value[0] != "~"
+            os.environ[name] = str(path.parent / value) if is_relative else value
+    return path
+
+
+def read_env(path: Path) -> dict[str, str]:
+    """The file's variables, less those left blank. A line that cannot be read is an error."""
+    from dotenv import dotenv_values
+    from dotenv.parser import parse_stream
+
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise ConfigurationError(f"{path} is over 1 MB, so it is not a file of settings.")
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise ConfigurationError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigurationError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
+    for binding in parse_stream(io.StringIO(text, newline=None)):
+        written = binding.original.string
+        is_wrong = binding.key is not None and (
+            not _NAME.fullmatch(binding.key) or (binding.value is None and not binding.key.isupper())
+        )
+        if binding.error or is_wrong or "\0" in written:
+            line = binding.original.line + written[: -len(written.lstrip())].count("\n")
+            raise ConfigurationError(
+                f"{path}, line {line}: expected NAME=value, with any quotes closed. Start a comment with #."
+            )
+    values = dotenv_values(stream=io.StringIO(text, newline=None))
+    return {name: value for name, value in values.items() if value and value.strip()}
+
+
+def _nearest() -> Path | None:
+    """Look upwards, as for `.perdure`, but not past the project's root or into another user's file."""
+    here = Path.cwd()
+    for folder in (here, *here.parents):
+        path = folder / ".env"
+        if os.path.isfile(path) and (
+            folder == here or os.name != "posix" or path.stat().st_uid == os.geteuid()
+        ):
+            return path
+        if os.path.exists(folder / ".git"):
+            break
+    return None

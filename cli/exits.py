@@ -1,0 +1,31 @@
+"""The exit codes of every command. Scripts depend on them, so none may change."""
+
+from enum import IntEnum
+
+from perdure.core import errors
+
+
+class ExitCode(IntEnum):
+    OK = 0
+    FAILED = 1
+    """The run did not succeed, a history does not replay, or a check found a problem."""
+    USAGE = 2
+    """An argument, a file or an agent is wrong. Nothing was started."""
+    SETUP = 3
+    """A setting is wrong, or Temporal or the payload store cannot be reached."""
+    NOT_FOUND = 4
+    REFUSED = 5
+    """The run is in no state for the request, as when an approval is already decided."""
+    INTERRUPTED = 130
+    TERMINATED = 143
+
+
+def code_for(error: errors.PerdureError) -> ExitCode:
+    match error:
+        case errors.DefinitionError():
+            return ExitCode.USAGE
+        case errors.ConfigurationError() | errors.StoreError():
+            return ExitCode.SETUP
+        case errors.RunNotFoundError():
+            return ExitCode.NOT_FOUND
+    return ExitCode.REFUSED

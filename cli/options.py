@@ -1,0 +1,71 @@
+"""Arguments and options that several commands share, and readers for their values."""
+
+import json
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from perdure.core.errors import DefinitionError
+
+Json = Annotated[bool, typer.Option("--json", help="Write JSON.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first on a terminal.")]
+RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, from `perdure runs`.")]
+Target = Annotated[
+    str,
+    typer.Argument(
+        metavar="AGENT",
+        help="FILE.py[:AGENT], MODULE[:AGENT], a YAML or JSON agent file, or the name of a served agent.",
+    ),
+]
+Tools = Annotated[
+    list[str] | None,
+    typer.Option("--tools", metavar="MODULE", help="A module or file with tools that an agent file names."),
+]
+TaskQueue = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Use this task queue, not the one named after the agent.")
+]
+Services = Annotated[
+    str | None,
+    typer.Option(metavar="MODULE:NAME", help="A mapping of live objects, for ToolContext.services."),
+]
+
+
+def pairs(items: Iterable[str] | None, option: str) -> dict[str, str]:
+    """Read repeated `KEY=VALUE` options."""
+    found = {}
+    for item in items or ():
+        key, equals, value = item.partition("=")
+        if not (equals and key.strip()):
+            raise DefinitionError(f"{option} takes KEY=VALUE, not {item[:100]!r}.")
+        found[key.strip()] = value
+    return found
+
+
+def read_text(given: str) -> str:
+    """The text itself, or standard input for `-`."""
+    if given != "-":
+        return given
+    from perdure.core.limits import MAX_INPUT_BYTES
+
+    data = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1) if sys.stdin else b""
+    if len(data) > MAX_INPUT_BYTES:
+        raise DefinitionError(f"Standard input is over the limit of {MAX_INPUT_BYTES >> 20} MB.")
+    try:
+        return data.decode(json.detect_encoding(data)).rstrip("\r\n")
+    except UnicodeDecodeError:
+        raise DefinitionError("Standard input is not UTF-8 text. Give other files with --attach.") from None
+
+
+def read_json(given: str, option: str) -> Any:
+    """JSON as typed, from `@FILE`, or from standard input for `-`."""
+    try:
+        return json.loads(Path(given[1:]).expanduser().read_bytes() if given[:1] == "@" else read_text(given))
+    except OSError as error:
+        raise DefinitionError(f"{option}: cannot read {given[1:]}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise DefinitionError(
+            f"""{option} is not JSON: {error}. Quote it for the shell, as in '{{"cents": 500}}', or use @FILE."""
+        ) from None
