@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Literal
 
 from perdure.core.base import Frozen, Json, JsonObject
-from perdure.core.definitions import AgentDef, ToolDef
+from perdure.core.definitions import AgentDef, FunctionDef, ToolDef
 from perdure.core.messages import BlobRef, Message, Transcript
 from perdure.core.usage import Budget, Usage
 
@@ -124,6 +124,12 @@ class StepResult(Frozen):
     value: Value | None = None
     error: str = ""
     seconds: float = 0.0
+    child: str = ""
+    """The run of the agent that is this step."""
+    rollback: FunctionDef | None = None
+    """Undoes a completed step. It is here so that a pipeline further up can call it too."""
+    input: Value | None = None
+    """What the step was given, if it has a rollback."""
 
 
 class Route(Frozen):
@@ -216,6 +222,17 @@ class Peer(Frozen):
     description: str = ""
 
 
+class Fork(Frozen):
+    """What a run keeps of the one that it was forked from. None of it is done again."""
+
+    run_id: str
+    turn: int = 1
+    messages: tuple[Message, ...] = ()
+    """What followed the prompt."""
+    progress: Progress = Progress()
+    steps: tuple[StepResult, ...] = ()
+
+
 class RunInput(Frozen):
     """The generic workflow's argument."""
 
@@ -236,6 +253,7 @@ class RunInput(Frozen):
     peers: tuple[Peer, ...] = ()
     watched: tuple[str, ...] = ()
     """Tools whose results the parent's rules ask about."""
+    fork: Fork | None = None
     progress: Progress | None = None
     """Set when the run has continued as new."""
 
@@ -252,6 +270,7 @@ class RunLabel(Frozen):
     prompt: str = ""
     session_id: str | None = None
     tenant: str = ""
+    forked_from: str | None = None
 
 
 class Leave(Frozen):

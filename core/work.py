@@ -161,6 +161,8 @@ class Beat(Frozen):
     raised: int = 0
     note: str = ""
     """What the activity is waiting for, if that is unusual."""
+    mistake: str = ""
+    """Why the provider refused the model's last reply. The next attempt tells the model."""
     attempt: int = 0
     offset: int = 0
     text: str = ""

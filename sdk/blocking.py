@@ -12,6 +12,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 from perdure.core.errors import PerdureError
 from perdure.core.events import Event
 from perdure.sdk.agent import Agent
+from perdure.sdk.forks import ForkOptions
 from perdure.sdk.handle import AsyncHandle
 from perdure.sdk.launch import StartOptions
 from perdure.sdk.link import AnyAgent
@@ -159,6 +160,10 @@ class AgentRuntime(Blocking[AsyncAgentRuntime]):
     def handle(self, workflow_id: str, agent: Agent | None = None) -> Handle:
         """A run by its id. Given its `agent`, this runtime works on it too, and its output is typed."""
         return Handle(self.inner.handle(workflow_id, agent), self.call)
+
+    def fork(self, run_id: str, **changes: Unpack[ForkOptions]) -> Handle:
+        """Begin a new run from a `turn` of another. Nothing before that turn is done again."""
+        return Handle(self.call(self.inner.fork(run_id, **changes)), self.call)
 
     run = blocking(AsyncAgentRuntime.run)
     plan = blocking(AsyncAgentRuntime.plan)

@@ -25,7 +25,7 @@ from perdure.core.validation import too_deeply_nested, validate
 from perdure.sdk.agent import Agent
 from perdure.sdk.guardrails import Guardrail
 from perdure.sdk.pipeline import CustomAgent, Pipeline, Step
-from perdure.sdk.rules import Rule, when
+from perdure.sdk.rules import Chooser, Rule, when
 from perdure.sdk.tools import AgentTool
 from perdure.worker.settings import tidy
 
@@ -271,7 +271,8 @@ class _Compiler:
             model = next(map(self._model, _models_of(chooser)), None)
             fields = {"model": model, "instructions": chooser.instructions}
         elif callable(chooser):
-            fields = {"function": self._callback("router", chooser)}
+            choose = self._wrapped("router", chooser, lambda: Chooser(chooser, innermost(chooser).__name__))
+            fields = {"function": self._function(choose)}
         elif chooser is not None:
             raise DefinitionError(f"`router` must be a function or an Agent, not {chooser!r}.")
         return defs.RouterDef(

@@ -193,7 +193,9 @@ class AsyncHandle:
 
     async def _typed(self, done: Event, reader: Reader) -> Event:
         self._link.release(self.workflow_id)
-        if self._compiled is None or done.output is None or isinstance(done.output, str):
+        if self._compiled is None or done.output is None:
+            return done
+        if isinstance(done.output, str) and not any(each.output for each in self._compiled.definition.walk()):
             return done
         result = await Hydrator(self._link.archive, self._compiled).result(await self._ended(reader))
         return done.but(output=result.output)

@@ -16,6 +16,7 @@ from perdure.activities.upkeep import enqueue
 from perdure.core import names
 from perdure.core.base import digest, encodable
 from perdure.core.errors import DefinitionError
+from perdure.core.messages import Message
 from perdure.core.runs import FORMAT, Lineage, RunInput, RunLabel, RunOptions
 from perdure.core.usage import Budget
 from perdure.core.work import TASK_TIMEOUT_SECONDS, Join
@@ -73,15 +74,14 @@ async def prepare(
         prompt=messages,
         value=value,
         lineage=Lineage(scope=conversation, context=context, session_id=session_id),
-        budget=_budget(options.get("budget")),
+        budget=read_budget(options.get("budget")),
         conversation=conversation,
         options=RunOptions(
             stream=stream, indexed=(await link.connect()).indexed, history_events=link.settings.history_events
         ),
     )
     unique = digest(name, tenant, session_id or "", key, length=24) if key else secrets.token_hex(8)
-    asked = next((message.content for message in reversed(messages) if message.role == "user"), "")
-    label = RunLabel(agent=name, prompt=asked[:_LABEL_CHARS], session_id=session_id, tenant=tenant)
+    label = RunLabel(agent=name, prompt=opening_of(messages), session_id=session_id, tenant=tenant)
     return Launch(names.run_id_for(name, unique), given, label, placed)
 
 
@@ -118,6 +118,12 @@ async def start(link: Link, launch: Launch) -> AsyncHandle:
     return AsyncHandle(link, run_id, compiled=placed.compiled, first_run=first_run)
 
 
+def opening_of(messages: Sequence[Message]) -> str:
+    """The beginning of the latest request, for a list of runs."""
+    asked = (message.content for message in reversed(messages) if message.role == "user")
+    return next(asked, "")[:_LABEL_CHARS]
+
+
 def _key(value: object, name: str) -> str | None:
     if value is None or value == "":
         return None
@@ -126,7 +132,7 @@ def _key(value: object, name: str) -> str | None:
     return text
 
 
-def _budget(given: object) -> Budget:
+def read_budget(given: object) -> Budget:
     try:
         return Budget.model_validate({} if given is None else given)
     except ValidationError as error:

@@ -7,7 +7,7 @@ from temporalio.api.common.v1 import Memo, Payload
 from temporalio.api.history.v1 import HistoryEvent
 
 from perdure.activities.transcripts import Archive
-from perdure.core import loop, names
+from perdure.core import loop, names, step_protocol
 from perdure.core.approvals import Approval
 from perdure.core.base import Json
 from perdure.core.events import Event, EventType
@@ -96,9 +96,17 @@ class Projection:
     def _turn(self, turn: Turn, model: str) -> list[Event]:
         self.turn, message = turn, turn.message
         text = "" if self.given.withholds_text else message.content
+        step = None if self.given.withholds_text else step_protocol.as_written(message)
         self._transfer_calls = {call.id for call in message.calls if call.name in self._transfers}
         return [
-            Event(type=EventType.MESSAGE, content=text, name=model, usage=turn.usage, attempt=turn.attempt),
+            Event(
+                type=EventType.MESSAGE,
+                content=text,
+                name=model,
+                usage=turn.usage,
+                attempt=turn.attempt,
+                result=step,
+            ),
             *(
                 Event(type=EventType.TOOL_CALL, tool_name=call.name, call_id=call.id, args=call.args)
                 for call in message.calls

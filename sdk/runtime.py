@@ -9,9 +9,10 @@ from perdure.core.approvals import Approval
 from perdure.core.base import JsonObject
 from perdure.core.errors import DefinitionError, PerdureError
 from perdure.core.events import Event
-from perdure.sdk import launch, listing
+from perdure.sdk import forks, launch, listing
 from perdure.sdk.agent import Agent
 from perdure.sdk.catalog import Entry
+from perdure.sdk.forks import ForkOptions
 from perdure.sdk.handle import AsyncHandle
 from perdure.sdk.history import Reader
 from perdure.sdk.launch import StartOptions
@@ -123,6 +124,10 @@ class AsyncAgentRuntime:
     def handle(self, workflow_id: str, agent: Agent | None = None) -> AsyncHandle:
         """A run by its id. Given its `agent`, this runtime works on it too, and its output is typed."""
         return AsyncHandle(self.link, str(workflow_id).strip(), agent=agent)
+
+    async def fork(self, run_id: str, **changes: Unpack[ForkOptions]) -> AsyncHandle:
+        """Begin a new run from a `turn` of another. Nothing before that turn is done again."""
+        return await forks.fork(self.link, str(run_id).strip(), changes)
 
     async def plan(self, agent: Agent) -> JsonObject:
         """The agent as a Conductor workflow definition. It needs no server."""

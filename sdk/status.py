@@ -43,6 +43,7 @@ class RunSummary(Frozen):
     """The beginning of the request."""
     session_id: str | None = None
     tenant: str = ""
+    forked_from: str | None = None
     task_queue: str = ""
     started_at: datetime | None = None
     ended_at: datetime | None = None

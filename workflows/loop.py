@@ -143,7 +143,8 @@ class Loop:
         mended = run.given.withholds_text and checked.text != reply.content
         run.log.add([reply.but(content=checked.text, native={}) if mended else reply])
         run.update(repairing=False)
-        if run.state.inbox and not loop.out_of_turns(run.agent, run.state.turns):
+        has_news = run.state.inbox or (self._supervisor and self._supervisor.holds_answer())
+        if has_news and not loop.out_of_turns(run.agent, run.state.turns):
             return None
         return Stop(output=checked)
 

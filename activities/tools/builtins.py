@@ -1,11 +1,10 @@
 """The functions that every worker has. They only read, and their settings are untrusted."""
 
 import asyncio
-import json
 from typing import Any
 
 from perdure.activities.stores.blobs import Blobs
-from perdure.activities.tools.checks import typed_verdict
+from perdure.activities.tools.checks import pattern_verdict, typed_verdict
 from perdure.activities.tools.function import Function, InvalidArguments, ToolContext, ToolError
 from perdure.activities.tools.schemas import schema_checker
 from perdure.activities.transcripts import RESULT_MARK, result_text
@@ -14,8 +13,6 @@ from perdure.core.base import JsonObject
 from perdure.core.definitions import FunctionDef
 from perdure.core.messages import BlobRef
 from perdure.core.work import GuardrailResult
-
-_REGEX_SECONDS = 2
 
 
 class Builtin(Function):
@@ -33,7 +30,7 @@ class Builtin(Function):
             case "join":
                 return "\n\n".join(message.content for message in args["messages"][args["start"] :])
             case "regex":
-                return await asyncio.to_thread(_search, config, args["value"])
+                return await asyncio.to_thread(pattern_verdict, config, args["value"])
             case "check_args":
                 problems = await asyncio.to_thread(
                     lambda: schema_checker(config["schema"], "The schema")(args["value"])
@@ -62,22 +59,3 @@ class Builtin(Function):
             ):
                 return window.page(result_text(data), int(offset))
         raise InvalidArguments("there is no result with that result_id")
-
-
-def _search(config: JsonObject, subject: Any) -> GuardrailResult:
-    import regex
-
-    text = subject if isinstance(subject, str) else json.dumps(subject, ensure_ascii=False)
-    patterns = [regex.compile(pattern) for pattern in config["patterns"]]
-    try:
-        found = any(pattern.search(text, timeout=_REGEX_SECONDS, concurrent=True) for pattern in patterns)
-        if config.get("mode") == "allow":
-            return GuardrailResult(
-                passed=found, message=config.get("message") or "It matches no allowed pattern."
-            )
-        for pattern in patterns if found else ():
-            text = pattern.sub("[removed]", text, timeout=_REGEX_SECONDS, concurrent=True)
-    except TimeoutError:
-        return GuardrailResult(passed=False, message=f"A pattern took over {_REGEX_SECONDS} s. Simplify it.")
-    message = config.get("message") or "It matches a blocked pattern."
-    return GuardrailResult(passed=not found, message=message, fixed_output=text if found else None)

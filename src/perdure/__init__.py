@@ -9,7 +9,15 @@ if TYPE_CHECKING:
     from perdure.activities.tools.http import http_tool
     from perdure.activities.tools.mcp import mcp_tool
     from perdure.core.approvals import Approval
-    from perdure.core.errors import ApprovalError, ConfigurationError, DefinitionError, PerdureError, RunFinishedError, RunNotFoundError, StoreError
+    from perdure.core.errors import (
+        ApprovalError,
+        ConfigurationError,
+        DefinitionError,
+        PerdureError,
+        RunFinishedError,
+        RunNotFoundError,
+        StoreError,
+    )
     from perdure.core.events import Event, EventType
     from perdure.core.messages import Attachment, Message
     from perdure.core.runs import Status, StopReason
@@ -17,6 +25,7 @@ if TYPE_CHECKING:
     from perdure.core.work import GuardrailResult
     from perdure.sdk.agent import Agent
     from perdure.sdk.blocking import AgentRuntime, Handle
+    from perdure.sdk.builder import AgentBuilder, RunFailedError, string_tool
     from perdure.sdk.guardrails import Guardrail, ModelGuardrail, RegexGuardrail, guardrail
     from perdure.sdk.handle import AsyncHandle
     from perdure.sdk.pipeline import Pipeline, Step, define_agent
@@ -26,7 +35,58 @@ if TYPE_CHECKING:
     from perdure.sdk.status import RunStatus
     from perdure.sdk.tools import agent_tool, ask_person, tool, tools_from
 
-__all__ = ['Endpoint', 'OutcomeUnknown', 'ToolContext', 'ToolError', 'http_tool', 'mcp_tool', 'Approval', 'ApprovalError', 'ConfigurationError', 'DefinitionError', 'PerdureError', 'RunFinishedError', 'RunNotFoundError', 'StoreError', 'Event', 'EventType', 'Attachment', 'Message', 'Status', 'StopReason', 'Budget', 'Usage', 'GuardrailResult', 'Agent', 'AgentRuntime', 'Handle', 'Guardrail', 'ModelGuardrail', 'RegexGuardrail', 'guardrail', 'AsyncHandle', 'Pipeline', 'Step', 'define_agent', 'Result', 'max_messages', 'stop_message', 'text_mention', 'token_usage', 'tool_result', 'when', 'AsyncAgentRuntime', 'RunStatus', 'agent_tool', 'ask_person', 'tool', 'tools_from']
+__all__ = [
+    "Agent",
+    "AgentBuilder",
+    "AgentRuntime",
+    "Approval",
+    "ApprovalError",
+    "AsyncAgentRuntime",
+    "AsyncHandle",
+    "Attachment",
+    "Budget",
+    "ConfigurationError",
+    "DefinitionError",
+    "Endpoint",
+    "Event",
+    "EventType",
+    "Guardrail",
+    "GuardrailResult",
+    "Handle",
+    "Message",
+    "ModelGuardrail",
+    "OutcomeUnknown",
+    "PerdureError",
+    "Pipeline",
+    "RegexGuardrail",
+    "Result",
+    "RunFailedError",
+    "RunFinishedError",
+    "RunNotFoundError",
+    "RunStatus",
+    "Status",
+    "Step",
+    "StopReason",
+    "StoreError",
+    "ToolContext",
+    "ToolError",
+    "Usage",
+    "agent_tool",
+    "ask_person",
+    "define_agent",
+    "guardrail",
+    "http_tool",
+    "max_messages",
+    "mcp_tool",
+    "stop_message",
+    "string_tool",
+    "text_mention",
+    "token_usage",
+    "tool",
+    "tool_result",
+    "tools_from",
+    "when",
+]
 
 _NAMES = {
     "activities.providers.endpoint": "Endpoint",
@@ -51,6 +111,7 @@ _NAMES = {
     "sdk.runtime": "AsyncAgentRuntime",
     "sdk.status": "RunStatus",
     "sdk.tools": "agent_tool ask_person tool tools_from",
+    "sdk.builder": "AgentBuilder RunFailedError string_tool",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 
