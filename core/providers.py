@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from perdure.core.errors import DefinitionError
 
 Api = Literal["chat", "responses"]
+Effort = Literal["reasoning_effort", "reasoning", "thinking_switch", "thinking_budget", "thinking_adaptive"]
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,9 @@ class Dialect:
     """Usage must be asked for. False where it comes anyway and the field is refused."""
     schema: Literal["always", "without_tools", "never"] = "without_tools"
     """When an output schema is enforced and leaves the model free to call tools."""
-    effort: Literal["reasoning_effort", "reasoning", "thinking_budget", "thinking_adaptive"] = (
-        "reasoning_effort"
-    )
-    """How reasoning effort is put. Anthropic ignores the usual field and has two of its own."""
+    effort: Effort = "reasoning_effort"
+    """How reasoning effort is put. Anthropic ignores the usual field and has two of its own, and
+    DeepSeek has a switch for `none`."""
     order: Literal["free", "alternating", "strict"] = "free"
     """`alternating`: system text only at the start, then user and assistant in turn.
     `strict`: also, only the assistant may follow a tool result."""
@@ -34,14 +34,14 @@ class Dialect:
     call_id: str = r".+"
     """The pattern of the call ids it accepts."""
     keeps: tuple[str, ...] = ()
-    """Fields of an assistant message that must go back with it."""
+    """Fields of an assistant message that must go back with it. `thinking` is a part of its content."""
     needs_reasoning: bool = False
     """Every assistant message needs `reasoning_content`, even one that another model wrote."""
     needs_signature: bool = False
     """The first call of every message needs a thought signature."""
     calls_need_tools: bool = False
     """Earlier calls are refused in a request that offers no tools."""
-    documents: Literal["file", "document_url", "image_url", "none"] = "file"
+    documents: Literal["file", "file_or_url", "document_url", "image_url", "none"] = "file"
     """The content part that carries a file which is neither text, an image nor audio."""
     encrypted_reasoning: bool = True
     """On the Responses API: reasoning can be asked for in a form that is sent back."""
@@ -93,22 +93,25 @@ _ROWS = (
             aliases=("google_gemini", "google"), root_path="/v1beta/openai", prices="google"),
     Profile("mistral", "https://api.mistral.ai/v1", ("MISTRAL_API_KEY",),
             Dialect(stream_options=False, order="strict", call_id=r"[A-Za-z0-9]{9}",
-                    documents="document_url"),
+                    keeps=("thinking",), documents="document_url"),
             aliases=("mistralai",), root_path="/v1", prices="mistral"),
     Profile("groq", "https://api.groq.com/openai/v1", ("GROQ_API_KEY",),
-            Dialect(cap="max_completion_tokens"), root_path="/openai/v1", prices="groq"),
+            Dialect(cap="max_completion_tokens", schema="never"), root_path="/openai/v1", prices="groq"),
     Profile("deepseek", "https://api.deepseek.com", ("DEEPSEEK_API_KEY",),
-            Dialect(schema="never", order="alternating", keeps=("reasoning_content",), needs_reasoning=True),
+            Dialect(schema="never", order="alternating", keeps=("reasoning_content",), needs_reasoning=True,
+                    effort="thinking_switch"),
             prices="deepseek"),
     Profile("xai", "https://api.x.ai/v1", ("XAI_API_KEY",),
-            Dialect(), aliases=("grok", "x_ai"), root_path="/v1", prices="x-ai"),
+            Dialect(api="responses"), aliases=("grok", "x_ai"), root_path="/v1", prices="x-ai"),
     Profile("openrouter", "https://openrouter.ai/api/v1", ("OPENROUTER_API_KEY",),
-            Dialect(effort="reasoning", keeps=("reasoning_details",), calls_need_tools=True),
+            Dialect(effort="reasoning", keeps=("reasoning_details",), calls_need_tools=True,
+                    documents="file_or_url"),
             root_path="/api/v1", prices="openrouter"),
     Profile("cohere", "https://api.cohere.ai/compatibility/v1", ("COHERE_API_KEY", "CO_API_KEY"),
             Dialect(), root_path="/compatibility/v1", prices="cohere"),
-    Profile("perplexity", "https://api.perplexity.ai", ("PERPLEXITY_API_KEY",),
-            Dialect(stream_options=False, order="alternating"), prices="perplexity"),
+    Profile("perplexity", "https://api.perplexity.ai/v1", ("PERPLEXITY_API_KEY",),
+            Dialect(api="responses", stream_options=False, order="alternating", encrypted_reasoning=False),
+            root_path="/v1"),
     Profile("huggingface", "https://router.huggingface.co/v1", ("HF_TOKEN", "HUGGINGFACE_API_KEY"),
             Dialect(), aliases=("hugging_face",), root_path="/v1"),
     Profile("bedrock", "", ("AWS_BEARER_TOKEN_BEDROCK",), Dialect(cap="max_completion_tokens"),
@@ -164,4 +167,6 @@ def dialect_for(profile: Profile, model: str, base_url: str | None) -> Dialect:
             dialect = replace(_COMPATIBLE, cap=_OPENAI.cap, call_id=_OPENAI.call_id, prefills=False)
         else:
             dialect = _COMPATIBLE
+    elif base_url and hosted_at(base_url) is not profile:
+        dialect = replace(dialect, api="chat")  # The one API that every proxy has.
     return replace(dialect, encrypted_reasoning=False) if _WITHOUT_REASONING.match(model) else dialect

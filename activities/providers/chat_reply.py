@@ -14,6 +14,7 @@ from perdure.activities.providers.draft import (
     as_text,
 )
 from perdure.activities.providers.stream import Reader
+from perdure.activities.providers.thinking import ThinkingFilter
 from perdure.core.base import Json, JsonObject
 from perdure.core.model import ModelFailure, ToolSpec
 
@@ -36,6 +37,7 @@ class ChatReader(Reader):
         self._by_id: dict[tuple[int | None, str], DraftCall] = {}
         self._by_index: dict[int | None, DraftCall] = {}
         self._has_deltas = False
+        self._inline = ThinkingFilter()
         self._named_again: DraftCall | None = None
 
     def take(self, event: JsonObject) -> None:
@@ -64,6 +66,8 @@ class ChatReader(Reader):
                 self._finish(reason)
 
     def settle(self) -> None:
+        if self.draft.finish in (None, "stop") and not self.draft.calls:
+            self.draft.say(self._inline.unclosed())
         state = {name: "".join(pieces) for name, pieces in self._reasoning.items()}
         self.draft.native |= state | ({"reasoning_details": self._details} if self._details else {})
 
@@ -104,11 +108,15 @@ class ChatReader(Reader):
 
     def _content(self, content: Json) -> None:
         if isinstance(content, str):
-            self.draft.say(content)
+            self.draft.say(answer := self._inline.answer_in(content))
+            self.draft.grow(max(0, len(content) - len(answer)))
             return
         for part in as_objects(content):
             if part.get("type", "text") in ("text", "output_text"):
-                self.draft.say(as_text(part.get("text")))
+                self._content(as_text(part.get("text")))
+            elif part["type"] == "thinking":
+                pieces = (as_text(inner.get("text")) for inner in as_objects(part.get("thinking")))
+                self._think("thinking", "".join(pieces))
             else:
                 self.draft.grow(len(str(part)))
 

@@ -45,8 +45,10 @@ class ChatWriter(Writer):
 
     def _effort(self, effort: str, cap: int | None) -> JsonObject:
         form = self.dialect.effort
-        if form in ("reasoning_effort", "reasoning"):
-            return {form: {"effort": effort} if form == "reasoning" else effort}
+        if form == "reasoning":
+            return {form: {"effort": effort}}
+        if form == "reasoning_effort" or (form == "thinking_switch" and effort != "none"):
+            return {"reasoning_effort": effort}
         if effort == "none":
             return {"thinking": {"type": "disabled"}}
         if form == "thinking_adaptive":
@@ -70,8 +72,11 @@ class ChatWriter(Writer):
                 entry["tool_calls"] = calls = [self._call(call) for call in message.calls]
                 if self.dialect.needs_signature:
                     calls[0].setdefault("extra_content", _NO_SIGNATURE)
+            if thought := entry.pop("thinking", None):
+                said = [_text(entry["content"])] if entry["content"] else []
+                entry["content"] = [{"type": "thinking", "thinking": [_text(thought)]}, *said]
         elif message.attachments:
-            text = [{"type": "text", "text": message.content}] if message.content else []
+            text = [_text(message.content)] if message.content else []
             entry["content"] = parts = [*text, *map(self._attachment, message.attachments)]
             if all(part["type"] == "text" for part in parts):
                 entry["content"] = "\n\n".join(part["text"] for part in parts)
@@ -87,9 +92,12 @@ class ChatWriter(Writer):
 
     def _attachment(self, attachment: Attachment) -> JsonObject:
         if (text := encoding.inline_text(attachment)) is not None:
-            return {"type": "text", "text": text}
+            return _text(text)
         family, _, subtype = attachment.media_type.partition("/")
         source, name = encoding.source(attachment), encoding.file_name(attachment)
+        if family != "image" and self.dialect.documents == "none":
+            # Sent anyway, it would be dropped in silence and the model would guess at its content.
+            raise ModelFailure("bad_request", f"This provider cannot read {name!r}. Attach text or images.")
         if family == "audio" and attachment.data:
             audio_format = {"mpeg": "mp3", "x-wav": "wav", "wave": "wav"}.get(subtype, subtype)
             return {"type": "input_audio", "input_audio": {"data": attachment.data, "format": audio_format}}
@@ -97,10 +105,13 @@ class ChatWriter(Writer):
             return {"type": "image_url", "image_url": {"url": source}}
         if self.dialect.documents == "document_url":
             return {"type": "document_url", "document_url": source}
-        if self.dialect.documents == "none":
-            # Sent anyway, it would be dropped in silence and the model would guess at its content.
-            raise ModelFailure("bad_request", f"This provider cannot read {name!r}. Attach text or images.")
+        if attachment.url and self.dialect.documents == "file":
+            raise ModelFailure("bad_request", "This provider fetches only images. Attach a file by its path.")
         return {"type": "file", "file": {"filename": name, "file_data": source}}
+
+
+def _text(text: str) -> JsonObject:
+    return {"type": "text", "text": text}
 
 
 def _system(frame: Frame, *opening: str) -> bytes:

@@ -4,9 +4,13 @@ import asyncio
 
 import pytest
 
+from perdure.activities.providers import endpoint
 from perdure.activities.providers.endpoint import Endpoint
+from perdure.activities.providers.target import API_VARIABLE, IDLE_VARIABLE
 from perdure.core.messages import Message, user
 from perdure.core.model import Frame, ModelFailure, ModelRequest
+from perdure.core.providers import PROFILES
+from perdure.sdk.testing.script import raw
 
 
 async def ask(model="openai/test", messages=None, on_text=len, agent="", **frame):
@@ -41,3 +45,26 @@ def delta(finish=None, **fields):
 
 def fragment(name=None, arguments=None, **fields):
     return delta(tool_calls=[{"function": {"name": name, "arguments": arguments}, **fields}])
+
+
+REASONING_ITEM = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "sealed"}
+
+
+def reasoned_call(name):
+    """A turn on the Responses API that reasons and then calls a tool."""
+    call = {"type": "function_call", "id": "fc_1", "call_id": "call_1", "name": name, "arguments": "{}"}
+    output = [REASONING_ITEM | {"status": "completed"}, call]
+    return raw({"type": "response.completed", "response": {"output": output}})
+
+
+def point_at(server, monkeypatch):
+    """Make one scripted server the address of every provider, so that nothing can reach a real one."""
+    # A port that comes round again must not inherit what an earlier test's server taught.
+    endpoint._learned.cache_clear()
+    for variable in (API_VARIABLE, IDLE_VARIABLE):
+        monkeypatch.delenv(variable, raising=False)
+    for profile in PROFILES.values():
+        for variable in (*profile.key_variables, *profile.url_variables):
+            monkeypatch.delenv(variable, raising=False)
+        monkeypatch.setenv(profile.url_variables[0], server.url)
+        monkeypatch.setenv(profile.key_variables[0], f"key-for-{profile.name}-only")
