@@ -6,7 +6,7 @@ WORKERS ?= 3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: help demo test soak lint format wheel-check constraints
+.PHONY: help demo test soak bench lint format wheel-check constraints
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -20,6 +20,9 @@ test: .venv/.installed-dev ## Run the tests; ARGS goes to pytest
 
 soak: .venv/.installed-dev ## Run the tests that are too long for CI
 	$(BIN)/pytest -m soak --timeout 3600 $(ARGS)
+
+bench: .venv/.installed-dev ## Measure Perdure beside its rivals, for about half an hour
+	$(BIN)/python benchmarks/rivals $(ARGS)
 
 lint: .venv/.installed-dev ## Check style, types and layers
 	$(BIN)/ruff check .
@@ -35,7 +38,6 @@ wheel-check: .venv/.installed-dev ## Build the wheel and run the demo from it, o
 	.ci/check-wheel
 
 constraints: .venv/.installed-dev ## Pin new dependencies; ARGS=--upgrade moves the existing pins
-	$(INSTALL) uv
 	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file constraints.txt $(ARGS)
 
