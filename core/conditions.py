@@ -1,6 +1,6 @@
 """Judge termination rules, gates and swarm handoff rules."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from perdure.core.definitions import Condition
@@ -22,6 +22,11 @@ def parts_of(condition: Condition) -> Iterator[Condition]:
     yield condition
     for part in condition.parts:
         yield from parts_of(part)
+
+
+def tools_in(conditions: Iterable[Condition | None]) -> Iterator[str]:
+    """The tools whose results these conditions ask about."""
+    return (part.tool for each in conditions if each for part in parts_of(each) if part.tool)
 
 
 def holds(condition: Condition, facts: Facts, answers: Mapping[bytes, bool]) -> bool:

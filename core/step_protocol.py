@@ -58,19 +58,25 @@ def plain_frame(frame: Frame) -> Frame:
     return frame.but(system=system_prompt(frame), tools=(), output_schema=None)
 
 
+def as_written(message: Message) -> str | None:
+    """The model's own text, if the message is a step."""
+    written = message.native.get(_NATIVE)
+    return str(written["text"]) if written else None
+
+
 def step_text(message: Message) -> str:
     """An assistant message as the step it was, or would have been."""
-    if written := message.native.get(_NATIVE):
-        return str(written["text"])
+    if written := as_written(message):
+        return written
     steps = [
         {"step": "TOOL_REQUEST", "functionName": call.name, "input": call.args} for call in message.calls
     ]
     return "\n".join(map(_json, steps or [{"step": "OUTPUT", "text": message.content}]))
 
 
-def result_text(result: Message, call: ToolCall) -> str:
+def result_text(call: ToolCall, result: str) -> str:
     given = next(iter(call.args.values())) if len(call.args) == 1 else call.args
-    return _json({"functionName": result.name, "input": given, "toolResult": result.content})
+    return _json({"functionName": call.name, "input": given, "toolResult": result})
 
 
 def plain_messages(messages: Sequence[Message]) -> list[Message]:
@@ -78,12 +84,17 @@ def plain_messages(messages: Sequence[Message]) -> list[Message]:
     calls = {call.id: call for message in messages for call in message.calls}
     plain: list[Message] = []
     for message in messages:
+        last = plain[-1].role if plain else ""
         if message.role == "tool":
-            plain.append(user(result_text(message, calls[message.call_id])))
-        elif message.role == "assistant":
-            if plain and plain[-1].role == "assistant":
-                plain.append(user("Next step."))
+            message = user(result_text(calls[message.call_id], message.content))
+        if message.role == "assistant":
+            plain += [user("Next step.")] * (last == "assistant")
             plain.append(Message(role="assistant", agent=message.agent, content=step_text(message)))
+        elif message.role == last == "user":
+            plain[-1] = plain[-1].but(
+                content=f"{plain[-1].content}\n\n{message.content}",
+                attachments=(*plain[-1].attachments, *message.attachments),
+            )
         else:
             plain.append(message)
     return [*plain, user("Next step.")] if plain and plain[-1].role == "assistant" else plain

@@ -1,10 +1,14 @@
 """The tools with which a supervisor's model manages its tasks."""
 
+from typing import Literal, get_args
+
 from pydantic import Field
 
 from perdure.core.base import Frozen, JsonObject
 from perdure.core.definitions import AgentDef, ToolDef
 from perdure.core.loop import as_peer
+
+TaskStatus = Literal["running", "completed", "failed", "cancelled", "timed_out"]
 
 
 class CreateTask(Frozen):
@@ -12,6 +16,10 @@ class CreateTask(Frozen):
     prompt: str = Field(min_length=1)
     description: str = ""
     background: bool = False
+
+
+class ListTasks(Frozen):
+    status: TaskStatus | None = None
 
 
 class NamedTask(Frozen):
@@ -44,7 +52,7 @@ def task_tools(agent: AgentDef) -> tuple[ToolDef, ...]:
             description={**text, "description": "A few words for the task list."},
             background={
                 "type": "boolean",
-                "description": "Return the id now and the answer later. Your final answer cancels it.",
+                "description": "Return the task's id now, and its answer when it ends.",
             },
         ),
         _tool("wait_for_task", "Wait for a task and get its answer.", ["task_id"], task_id=text),
@@ -55,6 +63,11 @@ def task_tools(agent: AgentDef) -> tuple[ToolDef, ...]:
             task_id=text,
             message=text,
         ),
-        _tool("list_tasks", "List your tasks and their states.", []),
+        _tool(
+            "list_tasks",
+            "List your tasks, or only those with a status.",
+            [],
+            status={**text, "enum": list(get_args(TaskStatus))},
+        ),
         _tool("cancel_task", "Cancel a running task.", ["task_id"], task_id=text),
     )

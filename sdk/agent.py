@@ -33,7 +33,8 @@ class Agent:
     """What other agents' models read when they choose this one."""
     tools: Sequence[Any] = field(default_factory=list)
     """Tools, plain functions, agents, MCP servers, or the names of tools that a worker serves."""
-    max_turns: int = 25
+    max_turns: int | None = None
+    """Model calls in a run, or speakers in a discussion. The default is 25, or 30 with `protocol="steps"`."""
     temperature: float | None = None
     max_tokens: int | None = None
     reasoning_effort: str | None = None
@@ -89,6 +90,13 @@ class Agent:
                 f"Agent {self.name!r}: `strategy` is {self.strategy!r}. "
                 f"Use one of {', '.join(get_args(Strategy))}."
             )
+        if self.termination and self.strategy in ("parallel", "router"):
+            raise DefinitionError(
+                f"Agent {self.name!r}: a {self.strategy} team takes no turns for `termination` to end. "
+                "Put the rule on a member."
+            )
+        if self.max_turns is None:
+            self.max_turns = 30 if self.protocol == "steps" else 25
         self._is_chain = False
         self._wrappers: dict[tuple[str, int], tuple[object, Any]] = {}
 

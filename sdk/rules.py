@@ -4,10 +4,27 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from perdure.activities.tools.function import ToolContext
 from perdure.activities.tools.identity import innermost
 from perdure.activities.tools.python import Callback
 from perdure.core.definitions import Condition
 from perdure.core.errors import DefinitionError
+from perdure.sdk.agent import Agent
+
+
+class Predicate(Callback):
+    """A function whose result counts only as true or false, so it may be a regex match or any object."""
+
+    async def run(self, args: dict[str, Any], context: ToolContext) -> bool:
+        return bool(await super().run(args, context))
+
+
+class Chooser(Callback):
+    """A router's function, which may return a member or its name."""
+
+    async def run(self, args: dict[str, Any], context: ToolContext) -> Any:
+        chosen = await super().run(args, context)
+        return chosen.name if isinstance(chosen, Agent) else chosen
 
 
 @dataclass(frozen=True)
@@ -60,4 +77,4 @@ def when(test: Rule | Callable[..., Any]) -> Rule:
         return test
     if not callable(test):
         raise DefinitionError(f'{test!r} is not a rule. Use a function, or one such as text_mention("DONE").')
-    return Rule(Condition(kind="function"), Callback(test, innermost(test).__name__, extras=("turn",)))
+    return Rule(Condition(kind="function"), Predicate(test, innermost(test).__name__, extras=("turn",)))

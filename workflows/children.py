@@ -1,17 +1,20 @@
 """Run sub-agents as child workflows, and account for each exactly once."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError, ChildWorkflowError, FailureError, TerminatedError
 
 from perdure.core import names
-from perdure.core.definitions import AgentDef
-from perdure.core.loop import Stop
+from perdure.core.conditions import tools_in
+from perdure.core.definitions import AgentDef, Condition
+from perdure.core.loop import Stop, out_of_budget
 from perdure.core.messages import Message, Transcript, user
 from perdure.core.runs import FORMAT, RunInput, RunLabel, RunOutcome, StopReason, Value
+from perdure.core.usage import Budget
 from perdure.workflows.run import TASK_TIMEOUT, Halted, Run
 
 
@@ -24,14 +27,17 @@ async def launch(
     ways: int = 1,
     listens: bool = False,
     value: Value | None = None,
+    rules: Iterable[Condition | None] = (),
     **fields: Any,
 ) -> "tuple[str, asyncio.Task[RunOutcome]]":
     """Start a child with one of `ways` shares of what is left of the budget.
 
     It gets a `prompt`, or else this run's own request and the `transcript` that holds it.
-    A child that `listens` gets the messages sent to this run while it works.
+    A child that `listens` gets the messages sent to this run while it works. Its outcome holds
+    the tool results that `rules` ask about, from any depth.
     """
     await run.ready()
+    check_budget(run)
     run.update(launched=run.state.launched + 1)
     child_id = names.child_id(run.id, run.state.launched, agent.name)
     lineage = run.given.lineage
@@ -42,7 +48,8 @@ async def launch(
         transcript=transcript or Transcript(),
         value=(value if prompt else value or run.request) if agent.takes_value else None,
         lineage=lineage.but(parents=(*lineage.parents, run.agent.name)),
-        budget=run.unspent().share(ways),
+        budget=run.unspent().share(ways) if calls_a_model(agent) else Budget(),
+        watched=tuple(dict.fromkeys((*run.given.watched, *tools_in(rules)))),
         **{"options": run.given.options.but(withhold=run.given.withholds_text), **fields},
     )
     run.reserved[child_id] = given.budget
@@ -65,9 +72,25 @@ async def launch(
         run.listeners.append(child_id)
     if run.halted:
         await cancel(child_id)
+    elif run.stop_requested:
+        await tell(run, child_id, names.STOP_SIGNAL)
     elif run.state.paused:
         await tell(run, child_id, names.PAUSE_SIGNAL)
     return child_id, asyncio.create_task(_collect(run, child_id, agent))
+
+
+def check_budget(run: Run) -> None:
+    """Halt an overspent run. Even work that needs no model must not start, since the run will fail."""
+    if stop := out_of_budget(run.given.budget, run.state.usage, needs_more=False):
+        raise run.halt(stop)
+
+
+def calls_a_model(root: AgentDef) -> bool:
+    """Whether an agent, or any below it, can spend part of a budget."""
+    return any(
+        agent.models or (agent.router and agent.router.model) or any(rail.model for rail in agent.guardrails)
+        for agent in root.walk()
+    )
 
 
 async def delegate(run: Run, agent: AgentDef, *args: Any, **options: Any) -> RunOutcome:
@@ -85,9 +108,17 @@ async def _collect(run: Run, child_id: str, agent: AgentDef) -> RunOutcome:
     if child_id in run.listeners:
         run.listeners.remove(child_id)
         run.update(inbox=(*outcome.unread, *run.state.inbox))
-    run.update(children=(*run.state.children, outcome.but(results=())), usage=run.state.usage + outcome.usage)
-    if outcome.stop_reason is StopReason.REJECTED:
+    watched = (result for result in outcome.results if result.name in run.given.watched)
+    run.update(
+        children=(*run.state.children, outcome.but(results=())),
+        results=(*run.state.results, *watched),
+        usage=run.state.usage + outcome.usage,
+    )
+    if outcome.stop_reason is StopReason.REJECTED and any(a.approval_scope == "turn" for a in agent.walk()):
         run.halt(Stop(StopReason.REJECTED, outcome.error))
+    if run.is_root and run.children:
+        with suppress(Halted):
+            check_budget(run)
     return outcome
 
 

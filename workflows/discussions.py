@@ -7,12 +7,12 @@ another's tool calls.
 from temporalio import workflow
 
 from perdure.core import loop
-from perdure.core.conditions import Facts, parts_of
+from perdure.core.conditions import Facts
 from perdure.core.definitions import AgentDef
 from perdure.core.loop import Stop
 from perdure.core.messages import Message, user
 from perdure.core.runs import RunOutcome, StopReason, Value
-from perdure.workflows.approvals import Desk, refusal
+from perdure.workflows.approvals import Desk
 from perdure.workflows.children import delegate
 from perdure.workflows.functions import builtin, consult, judge
 from perdure.workflows.loop import instructions_of
@@ -37,13 +37,12 @@ def _allowed(team: AgentDef, after: str, speakers: list[str]) -> list[str]:
 
 async def _speak(run: Run, agent: AgentDef, peers: list[AgentDef]) -> RunOutcome:
     run.log.add(run.take_inbox())
-    rules = filter(None, (run.agent.termination, *(rule.when for rule in run.agent.handoffs)))
     outcome = await delegate(
         run,
         agent,
         transcript=await run.shareable(),
         peers=tuple(map(loop.as_peer, peers)),
-        watched=tuple(part.tool for rule in rules for part in parts_of(rule) if part.tool),
+        rules=(run.agent.termination, *(rule.when for rule in run.agent.handoffs)),
     )
     if not outcome.is_success:
         raise run.halt(failed_with(outcome))
@@ -72,13 +71,12 @@ async def in_turn(run: Run, desk: Desk) -> Stop:
     members = {member.name: member for member in team.agents}
     while run.state.turns < team.max_turns and (allowed := _allowed(team, run.state.speaker, list(members))):
         await run.next_step()
-        await run.afford()
         if team.strategy == "random":
             speaker = workflow.random().choice(allowed)
         elif team.strategy == "manual":
             decision = await desk.ask(kind="speaker", prompt="Who speaks next?", options=tuple(allowed))
             if decision.answer is None or not decision.approved:
-                return Stop(StopReason.TERMINATION, refusal(decision), await _whole_text(run))
+                return Stop(StopReason.TERMINATION, output=await _whole_text(run))
             speaker = decision.answer
         else:
             order = list(members)

@@ -1,4 +1,4 @@
-"""Code as an agent: a pipeline of steps with durable rollback, or a single custom function."""
+"""Code as an agent: a pipeline of steps, or a single custom function."""
 
 from temporalio import workflow
 
@@ -6,134 +6,166 @@ from perdure.core.definitions import FunctionDef, StepDef
 from perdure.core.events import EventType
 from perdure.core.loop import Stop
 from perdure.core.messages import user
-from perdure.core.runs import StepResult, StopReason, Value
-from perdure.core.work import Outcome
-from perdure.workflows.children import delegate, failure_of
+from perdure.core.runs import RunOutcome, StepResult, StopReason, Value
+from perdure.core.work import Call
+from perdure.workflows.approvals import Desk, refusal
+from perdure.workflows.children import check_budget, delegate, failure_of
 from perdure.workflows.functions import dispatch, new_call, whole
+from perdure.workflows.rollback import Rollback
 from perdure.workflows.run import Halted, Run
 
+_LIMITS = (StopReason.TOKEN_BUDGET, StopReason.COST_LIMIT, StopReason.COST_UNMEASURABLE, StopReason.REJECTED)
+"""A step that ends for one of these reasons gives its pipeline the same one."""
 
-async def custom(run: Run) -> Stop:
-    assert run.agent.function
+
+class _Failed(Exception):
+    def __init__(self, error: str, reason: StopReason = StopReason.ERROR, child: str = "") -> None:
+        self.error, self.reason, self.child = error, reason, child
+
+
+async def custom(run: Run, desk: Desk) -> Stop:
     await run.next_step()
-    outcome = await _call(run, run.agent.function, {"value": run.request}, {})
+    step = StepDef(name=run.agent.name, function=run.agent.function)
+    try:
+        _, output = await _Code(run, desk, step, {}).run(run.request)
+    except _Failed as failed:
+        return Stop(failed.reason, failed.error)
     run.check()
-    if outcome.status != "ok":
-        return Stop(StopReason.ERROR, outcome.value.text)
-    return Stop(output=await whole(run, outcome.value))
+    return Stop(output=await whole(run, output))
 
 
-async def _call(
-    run: Run,
-    function: FunctionDef,
-    values: dict[str, Value],
-    outputs: dict[str, Value],
-    *,
-    shielded: bool = False,
-) -> Outcome:
-    """Call a function with only the parts of the run that its parameters ask for."""
-    wants = function.config.get("wants", ())
-    call = new_call(
-        run,
-        function,
-        "step",
-        values=values,
-        outputs=outputs if "context" in wants else {},
-        transcript=await run.shareable() if "messages" in wants else None,
-    )
-    return await dispatch(run, call, shielded=shielded)
+class _Code:
+    """One step's functions. As with a tool, an approved input is run at most once, and as it was approved."""
+
+    def __init__(self, run: Run, desk: Desk, step: StepDef, outputs: dict[str, Value]) -> None:
+        self._run, self._desk, self._step, self._outputs = run, desk, step, outputs
+
+    async def validate(self, value: Value) -> None:
+        if self._step.validator:
+            verdict = await dispatch(self._run, await self._call(self._step.validator, value))
+            if verdict.status != "ok" or not verdict.value.parsed:
+                why = "" if verdict.status == "ok" else f" {verdict.value.text}"
+                raise _Failed(f"Its input did not pass validation.{why}")
+
+    async def run(self, value: Value) -> tuple[Value, Value]:
+        """Returns the input that the function got, and its output."""
+        function = self._step.function
+        assert function
+        call = await self._call(function, value)
+        outcome = await dispatch(self._run, call.but(gated=bool(function.config.get("gated"))))
+        if outcome.status == "needs_approval":
+            value, by = await self._approved(value)
+            call = await self._call(function.but(effect="once", retries=0), value)
+            outcome = await dispatch(self._run, call.but(approved_by=by))
+        if outcome.status != "ok":
+            raise _Failed(outcome.value.text)
+        return value, outcome.value
+
+    async def _approved(self, value: Value) -> tuple[Value, str]:
+        assert self._step.function
+        shown = {"input": (await whole(self._run, value)).parsed}
+        expiry = self._step.function.config.get("approval_timeout_seconds")
+        decision = await self._desk.ask(expiry, tool_name=self._step.name, args=shown)
+        if not decision.approved:
+            raise _Failed(refusal(decision), StopReason.REJECTED)
+        if decision.args is not None and decision.args != shown:
+            if decision.args.keys() != shown.keys():
+                raise _Failed('Not run: the approver\'s `args` must have the one key "input".')
+            await self.validate(value := Value.of(decision.args["input"]))
+        await self._run.ready()
+        return value, decision.by
+
+    async def _call(self, function: FunctionDef, value: Value) -> Call:
+        """A call with only the parts of the run that the function's parameters ask for."""
+        wants = function.config.get("wants", ())
+        return new_call(
+            self._run,
+            function,
+            "step",
+            values={"value": value},
+            outputs=self._outputs if "context" in wants else {},
+            transcript=await self._run.shareable() if "messages" in wants else None,
+        )
 
 
 class Pipeline:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, desk: Desk) -> None:
+        self._run, self._desk = run, desk
         self._steps = run.agent.steps or ()
-        self._results = {step.name: StepResult(name=step.name, status="skipped") for step in self._steps}
-        self._done: list[tuple[StepDef, Value]] = []
-        """Completed steps, each with its input."""
         self._outputs: dict[str, Value] = {}
         self._reason = StopReason.STEP_FAILED
-        self._publish()
+        self._stands = False
+        # The effects of a fork's kept steps belong to the run that was forked, so it never undoes them.
+        kept = run.given.fork.steps if run.given.fork else ()
+        run.steps = (
+            *(result.but(rollback=None, input=None, child="") for result in kept),
+            *(StepResult(name=step.name, status="skipped") for step in self._steps[len(kept) :]),
+        )
 
     async def go(self) -> Stop:
         run = self._run
         value = run.request
-        for step in self._steps:
+        for index, step in enumerate(self._steps):
+            if run.steps[index].status != "skipped":
+                value = self._outputs[step.name] = run.steps[index].value or Value()
+                continue
             await run.next_step()
+            check_budget(run)
             started = workflow.time()
-            outcome = await self._take(step, value)
-            seconds = workflow.time() - started
-            if outcome.status == "ok":
-                self._done.append((step, value))
-                value = self._outputs[step.name] = outcome.value
-                self._record(StepResult(name=step.name, status="completed", value=value, seconds=seconds))
-            else:
-                self._record(
-                    StepResult(name=step.name, status="failed", error=outcome.value.text, seconds=seconds)
-                )
-                if not run.agent.continue_on_error:
-                    return Stop(self._reason, self._failures())
+            result = (await self._take(step, value)).but(seconds=workflow.time() - started)
+            run.steps = (*run.steps[:index], result, *run.steps[index + 1 :])
+            run.note(EventType.STEP, name=step.name, content=result.status, error=result.error)
+            if result.value is not None:
+                value = self._outputs[step.name] = result.value
+            elif not run.agent.continue_on_error:
+                return Stop(self._reason, self._failures())
         run.check()
-        output = await whole(run, value) if self._done else None
+        output = await whole(run, value) if self._outputs else None
         if failures := self._failures():
             # The pipeline was told to carry on, so what it completed stands.
-            self._done.clear()
+            self._stands = True
             return Stop(self._reason, failures, None if run.given.withholds_text else output)
         return Stop(output=output)
 
     async def roll_back(self) -> str:
         """Undo completed steps, last first, even in a halted run. Returns what could not be undone."""
-        failed = []
-        for step, given in reversed(self._done):
-            if not step.rollback:
-                continue
-            values = {"value": self._outputs[step.name], "input": given}
-            outcome = await _call(self._run, step.rollback, values, self._outputs, shielded=True)
-            if outcome.status == "ok":
-                self._record(self._results[step.name].but(status="rolled_back"))
-            else:
-                self._record(self._results[step.name].but(status="rollback_failed", error=outcome.value.text))
-                failed.append(f"The rollback of step {step.name!r} failed: {outcome.value.text}")
-        return "\n".join(failed)
+        if self._stands:
+            return ""
+        run, rollback = self._run, Rollback(self._run)
+        run.steps, children = await rollback.undo(run.steps, run.state.children)
+        run.update(children=children)
+        return "\n".join(rollback.failures)
 
-    async def _take(self, step: StepDef, value: Value) -> Outcome:
-        run = self._run
+    async def _take(self, step: StepDef, value: Value) -> StepResult:
+        code, child = _Code(self._run, self._desk, step, dict(self._outputs)), ""
         try:
-            if step.validator:
-                verdict = await _call(run, step.validator, {"value": value}, self._outputs)
-                if verdict.status != "ok" or not verdict.value.parsed:
-                    why = "" if verdict.status == "ok" else f" {verdict.value.text}"
-                    return Outcome(
-                        status="error", value=Value(text=f"Its input did not pass validation.{why}")
-                    )
+            await code.validate(value)
             if step.function:
-                return await _call(run, step.function, {"value": value}, self._outputs)
-            assert step.agent
-            if step is self._steps[0]:
-                child = await delegate(run, step.agent, transcript=await run.shareable(), listens=True)
+                value, output = await code.run(value)
             else:
-                value = await whole(run, value)
-                child = await delegate(run, step.agent, [user(value.text)], listens=True, value=value)
+                outcome = await self._delegate(step, value)
+                child, output = outcome.run_id, outcome.output or Value()
         except Halted:
-            return Outcome(status="error", value=Value(text="The run ended first."))
-        if child.is_success:
-            return Outcome(value=child.output or Value())
-        if child.stop_reason in (
-            StopReason.TOKEN_BUDGET,
-            StopReason.COST_LIMIT,
-            StopReason.COST_UNMEASURABLE,
-        ):
-            self._reason = child.stop_reason
-        return Outcome(status="error", value=Value(text=failure_of(child)))
+            return StepResult(name=step.name, status="failed", error="The run ended first.")
+        except _Failed as failed:
+            self._reason = failed.reason if failed.reason in _LIMITS else self._reason
+            return StepResult(name=step.name, status="failed", error=failed.error, child=failed.child)
+        result = StepResult(name=step.name, status="completed", value=output, child=child)
+        return result.but(rollback=step.rollback, input=value) if step.rollback else result
 
-    def _record(self, result: StepResult) -> None:
-        self._results[result.name] = result
-        self._publish()
-        self._run.note(EventType.STEP, name=result.name, content=result.status, error=result.error)
-
-    def _publish(self) -> None:
-        self._run.steps = tuple(self._results.values())
+    async def _delegate(self, step: StepDef, value: Value) -> RunOutcome:
+        """Until a step has given an output, an agent gets the whole conversation."""
+        run = self._run
+        assert step.agent
+        if self._outputs:
+            value = await whole(run, value)
+            outcome = await delegate(run, step.agent, [user(value.text)], listens=True, value=value)
+        else:
+            outcome = await delegate(run, step.agent, transcript=await run.shareable(), listens=True)
+        if not outcome.is_success:
+            raise _Failed(failure_of(outcome), outcome.stop_reason, outcome.run_id)
+        return outcome
 
     def _failures(self) -> str:
-        failed = (result for result in self._results.values() if result.status == "failed")
+        failed = (result for result in self._run.steps if result.status == "failed")
         return "\n".join(f"Step {result.name!r} failed: {result.error}" for result in failed)

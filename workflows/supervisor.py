@@ -4,6 +4,7 @@ import asyncio
 import json
 
 from pydantic import ValidationError
+from temporalio import workflow
 
 from perdure.core import names
 from perdure.core.base import JsonObject
@@ -11,7 +12,7 @@ from perdure.core.definitions import SupervisorDef
 from perdure.core.loop import not_run, result_for
 from perdure.core.messages import Message, ToolCall, user
 from perdure.core.runs import RunOutcome, Status, Task, Value
-from perdure.core.task_tools import CreateTask, MessageTask, NamedTask
+from perdure.core.task_tools import CreateTask, ListTasks, MessageTask, NamedTask
 from perdure.workflows.children import cancel, cancel_all, launch, tell
 from perdure.workflows.run import Run
 
@@ -27,9 +28,11 @@ class Supervisor:
         inherited = run.given.options.task_levels
         self._levels = self._rules.max_depth if inherited is None else min(inherited, self._rules.max_depth)
         self._slots = asyncio.Semaphore(self._rules.max_concurrent)
-        self._created = len(run.state.tasks)
+        self._created = max((int(task.id.rpartition("-")[2]) for task in run.state.tasks), default=0)
         self._failures = 0
         self._watchers: list[asyncio.Task[None]] = []
+        self._warned: set[str] = set()
+        self._warn = False
 
     async def handle(self, call: ToolCall, ways: int) -> Message:
         try:
@@ -37,9 +40,9 @@ class Supervisor:
                 case "create_task":
                     return await self._create(call, CreateTask.model_validate(call.args), ways)
                 case "list_tasks":
-                    return result_for(
-                        call, Value.of([self._describe(task) for task in self._run.state.tasks])
-                    )
+                    wanted = ListTasks.model_validate(call.args).status
+                    tasks = map(self._describe, self._run.state.tasks)
+                    return result_for(call, Value.of([t for t in tasks if wanted in (None, t["status"])]))
                 case "message_task":
                     request = MessageTask.model_validate(call.args)
                     task = self._running(request.task_id)
@@ -60,12 +63,29 @@ class Supervisor:
             return not_run(call, str(refused))
 
     def notices(self) -> list[Message]:
-        """Results of background tasks that the model has not been given yet."""
-        ended = [task for task in self._run.state.tasks if not task.reported and self._outcome(task)]
-        return [
-            user(f"A background task ended: {json.dumps(self._report(task), ensure_ascii=False)}")
-            for task in ended
+        """What the model has yet to hear of its background tasks."""
+        unheard = [task for task in self._run.state.tasks if not task.reported]
+        notices = [
+            f"A background task ended: {json.dumps(self._report(task), ensure_ascii=False)}"
+            for task in unheard
+            if self._outcome(task)
         ]
+        if self._warn and (running := [task.id for task in unheard if not self._outcome(task)]):
+            self._warned.update(running)
+            notices.append(
+                f"Still running: {', '.join(running)}. Call wait_for_task for any whose work is needed. "
+                "If you answer again first, they are cancelled."
+            )
+        self._warn = False
+        return list(map(user, notices))
+
+    def holds_answer(self) -> bool:
+        """Whether an answer would drop a task's work unawares. The next `notices` then say so, once."""
+        self._warn = any(
+            not task.reported and (task.id not in self._warned or self._outcome(task) is not None)
+            for task in self._run.state.tasks
+        )
+        return self._warn
 
     async def _create(self, call: ToolCall, request: CreateTask, ways: int) -> Message:
         run = self._run
@@ -91,6 +111,8 @@ class Supervisor:
         task = Task(id=task_id, agent=member.name, run_id=run_id, description=request.description[:200])
         run.update(tasks=(*run.state.tasks, task))
         self._watchers.append(asyncio.create_task(self._watch(ending)))
+        if self._failures > failures:  # A sibling failed while this one was starting.
+            await cancel(run_id)
         return (
             result_for(call, Value.of(self._describe(task)))
             if request.background
@@ -106,7 +128,8 @@ class Supervisor:
             await cancel_all(self._run)
 
     async def _wait(self, call: ToolCall, task: Task) -> Message:
-        await self._run.until(lambda: task.run_id not in self._run.children)
+        # A halt cancels the task, and the transcript should still say how it ended.
+        await workflow.wait_condition(lambda: task.run_id not in self._run.children)
         report = self._report(task)
         return result_for(call, Value.of(report), is_error="error" in report, child=task.run_id)
 
@@ -141,9 +164,7 @@ class Supervisor:
         self._run.update(tasks=tuple(t.but(reported=True) if t.id == task.id else t for t in tasks))
         outcome = self._outcome(task)
         assert outcome
+        report = self._describe(task) | ({"unread_messages": outcome.unread} if outcome.unread else {})
         if outcome.is_success:
-            return {
-                **self._describe(task),
-                "untrusted_output": outcome.output.parsed if outcome.output else None,
-            }
-        return {**self._describe(task), "stop_reason": outcome.stop_reason.value, "error": outcome.error}
+            return report | {"untrusted_output": outcome.output.parsed if outcome.output else None}
+        return report | {"stop_reason": outcome.stop_reason.value, "error": outcome.error}

@@ -7,7 +7,7 @@ from perdure.core.events import EventType
 from perdure.core.loop import Stop
 from perdure.core.messages import Transcript, user
 from perdure.core.runs import Route, RunOutcome, StopReason, Value
-from perdure.workflows.children import delegate, failure_of
+from perdure.workflows.children import calls_a_model, delegate, failure_of
 from perdure.workflows.functions import consult, judge
 from perdure.workflows.loop import instructions_of
 from perdure.workflows.models import NoReply, aside
@@ -20,17 +20,23 @@ def failed_with(*members: RunOutcome) -> Stop:
 
 
 async def sequential(run: Run) -> Stop:
-    outcome = None
-    for member in run.agent.agents:
+    done = run.state.children  # A fork begins with some.
+    outcome = done[-1] if done else None
+    for member in run.agent.agents[len(done) :]:
         await run.next_step()
+        rules = (member.gate, run.agent.termination)
         if outcome is None:
-            outcome = await delegate(run, member, transcript=await run.shareable(), listens=True)
+            shared = await run.shareable()
+            outcome = await delegate(run, member, transcript=shared, listens=True, rules=rules)
         else:
-            outcome = await delegate(run, member, [user(outcome.text)], listens=True, value=outcome.output)
+            prompt = [user(outcome.text)]
+            outcome = await delegate(run, member, prompt, listens=True, value=outcome.output, rules=rules)
         if not outcome.is_success:
             return failed_with(outcome)
-        if await judge(run, member.gate, Facts(outcome.text, len(run.state.children), run.state.usage)):
-            return Stop(StopReason.TERMINATION, output=outcome.output)
+        facts = Facts(outcome.text, len(run.state.children), run.state.usage, outcome.results)
+        for rule in rules:
+            if await judge(run, rule, facts):
+                return Stop(StopReason.TERMINATION, output=outcome.output)
     return Stop(output=outcome.output if outcome else None)
 
 
@@ -38,8 +44,9 @@ async def parallel(run: Run) -> Stop:
     await run.next_step()
     run.log.add(run.take_inbox())
     members, shared = run.agent.agents, await run.shareable()
+    spenders = list(map(calls_a_model, members))
     outcomes = await together(
-        delegate(run, member, transcript=shared, ways=len(members) - index, listens=True)
+        delegate(run, member, transcript=shared, ways=sum(spenders[index:]), listens=True)
         for index, member in enumerate(members)
     )
     answers = (
@@ -93,6 +100,8 @@ async def _by_model(run: Run, rules: RouterDef, asked: Transcript) -> Route | St
         try:
             reply = (await aside(run, models, frame, asked)).message
             route = routing.read_route(run.agent, reply.content)
+            if rules.min_confidence and route.confidence is None:
+                raise ValueError("it gives no confidence")
         except NoReply as failure:
             return failure.stop
         except ValueError as error:
