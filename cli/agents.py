@@ -7,7 +7,7 @@ import typer
 
 from perdure.cli import output
 from perdure.cli.connect import NOTHING_HERE, client, has_server, resolved
-from perdure.cli.loader import load_target
+from perdure.cli.loader import load_target, naming
 from perdure.cli.options import Json, Target, Tools
 
 if TYPE_CHECKING:
@@ -91,7 +91,9 @@ def plan(
     if as_json and as_mermaid:
         raise typer.BadParameter("Choose --json or --mermaid.")
     kind = Format.MERMAID if as_mermaid else Format.JSON if as_json else kind
-    definition = resolved(load_target(target, tools))
+    agent = load_target(target, tools)
+    with naming(target):
+        definition = resolved(agent)
     if kind is Format.MERMAID:
         output.say(mermaid(outline(definition)).rstrip())
     elif kind is Format.OUTLINE:

@@ -143,7 +143,7 @@ def _like(before: Any, text: str) -> Any:
         if before is None:
             return text
         raise errors.DefinitionError(
-            f"--set: {text[:100]!r} is not JSON, and the value that it replaces is {json.dumps(before)[:100]}."
+            f"--set: {text[:100]!r} is not JSON, and it would replace {json.dumps(before)[:100]}."
         ) from None
 
 

@@ -54,7 +54,7 @@ def require_catalog(agent: "Agent | str") -> None:
         return
     if isinstance(agent, str):
         raise RunNotFoundError(
-            f"There is no module {agent[:100]!r} in this folder, and no worker has served an agent from here. "
+            f"There is no module {agent[:100]!r} in this folder, and no worker has served an agent here. "
             "Give a .py, .yaml or .json file, or MODULE:AGENT."
         )
     compile_agent(agent, _no_tool)

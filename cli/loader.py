@@ -77,6 +77,15 @@ def load_services(target: str | None) -> Mapping[str, Any]:
     return services
 
 
+@contextmanager
+def naming(*targets: str) -> Iterator[None]:
+    """Add the file to a fault that shows only once a loaded agent is checked."""
+    try:
+        yield
+    except DefinitionError as error:
+        raise DefinitionError(f"{', '.join(_split(target)[0] for target in targets)}: {error}") from error
+
+
 def _split(target: str) -> tuple[str, str]:
     """A colon that a path follows, as in `C:\\app.py`, does not introduce a name."""
     place, colon, name = target.strip().rpartition(":")

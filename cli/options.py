@@ -67,5 +67,5 @@ def read_json(given: str, option: str) -> Any:
         raise DefinitionError(f"{option}: cannot read {given[1:]}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise DefinitionError(
-            f"""{option} is not JSON: {error}. Quote it for the shell, as in '{{"cents": 500}}', or use @FILE."""
+            f"""{option} is not JSON: {error}. Quote it, as in '{{"cents": 500}}', or use @FILE."""
         ) from None

@@ -49,9 +49,11 @@ class Progress:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Give the terminal back, to ask something."""
+        was_live = self._live
         self.__exit__()
         yield
-        self.__enter__()
+        if was_live:
+            self.__enter__()
 
     def show(self, event: Event) -> None:
         self._track(event)

@@ -4,7 +4,7 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,7 +12,7 @@ import typer
 from perdure.cli import asking, output
 from perdure.cli.connect import require_catalog
 from perdure.cli.exits import ExitCode
-from perdure.cli.loader import load_services, load_target
+from perdure.cli.loader import load_services, load_target, naming
 from perdure.cli.options import Json, Services, Target, TaskQueue, Tools, pairs, read_json, read_text
 from perdure.core.errors import DefinitionError
 
@@ -112,13 +112,13 @@ def chat(
 
     session, given, code = session or os.urandom(6).hex(), pairs(context, "--context"), ExitCode.OK
     with _opened(target, tools, task_queue, services, worker=not no_worker) as (runtime, agent):
-        name = runtime.call(runtime.inner.link.place(agent)).definition.name
+        name = agent if isinstance(agent, str) else agent.name
         output.note(f"Talking with {name}. To come back, add --session {shlex.quote(session)}", "dim")
         for message in _messages():
             handle = runtime.start(
                 agent, message, stream=output.is_terminal(aside=True), session_id=session, context=given
             )
-            with suppress(KeyboardInterrupt) if asking.can_ask() else suppress():
+            with suppress(KeyboardInterrupt) if asking.can_ask() else nullcontext():
                 with watch.owning(handle):
                     done = watch.follow(handle, Progress())
                 if done.output is not None:
@@ -134,11 +134,15 @@ def _opened(
 ) -> Iterator[tuple["AgentRuntime", "Agent | str"]]:
     from perdure.sdk.blocking import AgentRuntime
 
-    require_catalog(agent := load_target(target, tools))
+    agent = load_target(target, tools)
+    with naming(target):
+        require_catalog(agent)
     with (
         output.reserving_stdout(),
         AgentRuntime(worker=worker, task_queue=task_queue, services=load_services(services)) as runtime,
     ):
+        with naming(target):
+            runtime.call(runtime.inner.link.place(agent))
         yield runtime, agent
 
 

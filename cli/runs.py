@@ -84,7 +84,7 @@ def show(
             if not as_json:
                 watch.summarise(done)
             raise typer.Exit(watch.exit_code(done))
-        status, events = handle.get_status(), watch.events_so_far(handle)
+        status, events = handle.get_status(), list(handle.events(tokens=False, follow=False))
     done_now = events[-1] if events and events[-1].type is EventType.DONE else None
     turns = (event.usage for event in events if event.type in (EventType.MESSAGE, EventType.COMPACTION))
     usage = (done_now and done_now.usage) or sum(filter(None, turns), Usage())

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from typing import NoReturn
 
 import typer
@@ -10,6 +10,7 @@ import typer
 from perdure.cli import asking, output, wording
 from perdure.cli.exits import ExitCode
 from perdure.cli.progress import Progress
+from perdure.core.approvals import Approval
 from perdure.core.errors import PerdureError
 from perdure.core.events import Event
 from perdure.sdk.blocking import Handle
@@ -35,31 +36,27 @@ def watch_to_end(
 def follow(handle: Handle, progress: Progress | None, *, events: bool = False, ask: bool = True) -> Event:
     """Show the events, or with `events` write each as a line of JSON. Returns the last."""
     shown = progress or Progress()
-    with closing(handle.events()) as stream, shown if progress else suppress():
+    with closing(handle.events()) as stream, shown if progress else nullcontext():
         for event in stream:
             if events:
                 output.print_json(wording.event_json(event), indent=None)
             # A request is shown even when nothing else is, or the run would seem to hang.
             if progress or event.approval:
                 shown.show(event)
-            if approval := event.approval:
+            if event.approval and (approval := _if_pending(handle, event.approval)):
                 for line in wording.details(approval):
                     shown.line(event, f"  {line}", "yellow")
                 if ask and asking.can_ask():
-                    with shown.paused() if progress else suppress():
+                    with shown.paused():
                         if asking.decide(handle, approval):
                             continue
                 shown.line(event, f"  {wording.how_to_decide(approval)}", "bold")
     return event
 
 
-def events_so_far(handle: Handle) -> list[Event]:
-    """What history holds now, without waiting for more."""
-
-    async def read() -> list[Event]:
-        return [event async for event in handle.inner.events(tokens=False, follow=False)]
-
-    return handle.call(read())
+def _if_pending(handle: Handle, approval: Approval) -> Approval | None:
+    """The request as the status has it. An event may be old, and lacks any text that a guardrail holds."""
+    return next((each for each in handle.get_status().pending_approvals if each.id == approval.id), None)
 
 
 def summarise(done: Event) -> None:

@@ -10,7 +10,7 @@ import typer
 
 from perdure.cli import output
 from perdure.cli.exits import ExitCode
-from perdure.cli.loader import load_agents, load_services
+from perdure.cli.loader import load_agents, load_services, naming
 from perdure.cli.options import Services, TaskQueue, Tools
 
 _log = logging.getLogger("perdure.worker")
@@ -21,7 +21,7 @@ def worker(
         list[str],
         typer.Argument(
             metavar="MODULE[:AGENT]...",
-            help="Modules, .py files, and YAML or JSON agent files. Without :AGENT, all of a module's agents.",
+            help="Modules, .py files, and YAML or JSON agent files. Without :AGENT, all their agents.",
         ),
     ],
     tools: Tools = None,
@@ -44,7 +44,8 @@ def worker(
         link = runtime.inner.link
         with suppress(KeyboardInterrupt):
             _drain_on_signals(link.settings.drain_seconds)
-            queues = runtime.register(*agents, only_queues=only_queue or ())
+            with naming(*targets):
+                queues = runtime.register(*agents, only_queues=only_queue or ())
             connection = runtime.call(link.connect())
             _log.info(
                 "Serving %s on %s, with %s at %s.",

@@ -1,0 +1,136 @@
+"""Read a YAML or JSON file as plain values, refusing what a parser would silently misread."""
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from perdure.core.base import Json
+from perdure.core.errors import DefinitionError
+
+MAX_BYTES = 4 * 1024 * 1024
+MAX_DEPTH = 100
+MAX_VALUES = 200_000
+"""Counting what an alias stands for each time it is used."""
+
+_TAG = "tag:yaml.org,2002:"
+_LOST_WORDS = re.compile(r"[ \t]+#[^\s#]")
+_PROSE = ("instructions", "description", "introduction", "policy", "message")
+
+
+class _Loader(yaml.SafeLoader):
+    """Types as JSON has them. To YAML 1.1, `no` is false, `010` is 8 and `1:30` is 90."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise _at(key, "a field's name must be text. Put quotes around text that starts with {")
+            if key.value in seen:
+                raise _at(key, f"`{key.value}` is given twice. Remove one")
+            seen.add(key.value)
+            if key.tag != f"{_TAG}merge":
+                key.tag = f"{_TAG}str"
+            is_bare = isinstance(value, yaml.ScalarNode) and not value.style and value.value
+            if key.value in _PROSE and is_bare and _LOST_WORDS.match(self.buffer, value.end_mark.pointer):
+                raise _at(
+                    value, "the # would cut this text short. Quote the text, or put a space after the #"
+                )
+        return node
+
+
+for _kind, _pattern in {
+    "null": r"(~|null|Null|NULL|)$",
+    "bool": r"(true|True|TRUE|false|False|FALSE)$",
+    "int": r"[-+]?(0|[1-9][0-9]{0,30})$",
+    "float": r"[-+]?([0-9]*\.[0-9]+([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)$",
+    "merge": r"<<$",
+}.items():
+    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(_pattern), None)  # type: ignore[no-untyped-call]
+
+
+def read_document(path: Path) -> Json:
+    """Raise `DefinitionError`, naming the file and the line, unless it holds exactly one value."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MB")
+        text = data.decode(json.detect_encoding(data))
+        value = json.loads(text, object_pairs_hook=_once) if path.suffix.lower() == ".json" else _yaml(text)
+        _measure(value)
+        return value
+    except OSError as error:
+        line, problem = 0, error.strerror
+    except UnicodeDecodeError as error:
+        line, problem = data.count(b"\n", 0, error.start) + 1, "this is not UTF-8. Save the file as UTF-8"
+    except json.JSONDecodeError as error:
+        line, problem = (
+            error.lineno,
+            f"{error.msg}. JSON needs straight double quotes, and allows no comments or last commas",
+        )
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        line, problem = mark.line + 1 if mark else 0, _explained(error)
+    except yaml.reader.ReaderError as error:
+        line, problem = text.count("\n", 0, error.position) + 1, "remove the control character"
+    except RecursionError:
+        line, problem = 0, f"it is nested more than {MAX_DEPTH} levels deep"
+    except ValueError as error:
+        line, problem = 0, str(error)
+    raise DefinitionError(f"{path}{f', line {line}' if line else ''}: {problem}.")
+
+
+def _yaml(text: str) -> Json:
+    loader, nodes = _Loader(text), []
+    while loader.check_node():  # type: ignore[no-untyped-call]
+        nodes += [node] if (node := loader.get_node()) and node.value else []
+    if len(nodes) > 1:
+        raise _at(nodes[1], "a second document begins here. Keep to one, and list a team under `agents`")
+    if nodes:
+        _measure(nodes[0])  # Before merge keys are expanded.
+    return loader.construct_document(nodes[0]) if nodes else None  # type: ignore[no-untyped-call]
+
+
+def _at(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+
+
+def _explained(error: yaml.MarkedYAMLError) -> str:
+    problem = error.problem or ""
+    if "'\\t'" in problem:
+        return "YAML allows no tab here. Use spaces"
+    if "mapping values" in problem:
+        return 'a ": " is not allowed here. Check the indentation, and quote text that holds one'
+    began = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
+    return f"{problem} ({error.context}{began})" if error.context else problem
+
+
+def _once(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError(
+            f"`{Counter(key for key, _ in pairs).most_common(1)[0][0]}` is given twice. Remove one"
+        )
+    return found
+
+
+def _measure(root: Any) -> None:
+    level, count = [root], 0
+    for _ in range(MAX_DEPTH):
+        below: list[Any] = []
+        for item in level:
+            item = item.value if isinstance(item, yaml.Node) else item
+            if isinstance(item, dict | list):
+                parts = item.values() if isinstance(item, dict) else item
+                below += [part[1] if isinstance(part, tuple) else part for part in parts]
+            if count + len(below) > MAX_VALUES:
+                raise ValueError(f"it holds more than {MAX_VALUES:,} values. Divide it into several files")
+        if not below:
+            return
+        level, count = below, count + len(below)
+    raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep, or an alias holds itself")
