@@ -54,6 +54,8 @@ def objection(approval: Approval, decision: Decision, now: datetime) -> str:
         return f"it expired at {approval.expires_at:%Y-%m-%d %H:%M:%S} UTC"
     if not decision.approved:
         return ""
+    if decision.answer is not None and approval.kind == "tool":
+        return "it is a tool call, not a question, so approve or reject it"
     if decision.args is not None and (approval.kind != "tool" or len(approval.calls) > 1):
         return "only a single tool call has arguments to edit"
     if approval.kind in ("question", "speaker") and decision.answer is None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeVar
 
 from perdure.core.base import Frozen, JsonObject
+from perdure.core.messages import Message, ToolCall
 from perdure.core.model import ToolSpec
 
 Part = TypeVar("Part", bound=Frozen)
@@ -77,6 +78,16 @@ class HandoffRule(Frozen):
     when: Condition
 
 
+Moment = Literal["before_agent", "after_agent", "before_model", "after_model", "before_tool", "after_tool"]
+
+
+class CallbackDef(Frozen):
+    """A function that is told when a run reaches a moment. The run waits for it, and ignores its value."""
+
+    moment: Moment
+    function: FunctionDef
+
+
 class ToolDef(ToolSpec):
     """A tool, backed by a `function`, an `agent` or a person."""
 
@@ -87,6 +98,8 @@ class ToolDef(ToolSpec):
     approval_timeout_seconds: float | None = None
     guardrails: tuple[GuardrailDef, ...] = ()
     max_calls: int | None = None
+    required: bool = False
+    """An answer is sent back until the model has called this tool."""
 
     @property
     def spec(self) -> ToolSpec:
@@ -107,6 +120,8 @@ class RouterDef(Frozen):
 
     function: FunctionDef | None = None
     model: ModelDef | None = None
+    name: str = ""
+    """The agent that `model` and `instructions` were taken from."""
     instructions: str = ""
     min_confidence: float = 0.0
     patterns: dict[str, tuple[str, ...]] = {}
@@ -168,6 +183,14 @@ class AgentDef(Frozen):
     approval_scope: Literal["call", "turn"] = "call"
     """With `turn`, one decision covers every call of a turn, and a rejection ends the run."""
 
+    memory: tuple[Message, ...] = ()
+    """Earlier messages, which come before the prompt unless the run continues a conversation."""
+    first_calls: tuple[ToolCall, ...] = ()
+    """Tool calls that are made before the model's first turn, as if it had asked for them."""
+    callbacks: tuple[CallbackDef, ...] = ()
+    sees_conversation: bool = True
+    """As a member: whether it gets its team's conversation, or only the request."""
+
     agents: tuple["AgentDef", ...] = ()
     strategy: Strategy = "handoff"
     router: RouterDef | None = None
@@ -200,6 +223,7 @@ class AgentDef(Frozen):
         return (
             self.shape in ("pipeline", "custom", "router")
             or any(rail.position == "input" for rail in self.guardrails)
+            or bool(self.memory or not self.sees_conversation)
             or any(member.takes_value for member in self.agents)
         )
 

@@ -157,7 +157,7 @@ def plan(
     """Give each call of a turn one action. Of several handoffs, the first is taken.
 
     `targets` maps transfer tools to agents. `counts` holds the calls made so far of tools that
-    have a `max_calls`; the new counts come back beside the actions.
+    are `required` or have a `max_calls`; the new counts come back beside the actions.
     """
     counts = dict(counts)
     actions: list[Action] = []
@@ -183,7 +183,7 @@ def plan(
                 Refuse(call, f"{tool.name} may be called at most {tool.max_calls} times in a run.")
             )
         else:
-            if tool.max_calls is not None:
+            if tool.max_calls is not None or tool.required:
                 counts[tool.name] = counts.get(tool.name, 0) + 1
             actions.append(Use(call, tool))
     return actions, counts

@@ -78,7 +78,9 @@ class Join(Frozen):
     run_id: str
 
 
-Role = Literal["tool", "step", "check", "guardrail", "condition", "router", "instructions", "toolset"]
+Role = Literal[
+    "tool", "step", "check", "guardrail", "condition", "router", "instructions", "toolset", "callback"
+]
 """Why a function is called. Large values of a `tool` or `step` come back by reference."""
 
 

@@ -111,9 +111,11 @@ class Handle(Blocking[AsyncHandle]):
     def __repr__(self) -> str:
         return repr(self.inner)
 
-    def events(self, after: str | None = None, *, tokens: bool = True, ordered: bool = False) -> EventStream:
+    def events(
+        self, after: str | None = None, *, tokens: bool = True, ordered: bool = False, follow: bool = True
+    ) -> EventStream:
         """The events of the run and its sub-agents, from the first or `after` a cursor, until `done`."""
-        return EventStream(self, self.inner.events(after, tokens=tokens, ordered=ordered))
+        return EventStream(self, self.inner.events(after, tokens=tokens, ordered=ordered, follow=follow))
 
     get_status = blocking(AsyncHandle.get_status)
     wait = blocking(AsyncHandle.wait)
@@ -170,6 +172,11 @@ class AgentRuntime(Blocking[AsyncAgentRuntime]):
     runs = blocking(AsyncAgentRuntime.runs)
     approvals = blocking(AsyncAgentRuntime.approvals)
     agents = blocking(AsyncAgentRuntime.agents)
+    schedule = blocking(AsyncAgentRuntime.schedule)
+    schedules = blocking(AsyncAgentRuntime.schedules)
+    pause_schedule = blocking(AsyncAgentRuntime.pause_schedule)
+    resume_schedule = blocking(AsyncAgentRuntime.resume_schedule)
+    delete_schedule = blocking(AsyncAgentRuntime.delete_schedule)
     register = blocking(AsyncAgentRuntime.register)
 
     def serve(self, *agents: Agent, only_queues: Sequence[str] = ()) -> None:

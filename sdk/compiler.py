@@ -269,7 +269,7 @@ class _Compiler:
             if not isinstance(chooser.instructions, str):
                 raise DefinitionError("the `instructions` of its `router` must be text.")
             model = next(map(self._model, _models_of(chooser)), None)
-            fields = {"model": model, "instructions": chooser.instructions}
+            fields = {"name": chooser.name, "model": model, "instructions": chooser.instructions}
         elif callable(chooser):
             choose = self._wrapped("router", chooser, lambda: Chooser(chooser, innermost(chooser).__name__))
             fields = {"function": self._function(choose)}

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from temporalio.service import RPCError, RPCStatusCode
 
+from perdure.activities.tools.schemas import schema_checker
 from perdure.activities.tools.signatures import problems_in
 from perdure.core import names
 from perdure.core.approvals import Approval, Decision, objection
@@ -48,7 +49,9 @@ async def decide(reader: Reader, approval_id: str, *, by: str | None, **verdict:
     approval = next((each for each in pending if each.id == approval_id), None)
     if approval is None:
         raise gone
-    if problem := objection(approval, decision, datetime.now(UTC)):
+    if problem := objection(approval, decision, datetime.now(UTC)) or await _misfit(
+        reader, approval, decision
+    ):
         raise ApprovalError(f"Approval {approval_id} cannot be decided that way: {problem}.")
     temporal_run = runs[0].workflow_execution_info.execution.run_id
     try:
@@ -61,6 +64,21 @@ async def decide(reader: Reader, approval_id: str, *, by: str | None, **verdict:
         how = "approved" if first.approved else "rejected"
         raise ApprovalError(f"Approval {approval_id} was {how} first, by {first.by or 'someone else'}.")
     return approval
+
+
+async def _misfit(reader: Reader, approval: Approval, decision: Decision) -> str:
+    """Catch a slip in edited arguments while the approval can still be decided. The worker checks them too."""
+    if decision.args is None or not decision.approved:
+        return ""
+    tools = (await reader.input(approval.run_id)).agent.tools
+    tool = next((tool for tool in tools if tool.name == approval.tool_name), None)
+    if tool is None:
+        return ""
+    # A tool made from type hints takes no other names, though its schema does not say so.
+    known = {**dict.fromkeys(approval.args, True), **tool.input_schema.get("properties", {})}
+    closed = {"additionalProperties": False} if "properties" in tool.input_schema else {}
+    schema = {**closed, **tool.input_schema, "properties": known}
+    return schema_checker(schema, "The tool's schema")(decision.args)
 
 
 async def _first_decision(reader: Reader, approval: Approval, temporal_run: str) -> Decision | None:

@@ -79,12 +79,13 @@ class AsyncHandle:
         return await Hydrator(self._link.archive, self._compiled).result(outcome)
 
     async def events(
-        self, after: str | None = None, *, tokens: bool = True, ordered: bool = False
+        self, after: str | None = None, *, tokens: bool = True, ordered: bool = False, follow: bool = True
     ) -> AsyncGenerator[Event, None]:
         """Every event of the run and its sub-agents, from the first or from `after` a cursor, until `done`.
 
         Token deltas come only from a run that `stream`, or `start(stream=True)`, began. With
         `ordered`, sub-agents are followed one at a time, so that every reading gives the same order.
+        With `follow=False`, it stops at what history holds now.
         """
         reader = await self._reader(patient=True)
         follower = Follower(

@@ -9,6 +9,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from temporalio.client import Client
+
 from perdure.activities.providers.endpoint import Endpoint, warm_up
 from perdure.activities.registry import Compiled
 from perdure.activities.transcripts import Archive
@@ -23,6 +25,8 @@ from perdure.worker.connection import Connection, connect
 from perdure.worker.settings import Settings
 
 if TYPE_CHECKING:
+    from temporalio.worker import Interceptor
+
     from perdure.worker.host import Host
 
 AnyAgent = Agent | AgentDef | str
@@ -49,16 +53,24 @@ class Link:
     """For one event loop: the one that first connects."""
 
     def __init__(
-        self, settings: Settings, *, worker: bool, task_queue: str | None, services: Mapping[str, Any]
+        self,
+        settings: Settings,
+        *,
+        worker: bool,
+        task_queue: str | None,
+        services: Mapping[str, Any],
+        client: Client | None = None,
     ) -> None:
         self.settings, self.has_worker = settings, worker
         self.tool_loop: asyncio.AbstractEventLoop | None = None
         """Where async tools run, if not on the runtime's own loop."""
         self.first_agents: Sequence[Agent] = ()
+        self.interceptors: list[Interceptor] = []
+        """For the worker, if added before it is made."""
         self.is_closed = False
         self.archive: Archive
         self.catalog: Catalog
-        self._task_queue, self._services = task_queue, services
+        self._task_queue, self._services, self._client = task_queue, services, client
         self._connection: Connection | None = None
         self._host: Host | None = None
         self._connecting = asyncio.Lock()
@@ -74,7 +86,7 @@ class Link:
         if self._connection is None:
             async with self._connecting:
                 if self._connection is None:
-                    connection = await connect(self.settings)
+                    connection = await connect(self.settings, client=self._client, worker=self.has_worker)
                     self.archive, self.catalog = Archive(connection.blobs), Catalog(connection.client)
                     self._connection = connection
         if agents := self.first_agents:
@@ -90,7 +102,8 @@ class Link:
         if self._host is None:
             from perdure.worker.host import Host
 
-            self._host = Host(connection, Home(self.tool_loop or asyncio.get_running_loop(), self._services))
+            home = Home(self.tool_loop or asyncio.get_running_loop(), self._services)
+            self._host = Host(connection, home, self.interceptors)
         return self._host
 
     async def place(self, agent: AnyAgent) -> Placed:

@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack
+
+from temporalio.client import Client
 
 from perdure.core.approvals import Approval
 from perdure.core.base import JsonObject
 from perdure.core.errors import DefinitionError, PerdureError
 from perdure.core.events import Event
-from perdure.sdk import forks, launch, listing
+from perdure.sdk import forks, launch, listing, schedules
 from perdure.sdk.agent import Agent
 from perdure.sdk.catalog import Entry
 from perdure.sdk.forks import ForkOptions
@@ -18,8 +20,10 @@ from perdure.sdk.history import Reader
 from perdure.sdk.launch import StartOptions
 from perdure.sdk.link import AnyAgent, Link
 from perdure.sdk.result import Result
+from perdure.sdk.schedules import Schedule
 from perdure.sdk.signals import on_termination
 from perdure.sdk.status import RunSummary
+from perdure.sdk.timetables import Duration
 from perdure.worker.settings import Settings
 
 _CANCEL_SECONDS = 8
@@ -68,6 +72,7 @@ class AsyncAgentRuntime:
         worker: False makes a client only, whose runs go to workers elsewhere.
         task_queue: Replaces the queue that is named after each root agent.
         services: Live objects, such as a database client, for `ToolContext.services`.
+        client: Your own Temporal client, whose connection and codec are used.
         settings: Any `PERDURE_*` setting in lower case, such as `home` or `payload_store`.
     """
 
@@ -77,9 +82,12 @@ class AsyncAgentRuntime:
         worker: bool = True,
         task_queue: str | None = None,
         services: Mapping[str, Any] | None = None,
+        client: Client | None = None,
         **settings: Any,
     ) -> None:
-        self.link = Link(Settings(**settings), worker=worker, task_queue=task_queue, services=services or {})
+        self.link = Link(
+            Settings(**settings), worker=worker, task_queue=task_queue, services=services or {}, client=client
+        )
         """The connection and the worker, for code that builds on a runtime."""
         self.link.first_agents = agents
 
@@ -170,6 +178,47 @@ class AsyncAgentRuntime:
         """The agents that can be started by name."""
         await self.link.connect()
         return await self.link.catalog.entries()
+
+    async def schedule(
+        self,
+        agent: AnyAgent,
+        prompt: Any = None,
+        *,
+        name: str,
+        cron: str | Sequence[str] | None = None,
+        every: Duration | None = None,
+        timezone: str | None = None,
+        overlap: Literal["skip", "queue", "allow"] = "skip",
+        catch_up: Duration = "1d",
+        **options: Unpack[StartOptions],
+    ) -> Schedule:
+        """Start a run at each `cron` time, or `every` so often. The same `name` again updates it."""
+        return await schedules.save(
+            self.link,
+            agent,
+            prompt,
+            name=name,
+            cron=cron,
+            every=every,
+            timezone=timezone,
+            overlap=overlap,
+            catch_up=catch_up,
+            options=options,
+        )
+
+    async def schedules(self) -> list[Schedule]:
+        return await schedules.every_one(self.link)
+
+    async def pause_schedule(self, name: str) -> Schedule:
+        """Start no more runs until `resume_schedule`. Times that pass meanwhile are not made up."""
+        return await schedules.set_paused(self.link, name, True)
+
+    async def resume_schedule(self, name: str) -> Schedule:
+        return await schedules.set_paused(self.link, name, False)
+
+    async def delete_schedule(self, name: str) -> None:
+        """Remove a schedule. The runs that it started stay, and open ones go on."""
+        await schedules.delete(self.link, name)
 
     async def register(self, *agents: Agent, only_queues: Sequence[str] = ()) -> list[str]:
         """Work on these agents' runs in the background, wherever they began. Returns their queues."""

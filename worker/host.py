@@ -22,7 +22,8 @@ from perdure.activities.upkeep import Upkeep
 from perdure.activities.user_code import Home
 from perdure.activities.views import Views
 from perdure.core.errors import ConfigurationError
-from perdure.worker.connection import Connection
+from perdure.worker import telemetry
+from perdure.worker.connection import Connection, core_runtime
 from perdure.worker.loops import LoopThread
 from perdure.workflows.agent import AgentWorkflow
 from perdure.workflows.conversation import ConversationWorkflow
@@ -48,7 +49,8 @@ class Activities:
 class Host:
     def __init__(self, connection: Connection, home: Home, interceptors: Sequence[Interceptor] = ()) -> None:
         self.registry = Registry(home)
-        self._connection, self._interceptors = connection, interceptors
+        self._connection, settings = connection, connection.settings
+        self._interceptors = [*telemetry.interceptors(settings, core_runtime(settings)), *interceptors]
         self._activities = Activities(self.registry, connection.blobs)
         self._thread = LoopThread("perdure-worker")
         self._tasks = concurrent.futures.ThreadPoolExecutor(

@@ -10,7 +10,7 @@ from temporalio.exceptions import ActivityError
 from perdure.core import names
 from perdure.core.base import Json
 from perdure.core.conditions import Facts, holds, parts_of
-from perdure.core.definitions import Condition, Effect, FunctionDef
+from perdure.core.definitions import Condition, Effect, FunctionDef, Moment
 from perdure.core.events import EventType
 from perdure.core.loop import Stop
 from perdure.core.runs import StopReason, Value
@@ -130,6 +130,14 @@ async def consult(run: Run, function: FunctionDef, role: Role, **fields: Any) ->
     return outcome.value.parsed
 
 
+async def notify(run: Run, moment: Moment, text: str | None = None) -> None:
+    """Run the agent's callbacks for a moment. They get the model's `text`, or else the transcript."""
+    for callback in run.agent.callbacks:
+        if callback.moment == moment:
+            given = {"transcript": await run.shareable()} if text is None else {"args": {"value": text}}
+            await consult(run, callback.function, "callback", **given)
+
+
 def builtin(name: str, **config: Json) -> FunctionDef:
     return FunctionDef(name=name, kind="builtin", effect="read", config=config)
 
@@ -147,5 +155,11 @@ async def judge(run: Run, condition: Condition | None, facts: Facts) -> bool:
         return False
     args = {"value": facts.text, "turn": run.state.turns}
     functions = (part.function for part in parts_of(condition) if part.function)
-    answers = {f.encoded(): bool(await consult(run, f, "condition", args=args)) for f in functions}
+    answers = {}
+    for function in functions:
+        wants = function.config.get("wants", ())
+        given = {**args, "speaker": run.state.speaker} if "speaker" in wants else args
+        transcript = await run.shareable() if "messages" in wants else None
+        verdict = await consult(run, function, "condition", args=given, transcript=transcript)
+        answers[function.encoded()] = bool(verdict)
     return holds(condition, facts, answers)

@@ -14,7 +14,7 @@ from perdure.core.task_tools import task_tools
 from perdure.core.work import Turn
 from perdure.workflows.approvals import Desk
 from perdure.workflows.children import delegate, failure_of
-from perdure.workflows.functions import consult, judge
+from perdure.workflows.functions import consult, judge, notify
 from perdure.workflows.guardrails import Again, check_output
 from perdure.workflows.models import take_turn
 from perdure.workflows.run import Run, together
@@ -34,13 +34,20 @@ class Loop:
     async def go(self) -> Stop:
         run = self._run
         await self._prepare()
+        if run.is_fresh and run.agent.first_calls:
+            # A conversation may hold these calls already, so their ids are made new.
+            calls = tuple(call.but(id=f"{call.id}_{len(run.log)}") for call in run.agent.first_calls)
+            if stop := await self._act(Message(role="assistant", agent=run.agent.name, calls=calls)):
+                return stop
         while True:
             await run.next_step()
             if stop := loop.out_of_turns(run.agent, run.state.turns):
                 return stop
             await run.afford()
             run.log.add([*(self._supervisor.notices() if self._supervisor else ()), *run.take_inbox()])
+            await notify(run, "before_model")
             turn = await take_turn(run)
+            await notify(run, "after_model", turn.message.content)
             if stop := await (self._act(turn.message) if turn.message.calls else self._conclude(turn)):
                 return stop
             await run.roll_over_if_full()
@@ -72,6 +79,7 @@ class Loop:
             await run.ready()
             actions, counts = loop.plan(reply.calls, self._tools, self._targets, run.state.tool_counts)
             run.update(tool_counts=counts, repairing=False, mistakes=0)
+            await notify(run, "before_tool", reply.content)
             await turn.carry_out(actions)
             for action in actions:
                 if isinstance(action, loop.Refuse) and action.call.name in self._targets:
@@ -82,6 +90,7 @@ class Loop:
                     turn.results[action.call.id] = result.but(is_handoff=True)
         finally:
             run.log.add([*loop.whole_turn(reply, turn.results), *turn.notes])
+        await notify(run, "after_tool")
         if watched := [result for result in turn.results.values() if result.name in run.given.watched]:
             run.update(results=(*run.state.results, *watched))
         if run.transfer_to:
@@ -130,6 +139,9 @@ class Loop:
             )
         if turn.mistake or turn.unfinished:
             run.log.add([unchecked, *([user(turn.mistake)] if turn.mistake else [])])
+            return None
+        if missing := [t.name for t in run.agent.tools if t.required and t.name not in run.state.tool_counts]:
+            run.log.add([unchecked, user(f"Before you answer, you must call: {', '.join(missing)}.")])
             return None
         try:
             checked = await check_output(run, self._desk, Value(text=reply.content), may_retry=True)

@@ -1,4 +1,4 @@
-"""Pydantic AI on DBOS with its default SQLite database. The tool is a step, and team members are workflows."""
+"""Pydantic AI on DBOS with its default SQLite database. The tool is a step, and members are workflows."""
 
 import asyncio
 

@@ -42,7 +42,7 @@ WORKLOADS = {
     "crowd": Workload("300 runs, 500 ms model", turns=1, delay=0.5, runs=300, at_once=300, repeats=3),
     "recovery": Workload("Recovery after kill -9", turns=3, delay=-1, repeats=3),
 }
-"""A negative delay makes the model hold its first request for the second turn, during which the kill comes."""
+"""A negative delay makes the model hold its first request for the second turn, until the kill."""
 
 
 def keys_for(prompt: str, turn: int) -> list[str]:

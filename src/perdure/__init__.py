@@ -32,8 +32,10 @@ if TYPE_CHECKING:
     from perdure.sdk.result import Result
     from perdure.sdk.rules import max_messages, stop_message, text_mention, token_usage, tool_result, when
     from perdure.sdk.runtime import AsyncAgentRuntime
+    from perdure.sdk.schedules import Schedule
     from perdure.sdk.status import RunStatus
     from perdure.sdk.tools import agent_tool, ask_person, tool, tools_from
+    from perdure.worker.telemetry import RunIdFilter
 
 __all__ = [
     "Agent",
@@ -62,8 +64,10 @@ __all__ = [
     "Result",
     "RunFailedError",
     "RunFinishedError",
+    "RunIdFilter",
     "RunNotFoundError",
     "RunStatus",
+    "Schedule",
     "Status",
     "Step",
     "StopReason",
@@ -112,6 +116,8 @@ _NAMES = {
     "sdk.status": "RunStatus",
     "sdk.tools": "agent_tool ask_person tool tools_from",
     "sdk.builder": "AgentBuilder RunFailedError string_tool",
+    "sdk.schedules": "Schedule",
+    "worker.telemetry": "RunIdFilter",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 

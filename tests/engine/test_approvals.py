@@ -161,12 +161,22 @@ def test_a_predicate_that_raises_lets_nothing_run(runtime, desk, paid):
     assert result.tool_calls[0].is_error and not paid
 
 
+def test_a_slip_in_a_decision_leaves_the_approval_open(runtime, desk, paid):
+    handle = runtime.start(desk(calls("refund", cents=500)), "Go")
+    (approval,) = pending(handle)
+    for args in ({"cents": "forty"}, {"cents": 40, "cnets": 4}, {}):
+        with pytest.raises(ApprovalError, match=r"cents|cnets"):
+            handle.approve(args=args)
+    with pytest.raises(ApprovalError, match="not a question"):
+        handle.answer("No")
+    assert pending(handle) == [approval] and not paid
+
+
 @pytest.mark.parametrize(("cents", "expected"), [(40, [40]), ("forty", [])])
 def test_edited_arguments_are_checked_and_the_model_is_told(runtime, desk, paid, cents, expected):
     agent = desk(calls("refund", cents=500))
     handle = runtime.start(agent, "Go")
-    pending(handle)
-    handle.approve(args={"cents": cents})
+    signal(runtime, handle, {"id": pending(handle)[0].id, "approved": True, "args": {"cents": cents}})
     assert handle.wait().tool_calls[0].args == {"cents": cents}
     assert paid == expected
     assert "changed the arguments" in agent.model.requests[1].messages[-1].content
