@@ -127,7 +127,7 @@ async def page(
             if len(found) >= limit or (scan and looked >= scan):
                 break
             run_id, looked = info.execution.workflow_id, looked + 1
-            following = f"{base64.urlsafe_b64encode(token).decode()}:{info.execution.run_id}"
+            following = f"{base64.urlsafe_b64encode(token).decode()}:{_mark(info)}"
             # A run that the user's own workflow started has a parent, so only the id tells a root.
             if run_id != names.root_of(run_id) or (state == WAITING and run_id not in waiting_roots):
                 continue
@@ -208,12 +208,17 @@ async def _from(
     size = _LARGEST_PAGE if after else min(2 * limit + 20, _LARGEST_PAGE)
     while True:
         found = await _fetch(reader, query, size, token)
-        ids = [info.execution.run_id for info in found.executions]
-        for info in found.executions[ids.index(last) + 1 if last in ids else 0 :]:
+        marks = list(map(_mark, found.executions))
+        for info in found.executions[marks.index(last) + 1 if last in marks else 0 :]:
             yield info, token
         token, size, last = found.next_page_token, min(4 * size, _LARGEST_PAGE), ""
         if not token:
             return
+
+
+def _mark(info: WorkflowExecutionInfo) -> str:
+    """A row's place. A run moves down the list when it ends, and a cursor must not move with it."""
+    return f"{info.execution.run_id}.{info.status}"
 
 
 async def _held(reader: Reader, indexed: bool) -> dict[str, WorkflowExecutionInfo]:

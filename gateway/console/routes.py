@@ -1,17 +1,97 @@
-"""The console's pages and assets."""
+"""The console's page and assets, and what every answer of the console has in common."""
 
-from fastapi import APIRouter
-from fastapi.responses import RedirectResponse
+from collections.abc import Callable, Coroutine
+from hashlib import sha256
+from importlib.resources import files
+from typing import Any
 
+from fastapi import APIRouter, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, RedirectResponse
+from fastapi.routing import APIRoute
+
+from perdure.core import errors
+from perdure.core.base import encodable
+from perdure.gateway.console import actions, reading
 from perdure.sdk.runtime import AsyncAgentRuntime
+
+POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+"""With no trusted type allowed, the browser refuses every way of turning a string into markup."""
+
+_HEADERS = {
+    "Content-Security-Policy": POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+}
+_MEDIA = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
+_CODES: dict[type[errors.PerdureError], int] = {
+    errors.DefinitionError: 400,
+    errors.RunNotFoundError: 404,
+    errors.ApprovalError: 409,
+    errors.RunFinishedError: 409,
+}
+
+
+class _Route(APIRoute):
+    """Answers failures as `{"error": …}` and adds the policy, whatever app the console is mounted in."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def answer(request: Request) -> Response:
+            try:
+                response = await handler(request)
+            except errors.PerdureError as error:
+                code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), 503)
+                response = _failure(code, str(error))
+            except RequestValidationError as error:
+                found = (f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors()[:5])
+                response = _failure(400, f"The request is not valid. {'; '.join(found)}.")
+            response.headers.update(_HEADERS)
+            response.headers.setdefault("Cache-Control", "no-store")
+            return response
+
+        return answer
 
 
 def router(runtime: AsyncAgentRuntime) -> APIRouter:
     """Serve `/` and `/console/…`. The app that mounts it checks hosts, origins and credentials."""
-    routes = APIRouter(include_in_schema=False)
+    routes = APIRouter(include_in_schema=False, route_class=_Route)
+    assets = {
+        file.name: file.read_bytes()
+        for file in files("perdure.gateway.console").joinpath("assets").iterdir()
+        if file.name.rpartition(".")[2] in _MEDIA
+    }
 
+    # Every address is relative, so the console works under any prefix that a proxy gives it.
     @routes.get("/")
-    async def home() -> RedirectResponse:
-        return RedirectResponse("/console/")
+    @routes.get("/console")
+    async def home() -> Response:
+        return RedirectResponse("console/")
 
+    @routes.get("/console/")
+    async def page(request: Request) -> Response:
+        return await asset("index.html", request)
+
+    @routes.get("/console/assets/{name}")
+    async def asset(name: str, request: Request) -> Response:
+        if name not in assets:
+            return _failure(404, "The console has no such file.")
+        headers = {"ETag": f'"{sha256(assets[name]).hexdigest()[:16]}"', "Cache-Control": "no-cache"}
+        if request.headers.get("If-None-Match") == headers["ETag"]:
+            return Response(status_code=304, headers=headers)
+        return Response(assets[name], media_type=_MEDIA[name.rpartition(".")[2]], headers=headers)
+
+    reading.add_routes(routes, runtime)
+    actions.add_routes(routes, runtime)
     return routes
+
+
+def _failure(code: int, message: str) -> Response:
+    return JSONResponse({"error": encodable(message)}, code)

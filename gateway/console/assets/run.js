@@ -1,0 +1,180 @@
+// One run, live. Its status is polled, since that says what it waits for; all else comes from its events.
+
+import { follow, get, poll, runPath, server } from "./api.js";
+import { approvalList } from "./approval.js";
+import { controls } from "./controls.js";
+import { fill, h, redraw } from "./dom.js";
+import { branches, drawDetails, drawFigure, drawTree, figures } from "./facts.js";
+import { icon } from "./icons.js";
+import { refreshInbox } from "./inbox.js";
+import { forkDialog } from "./start.js";
+import { Story } from "./story.js";
+import { structure } from "./structure.js";
+import { inline } from "./text.js";
+import { timeline } from "./timeline.js";
+import { transcript } from "./transcript.js";
+import { button, empty, loading, notice, problemBox, sentence, statusPill, toast } from "./widgets.js";
+
+const CHANGES_STATUS = new Set(["waiting", "approved", "rejected", "expired", "paused", "resumed", "done"]);
+const LINGER_MS = 2500;
+
+export function runPage({ id, signal, setTitle }) {
+  const [body, problem] = [h("div.run", loading()), problemBox(" Trying again.")];
+  let view;
+
+  async function load() {
+    try {
+      const [run, given] = await Promise.all([get(runPath(id), {}, signal), view || get(`${runPath(id)}/input`, {}, signal)]);
+      if (!view) {
+        view = runView(run, given, () => refresh(), signal);
+        fill(body, view.parts);
+        setTitle(run.agent);
+      }
+      view.show(run);
+      return !run.ended_at;
+    } catch (error) {
+      if (error.status !== 404) throw error;
+      const why = "It may have been deleted, or have passed out of Temporal's retention.";
+      fill(body, empty("search", "There is no such run", why, h("a.button", { href: "#/runs" }, "See all runs")));
+      view = null;
+      return false;
+    }
+  }
+
+  function report(error) {
+    problem.show(error);
+    body.hidden = Boolean(error) && !view;
+  }
+
+  const refresh = poll(load, report, 2500, signal);
+  return h("div.page", problem.element, body);
+}
+
+function runView(run, given, refresh, signal) {
+  const id = run.workflow_id;
+  const story = new Story(id);
+  const [title, buttons, holdups, totals] = [h("div.row"), h("div.row"), h("div.stack.problem"), h("dl.figures")];
+  const [tree, details, reading] = [h("section"), h("section"), loading("Reading the run's history…")];
+  const [actProblem, streamProblem] = [problemBox(), problemBox(" Trying again.")];
+  const actions = controls(id, { onActed: refresh, onProblem: actProblem.show });
+  const fork = (turn) => forkDialog(id, given, turn ?? Math.max(1, story.root.turns), story.root.turns);
+  const cards = approvalList({ onSettled });
+  const talk = transcript(story, given, { fork, onScope });
+  const views = tabs(
+    { Transcript: talk, Timeline: timeline(story, reveal), Structure: { element: structure(given.outline), draw() {} } },
+  );
+  let scope = story.root;
+  let temporalUi, timer;
+  let pause = 30;
+  Object.assign(story.root, { agent: run.agent, start: Date.parse(run.started_at) });
+
+  function onSettled() {
+    refresh();
+    refreshInbox();
+    setTimeout(cards.sweep, LINGER_MS);
+  }
+
+  function onScope(chosen) {
+    talk.narrow((scope = chosen));
+    views.choose("Transcript");
+    draw();
+  }
+
+  function reveal(entry) {
+    onScope(story.root);
+    talk.reveal(entry);
+  }
+
+  function drawFigures() {
+    const shown = figures(story, run, given.budget);
+    redraw(totals, shown, () => shown.map(drawFigure));
+  }
+
+  function draw() {
+    const began = performance.now();
+    const page = document.documentElement;
+    const isAtEnd = scrollY > 0 && scrollY + innerHeight >= page.scrollHeight - 40;
+    const rows = branches(story, scope);
+    timer = null;
+    drawFigures();
+    redraw(tree, [rows, story.runs.size], () => drawTree(rows, story.runs.size, (chosen) => onScope(story.runs.get(chosen))));
+    views.draw();
+    reading.hidden = story.isDone || !run.ended_at;
+    if (isAtEnd && views.current === "Transcript") scrollTo(0, page.scrollHeight);
+    // Drawing takes a bounded share of the time, however fast events come.
+    pause = Math.max(views.current === "Timeline" ? 500 : 50, 8 * (performance.now() - began));
+  }
+
+  function take(event) {
+    story.take(event);
+    timer ??= setTimeout(draw, pause);
+    if (CHANGES_STATUS.has(event.type) && !run.ended_at) refresh();
+  }
+
+  function show(latest) {
+    run = latest;
+    redraw(title, [run.status, run.is_waiting], () => [h("h1", inline(run.agent)), statusPill(run)]);
+    redraw(buttons, run.status, () => actions.buttons(run, fork));
+    redraw(holdups, run.holdups, () => run.holdups.map((line) => notice("warn", "This run waits for ", sentence(line))));
+    redraw(details, [run.ended_at, temporalUi], () => drawDetails(run, given, temporalUi));
+    cards.show(run.approvals);
+    actions.composer.hidden = Boolean(run.ended_at);
+    timer ??= setTimeout(draw);
+  }
+
+  talk.element.append(reading, actions.composer);
+  follow(id, take, streamProblem.show, signal);
+  const ticking = setInterval(drawFigures, 1000);
+  signal.addEventListener("abort", () => clearInterval(ticking));
+  server().then((about) => {
+    temporalUi = about.temporal_ui;
+    show(run);
+  });
+
+  const copy = () => navigator.clipboard.writeText(id).then(() => toast("Copied the run's id."), actProblem.show);
+  const copier = navigator.clipboard && button("", copy, { kind: "bare.small", glyph: "copy", "aria-label": "Copy the run's id" });
+  const crumbs = h("div.crumbs", h("a", { href: "#/runs" }, "Runs"), icon("chevron"), h("span.id", inline(id)), copier);
+  return {
+    show,
+    parts: [
+      h("header.heading", h("div", crumbs, title), buttons),
+      actProblem.element,
+      streamProblem.element,
+      totals,
+      h("div.columns", h("div.stack", cards.element, holdups, views.element), h("aside", tree, details)),
+    ],
+  };
+}
+
+/** Only the chosen view is drawn. */
+function tabs(views) {
+  const names = Object.keys(views);
+  const panel = h("div.panel", { role: "tabpanel" });
+  const heads = names.map((name) => h("button", { role: "tab", onclick: () => self.choose(name) }, name));
+
+  function onkeydown({ key }) {
+    const by = { ArrowRight: 1, ArrowLeft: names.length - 1 }[key];
+    if (!by) return;
+    const next = (names.indexOf(self.current) + by) % names.length;
+    self.choose(names[next]);
+    heads[next].focus();
+  }
+
+  const self = {
+    element: h("div", h("div.tabs", { role: "tablist", onkeydown }, heads), panel),
+    current: "",
+    draw: () => views[self.current].draw(),
+    choose(name) {
+      if (name === self.current) return;
+      self.current = panel.ariaLabel = name;
+      for (const [index, head] of heads.entries()) {
+        head.ariaSelected = String(names[index] === name);
+        head.tabIndex = names[index] === name ? 0 : -1;
+      }
+      fill(panel, views[name].element);
+      self.draw();
+    },
+  };
+  self.choose(names[0]);
+  return self;
+}

@@ -1,0 +1,172 @@
+// Fold a run's events into what its page shows: transcript entries, a tree of runs, and timed spans.
+
+const USAGE = ["input_tokens", "output_tokens", "cached_tokens", "requests", "priced_usd", "unpriced_requests"];
+
+export class Story {
+  /** Each has a `kind`, its `run`, and a `version` that changes when it does. */
+  entries = [];
+  /** What took time: `model`, `tool` or `person`. An open span has no `end`. */
+  spans = [];
+  runs = new Map();
+  isDone = false;
+
+  constructor(id) {
+    this.root = this.#run(id, "", null);
+  }
+
+  /** What a run and its sub-agents have spent. Only an ended run's own figure includes routers and guardrails. */
+  usage(run = this.root) {
+    const parts = [run.spent, ...run.children.map((child) => this.usage(child))];
+    return run.total?.requests ? run.total : parts.reduce(sum);
+  }
+
+  take(event) {
+    if (event.type === "reconnected") {
+      // The stream gives a reply in progress again from its beginning.
+      for (const run of this.runs.values()) if (run.draft) change(run.draft, { text: "" });
+      return;
+    }
+    const run = this.runs.get(event.workflow_id) ?? this.#run(event.workflow_id, event.agent, this.root);
+    const at = Date.parse(event.time);
+    run.agent = event.agent;
+    run.start ??= at;
+    switch (event.type) {
+      case "thinking":
+        this.#dropDraft(run, at);
+        run.draft = this.#add("turn", run, event, { text: "", model: event.name, span: this.#span("model", run, event.name, at) });
+        return (run.draft.span.entry = run.draft);
+      case "text_delta":
+        return run.draft && change(run.draft, { text: run.draft.text + (event.content ?? "") });
+      case "reset":
+        return run.draft && change(run.draft, { text: "" });
+      case "message":
+        return this.#reply(run, event, at);
+      case "tool_call":
+        return this.#call(run, event, at);
+      case "tool_result":
+        return this.#result(run, event, at);
+      case "waiting":
+        return this.#wait(run, event, at);
+      case "approved":
+      case "rejected":
+      case "expired":
+        return this.#verdict(run, event, at);
+      case "handoff":
+        this.#run(event.child_id, event.target, run).start = at;
+        break;
+      case "agent_done":
+        this.#end(this.runs.get(event.child_id) ?? this.#run(event.child_id, event.target, run), event, at);
+        break;
+      case "done":
+        this.#end(run, event, at);
+        this.isDone = true;
+        break;
+      case "compaction":
+        run.spent = sum(run.spent, event.usage);
+        break;
+      case "error":
+        return;
+    }
+    this.#add("note", run, event);
+  }
+
+  #run(id, agent, parent) {
+    const depth = parent ? parent.depth + 1 : 0;
+    const run = { id, agent, parent, depth, children: [], status: "RUNNING", turns: 0, spent: {} };
+    Object.assign(run, { calls: new Map(), waits: new Map() });
+    parent?.children.push(run);
+    this.runs.set(id, run);
+    return run;
+  }
+
+  #add(kind, run, event, fields) {
+    const entry = { kind, run, event, version: 0, ...fields };
+    this.entries.push(entry);
+    return entry;
+  }
+
+  #span(kind, run, name, start, entry) {
+    const span = { kind, run, name, start, entry };
+    this.spans.push(span);
+    return span;
+  }
+
+  /** A model call that ended with no reply: it failed, or was cancelled. */
+  #dropDraft(run, at) {
+    if (!run.draft) return;
+    Object.assign(run.draft.span, { end: at, failed: true });
+    change(run.draft, { text: "" });
+    run.draft = null;
+  }
+
+  #reply(run, event, at) {
+    run.spent = sum(run.spent, event.usage);
+    run.turns += 1;
+    if (event.content) this.lastSaid = event.content;
+    run.draft.span.end = at;
+    change(run.draft, { event, text: event.content ?? "", turn: run.turns });
+    run.draft = null;
+  }
+
+  #call(run, event, at) {
+    const entry = this.#add("call", run, event);
+    entry.span = this.#span("tool", run, event.tool_name, at, entry);
+    run.calls.set(event.call_id, entry);
+    return entry;
+  }
+
+  #result(run, event, at) {
+    const entry = run.calls.get(event.call_id) ?? this.#call(run, event, at);
+    run.calls.delete(event.call_id);
+    Object.assign(entry.span, { end: entry.span.end ?? at, failed: event.is_error });
+    change(entry, { outcome: event, isHeld: false });
+  }
+
+  #wait(run, event, at) {
+    const call = run.calls.get(event.call_id);
+    const entry = call ?? this.#add("note", run, event);
+    if (call) call.span.end = call.span.start;
+    change(entry, { isHeld: true });
+    run.waits.set(event.approval_id, this.#span("person", run, "a person", at, entry));
+  }
+
+  #verdict(run, event, at) {
+    const wait = run.waits.get(event.approval_id);
+    run.waits.delete(event.approval_id);
+    if (wait) change(Object.assign(wait, { end: at }).entry, { isHeld: false });
+    if (wait?.entry.kind !== "call") return this.#add("note", run, event);
+    if (event.type === "approved") Object.assign(wait.entry.span, { start: at, end: undefined });
+    change(wait.entry, { verdict: event });
+  }
+
+  #end(run, event, at) {
+    this.#dropDraft(run, at);
+    for (const wait of run.waits.values()) change(Object.assign(wait, { end: at }).entry, { isHeld: false });
+    for (const call of run.calls.values()) {
+      call.span.end ??= at;
+      change(call, { isAbandoned: true });
+    }
+    run.waits.clear();
+    run.calls.clear();
+    Object.assign(run, { status: event.status, total: event.usage, end: at });
+    event.isRepeat = event.output === this.lastSaid;
+    if (event.output) this.lastSaid = event.output;
+  }
+}
+
+export const stateOf = (run) => (run.waits.size ? "WAITING" : run.status);
+
+export function isWithin(run, ancestor) {
+  return Boolean(run) && (run === ancestor || isWithin(run.parent, ancestor));
+}
+
+/** A run, then each sub-agent with its own after it. */
+export const inTreeOrder = (run) => [run, ...run.children.flatMap(inTreeOrder)];
+
+function change(entry, fields) {
+  Object.assign(entry, fields).version += 1;
+}
+
+function sum(one, other = {}) {
+  return Object.fromEntries(USAGE.map((name) => [name, (one[name] ?? 0) + (other[name] ?? 0)]));
+}

@@ -1,0 +1,160 @@
+"""The part of the console's API that only reads. None of it needs a worker."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Annotated
+from urllib.parse import quote
+
+from fastapi import APIRouter, Query
+from fastapi.responses import PlainTextResponse
+from fastapi.sse import EventSourceResponse, ServerSentEvent
+
+from perdure.core.base import JsonObject
+from perdure.core.errors import PerdureError, RunNotFoundError
+from perdure.core.outline import outline
+from perdure.gateway.console import shown
+from perdure.sdk import listing
+from perdure.sdk.history import Reader
+from perdure.sdk.runtime import AsyncAgentRuntime
+from perdure.sdk.status import status_of
+
+_SCAN = 3_000
+"""Runs searched in one request. The page asks for the rest, showing what it has so far."""
+_EARLIER_MESSAGES = 200
+
+
+def add_routes(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
+    _add_lists(routes, runtime)
+    _add_run(routes, runtime)
+
+
+def _add_lists(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
+    @routes.get("/console/api/server")
+    async def server() -> JsonObject:
+        connection = await runtime.link.connect()
+        namespace, ui = connection.client.namespace, connection.ui_url
+        return {
+            "namespace": namespace,
+            "embedded": connection.embedded,
+            "temporal_ui": ui and f"{ui.rstrip('/')}/namespaces/{quote(namespace, safe='')}/workflows",
+        }
+
+    @routes.get("/console/api/runs")
+    async def runs(
+        agent: str = "",
+        status: str = "",
+        session_id: str = "",
+        tenant: str = "",
+        text: str = "",
+        after: str = "",
+        limit: Annotated[int, Query(ge=1, le=500)] = 50,
+    ) -> listing.RunPage:
+        connection = await runtime.link.connect()
+        wanted = listing.Filter(agent=agent, status=status, session_id=session_id, tenant=tenant, text=text)
+        return await listing.page(
+            Reader(connection.client),
+            wanted,
+            limit=limit,
+            after=after,
+            indexed=connection.indexed,
+            scan=_SCAN,
+        )
+
+    @routes.get("/console/api/approvals")
+    async def approvals(limit: Annotated[int, Query(ge=1, le=500)] = 50) -> JsonObject:
+        connection = await runtime.link.connect()
+        inbox = await listing.inbox_page(Reader(connection.client), indexed=connection.indexed, limit=limit)
+        return {"approvals": list(map(shown.approval, inbox.approvals)), "more": inbox.more}
+
+    @routes.get("/console/api/agents")
+    async def agents() -> list[JsonObject]:
+        # An agent that is both served and deployed starts as served.
+        entries = sorted(await runtime.agents(), key=lambda entry: entry.source == "served")
+        by_name = {entry.definition.name: entry for entry in entries}
+        queues = list({entry.queue for entry in by_name.values()})
+        polled = dict(
+            zip(queues, await asyncio.gather(*map(runtime.link.catalog.is_polled, queues)), strict=True)
+        )
+        return [
+            {
+                "name": name,
+                "description": entry.definition.description,
+                "shape": entry.definition.shape,
+                "model": next((model.name for model in entry.definition.models), ""),
+                "queue": entry.queue,
+                "has_worker": polled[entry.queue],
+            }
+            for name, entry in sorted(by_name.items())
+        ]
+
+    @routes.get("/console/api/outline")
+    async def agent_outline(agent: str) -> JsonObject:
+        return outline((await runtime.link.place(agent)).definition).model_dump()
+
+
+def _add_run(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
+    async def reader() -> Reader:
+        return Reader((await runtime.link.connect()).client)
+
+    @routes.get("/console/api/runs/{run_id}")
+    async def status(run_id: str) -> JsonObject:
+        found, _ = await status_of(await reader(), run_id)
+        return {
+            **found.model_dump(mode="json", exclude={"pending_approvals", "waiting_for", "output"}),
+            "approvals": list(map(shown.approval, found.pending_approvals)),
+            "holdups": [
+                line
+                for line in found.waiting_for.splitlines()
+                if not any(approval.id in line for approval in found.pending_approvals)
+            ],
+        }
+
+    @routes.get("/console/api/runs/{run_id}/input")
+    async def given(run_id: str) -> JsonObject:
+        began = await runtime.handle(run_id).input()
+        agent, first = began.agent, max(0, began.transcript.length - _EARLIER_MESSAGES)
+        earlier = await runtime.link.archive.messages(began.transcript, first)
+        return {
+            "earlier": [shown.message(message) for message in earlier if not message.blocked],
+            "prompt": list(map(shown.message, began.prompt)),
+            "shape": agent.shape,
+            "model": next((model.name for model in agent.models), ""),
+            "instructions": agent.instructions if isinstance(agent.instructions, str) else "",
+            "context": shown.as_json_text(began.lineage.context) if began.lineage.context else "",
+            "budget": began.budget.model_dump(),
+            "outline": outline(agent).model_dump(),
+        }
+
+    @routes.get("/console/api/runs/{run_id}/events", response_class=EventSourceResponse)
+    async def events(run_id: str, after: str = "") -> AsyncIterator[ServerSentEvent]:
+        try:
+            async with aclosing(runtime.handle(run_id).events(after)) as stream:
+                async for event in stream:
+                    yield ServerSentEvent(raw_data=json.dumps(shown.event(event)))
+        except PerdureError as error:
+            yield ServerSentEvent(event="problem", data=str(error))
+
+    @routes.get("/console/api/runs/{run_id}/prompt/{index}", response_class=PlainTextResponse)
+    async def whole_prompt(run_id: str, index: int) -> str:
+        prompt = (await runtime.handle(run_id).input()).prompt
+        if not 0 <= index < len(prompt):
+            raise RunNotFoundError(f"The prompt of run {run_id} has no message {index}.")
+        return prompt[index].content
+
+    @routes.get("/console/api/runs/{run_id}/events/{seq}/{part}", response_class=PlainTextResponse)
+    async def whole_part(run_id: str, seq: int, part: shown.Part) -> str:
+        """What the stream cut short."""
+        await (await reader()).describe(run_id)
+        try:
+            async with (
+                asyncio.timeout(60),
+                aclosing(runtime.handle(run_id).events(str(seq - 1), tokens=False)) as rest,
+            ):
+                async for event in rest:
+                    if event.workflow_id == run_id:
+                        return shown.as_text(getattr(event, part))
+        except TimeoutError:
+            pass
+        raise RunNotFoundError(f"Run {run_id} has no event {seq}.")

@@ -1,0 +1,84 @@
+"""The engine's records as the page gets them.
+
+Values from users, models and tools travel as JSON text, never as JSON. JavaScript would round
+their big integers and reorder their keys, and a person must approve exactly what will run.
+"""
+
+import json
+from typing import Literal
+
+from perdure.core import names
+from perdure.core.approvals import Approval
+from perdure.core.base import Json, JsonObject, encodable
+from perdure.core.events import Event
+from perdure.core.messages import Message
+
+Part = Literal["content", "args", "result", "output", "error"]
+
+_PREVIEW_CHARS: dict[Part, int] = {
+    "content": 20_000,
+    "output": 20_000,
+    "args": 3_000,
+    "result": 3_000,
+    "error": 3_000,
+}
+
+
+def as_text(value: Json) -> str:
+    return encodable(value) if isinstance(value, str) else as_json_text(value)
+
+
+def as_json_text(value: Json) -> str:
+    return encodable(json.dumps(value, ensure_ascii=False, indent=2))
+
+
+def approval(asked: Approval) -> JsonObject:
+    """Nothing here is shortened."""
+    calls = [(call.name, call.args) for call in asked.calls] or [(asked.tool_name, asked.args)]
+    return {
+        **asked.model_dump(mode="json", exclude={"args", "calls"}),
+        "run_id": asked.run_id,
+        "root_id": names.root_of(asked.run_id),
+        "content": as_text(asked.args.get("content", "")) if asked.kind == "guardrail" else "",
+        "calls": [
+            {
+                "name": name,
+                "json": as_json_text(args),
+                "fields": [(key, as_text(value), isinstance(value, str)) for key, value in args.items()],
+            }
+            for name, args in calls
+            if asked.kind == "tool"
+        ],
+    }
+
+
+def event(happened: Event) -> JsonObject:
+    """Long parts are cut, and `cut` gives the whole length of each such part."""
+    left_out = {*_PREVIEW_CHARS, "approval", "root_id"}
+    shown = happened.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
+    for part, room in _PREVIEW_CHARS.items():
+        value = getattr(happened, part)
+        if value is None or value == "" or (happened.approval and part == "args"):
+            continue
+        text = as_text(value)
+        shown[part] = text[:room]
+        if not isinstance(value, str):
+            shown.setdefault("json", []).append(part)
+        if len(text) > room:
+            shown.setdefault("cut", {})[part] = len(text)
+    if happened.approval:
+        shown["kind"] = happened.approval.kind
+    return shown
+
+
+def message(said: Message) -> JsonObject:
+    room = _PREVIEW_CHARS["content"]
+    return {
+        "role": said.role,
+        "agent": said.agent,
+        "name": said.name,
+        "content": said.content[:room],
+        "length": len(said.content) if len(said.content) > room else None,
+        "calls": [call.name for call in said.calls],
+        "attachments": [attachment.name or attachment.media_type for attachment in said.attachments],
+    }
