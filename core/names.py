@@ -40,6 +40,7 @@ OUTCOME_MEMO = "outcome"
 DIGEST_MEMO = "digest"
 
 CATALOG_QUEUE = "perdure.catalog"
+CLIENT_QUEUE_MARK = ".client."
 
 WAITING_ATTRIBUTE = "PerdureWaiting"
 

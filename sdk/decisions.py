@@ -67,7 +67,7 @@ async def decide(reader: Reader, approval_id: str, *, by: str | None, **verdict:
 
 
 async def _misfit(reader: Reader, approval: Approval, decision: Decision) -> str:
-    """Catch a slip in edited arguments while the approval can still be decided. The worker checks them too."""
+    """Catch a slip in edited arguments while the approval is still open. The worker checks them too."""
     if decision.args is None or not decision.approved:
         return ""
     tools = (await reader.input(approval.run_id)).agent.tools

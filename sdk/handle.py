@@ -89,7 +89,13 @@ class AsyncHandle:
         """
         reader = await self._reader(patient=True)
         follower = Follower(
-            reader, self._link.archive, self.workflow_id, after=after or "", tokens=tokens, ordered=ordered
+            reader,
+            self._link.archive,
+            self.workflow_id,
+            after=after or "",
+            tokens=tokens,
+            ordered=ordered,
+            follow=follow,
         )
         watch = asyncio.create_task(self._report_holdups(Reader(reader.client), approvals=False))
         try:

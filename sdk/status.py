@@ -216,6 +216,8 @@ async def _summary(reader: Reader, info: WorkflowExecutionInfo, activity_id: str
 
 
 def _no_worker(queue: str, work: str = "") -> str:
+    if names.CLIENT_QUEUE_MARK in queue:
+        return f"a client of the gateway that polls for {work or queue!r}. Start the program that defines it"
     purpose = f" to run {work!r}" if work else ""
     return f"a worker on task queue {queue!r}{purpose}. Start one with `perdure worker`"
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import concurrent.futures
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -17,10 +17,12 @@ from perdure.activities.models import Models
 from perdure.activities.providers.endpoint import close_clients
 from perdure.activities.registry import Compiled, Registry
 from perdure.activities.stores.blobs import Blobs
+from perdure.activities.tools.function import Function
 from perdure.activities.transcripts import Archive
 from perdure.activities.upkeep import Upkeep
 from perdure.activities.user_code import Home
 from perdure.activities.views import Views
+from perdure.core.definitions import FunctionDef
 from perdure.core.errors import ConfigurationError
 from perdure.worker import telemetry
 from perdure.worker.connection import Connection, core_runtime
@@ -58,6 +60,7 @@ class Host:
         )
         self._workers: dict[str, tuple[Worker, asyncio.Task[None]]] = {}
         self._sweep_at = _SWEEP_FROM
+        self._closers: list[Callable[[], Awaitable[None]]] = [close_clients]
         self.failed: concurrent.futures.Future[ConfigurationError] = concurrent.futures.Future()
         """Set if a worker stops by itself, as when its credentials are withdrawn."""
 
@@ -69,6 +72,13 @@ class Host:
         )
         for name in only or (queue, *own_queues):
             await self.poll(name)
+
+    def add_resolver(
+        self, resolve: Callable[[FunctionDef], Function | None], close: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Run functions that no agent here defines. `close` is called on the worker's loop, as it stops."""
+        self.registry.resolvers.append(resolve)
+        self._closers.append(close)
 
     @property
     def queues(self) -> list[str]:
@@ -138,7 +148,8 @@ class Host:
         # Polling has to stop first, or this worker could be handed the same calls again.
         asyncio.get_running_loop().call_later(0.02, self._activities.models.leave)
         await asyncio.gather(*running)
-        await asyncio.gather(*(function.close() for function in self.registry.functions()), close_clients())
+        closers = [*(function.close for function in self.registry.functions()), *self._closers]
+        await asyncio.gather(*(close() for close in closers))
 
     async def _sweep(self, root_ids: list[str]) -> None:
         """Forget the closures of runs that ended while nobody here was waiting for them."""
