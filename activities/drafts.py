@@ -4,19 +4,23 @@ A model activity writes its pieces here, and viewers in the same process read th
 activity elsewhere, one viewer copies its heartbeat details in. None of this touches history.
 """
 
+import json
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from perdure.core.limits import EXTERNAL_PAYLOAD_BYTES
 from perdure.core.work import Beat
 
 _WINDOW_CHARS = 4_000
+_WHOLE_BYTES = EXTERNAL_PAYLOAD_BYTES - 2_048
+"""A larger heartbeat would leave a file in the payload store."""
 
 
 class Draft:
     def __init__(self) -> None:
         self.pieces: list[tuple[int, str]] = []
-        """Each with the attempt that wrote it. Only ever appended to."""
+        """Each with the attempt that wrote it. Only ever appended to. An empty one voids earlier attempts."""
         self.is_local = False
         """An activity in this process is writing it."""
         self.polled_at = 0.0
@@ -30,21 +34,26 @@ class Draft:
         if attempt > self._attempt:
             self._attempt, self._length, self._recent = attempt, 0, ""
         self._length += len(text)
-        self._recent = (self._recent + text)[-_WINDOW_CHARS:]
+        self._recent = (self._recent + text)[-_WHOLE_BYTES:]
         self.pieces.append((attempt, text))
         for wake in tuple(self.wakers):
             wake()
 
-    def latest(self) -> dict[str, int | str]:
-        """The fields of a `Beat` that carry the end of the text to other processes."""
-        return {"attempt": self._attempt, "offset": self._length - len(self._recent), "text": self._recent}
+    def latest(self, *, whole: bool = False) -> dict[str, int | str]:
+        """The fields of a `Beat` that carry the end of the text elsewhere, or the `whole` if that fits."""
+        fits = whole and len(json.dumps(self._recent, ensure_ascii=False).encode()) < _WHOLE_BYTES
+        text = self._recent if fits else self._recent[-_WINDOW_CHARS:]
+        return {"attempt": self._attempt, "offset": self._length - len(text), "text": text}
 
     def merge(self, beat: Beat) -> None:
-        """Take what is new in a heartbeat. After a gap nothing is, until the whole answer is recorded."""
+        """Take what is new in a heartbeat. After a gap nothing is, until the whole text comes."""
         with _lock:
-            have = self._length if beat.attempt == self._attempt else 0
-            if not self.is_local and beat.offset <= have < beat.offset + len(beat.text):
-                self.write(beat.attempt, beat.text[have - beat.offset :])
+            if self.is_local:
+                return
+            if beat.attempt > self._attempt:
+                self.write(beat.attempt, "")
+            if beat.offset <= self._length < beat.offset + len(beat.text):
+                self.write(beat.attempt, beat.text[self._length - beat.offset :])
 
 
 _drafts: dict[tuple[str, str], Draft] = {}

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import random
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
@@ -12,7 +13,7 @@ from temporalio.client import WorkflowQueryFailedError
 from temporalio.service import RPCError
 
 from perdure.activities import user_code
-from perdure.activities.attempts import MAX_LOST, Attempt, failure
+from perdure.activities.attempts import MAX_LOST, Attempt, failure, safe
 from perdure.activities.compaction import compact
 from perdure.activities.drafts import draft_of
 from perdure.activities.providers.endpoint import Endpoint
@@ -21,15 +22,18 @@ from perdure.activities.tools.function import Function
 from perdure.activities.views import NotReplayed, Views
 from perdure.core import loop, names, step_protocol, window
 from perdure.core.errors import StoreError
+from perdure.core.messages import Message, user
 from perdure.core.model import Model, ModelFailure, ModelRequest
 from perdure.core.runs import StopReason
-from perdure.core.work import Compacted, ModelCall, Turn
+from perdure.core.work import Beat, Compacted, ModelCall, Turn
 
-ATTEMPTS, ATTEMPTS_BEFORE_A_FALLBACK = 6, 2
+ATTEMPTS, ATTEMPTS_BEFORE_A_FALLBACK, ATTEMPTS_AFTER_A_MISTAKE = 6, 2, 3
 LONGEST_WAIT_SECONDS = 15 * 60
 """A provider that asks for a longer wait fails the run instead."""
 
 _PUBLISH_SECONDS = 0.1
+_WHOLE_EVERY = 10
+"""One heartbeat in this many carries the text from its start, for viewers that came late."""
 _LINGER_SECONDS = 5
 """How long a finished draft stays, for a viewer that learns of the turn only after it ended."""
 
@@ -69,6 +73,7 @@ class Models:
                 messages = window.latest(messages, call.max_messages)
             if call.view.summary:
                 messages.insert(0, window.summary_message(call.view.summary))
+            messages += _correction(attempt)
             if call.without_tools:
                 frame = frame.but(tools=())
             request = ModelRequest(frame, messages, call.agent, attempt.run_id)
@@ -133,8 +138,13 @@ def _after(error: ModelFailure, call: ModelCall, attempt: Attempt) -> Exception:
     tries = attempt.beat.raised + 1
     if not error.retryable:
         return failure(str(error), error.kind)
-    if tries >= (ATTEMPTS_BEFORE_A_FALLBACK if call.has_fallback else ATTEMPTS):
+    is_mistake = error.kind == "model_mistake"
+    allowed = ATTEMPTS_AFTER_A_MISTAKE if is_mistake else ATTEMPTS
+    if tries >= (ATTEMPTS_BEFORE_A_FALLBACK if call.has_fallback else allowed):
         return failure(f"{error} (gave up after {tries} attempts)", error.kind)
+    if is_mistake:
+        attempt.send(mistake=safe(str(error))[:1_000])
+        return attempt.retry(str(error), error.kind, error.retry_after or 0)
     asked = error.retry_after or 0
     if asked > LONGEST_WAIT_SECONDS or (asked > 10 and call.has_fallback):
         return failure(
@@ -143,6 +153,13 @@ def _after(error: ModelFailure, call: ModelCall, attempt: Attempt) -> Exception:
     return attempt.retry(
         str(error), error.kind, max(asked, 0.5 * 2 ** (tries - 1) * random.uniform(0.8, 1.2))
     )
+
+
+def _correction(attempt: Attempt) -> list[Message]:
+    """Tell the model why its last attempt was refused, or it may well say the same again."""
+    details = attempt.info.heartbeat_details
+    mistake = Beat.model_validate(details[0]).mistake if details else ""
+    return [user(f"Your last reply was refused. Try again, and correct this: {mistake}")] if mistake else []
 
 
 def _unwatched(text: str) -> None:
@@ -157,12 +174,12 @@ def _publisher(call: ModelCall, attempt: Attempt) -> Iterator[Callable[[str], No
     events, held = asyncio.get_running_loop(), ExitStack()
     draft = held.enter_context(draft_of(attempt.info.workflow_run_id or "", attempt.info.activity_id))
     due: asyncio.TimerHandle | None = None
-    sent_at = 0.0
+    sent_at, beats = 0.0, itertools.count()
 
     def publish() -> None:
         nonlocal due, sent_at
         due, sent_at = None, events.time()
-        attempt.send(**draft.latest())
+        attempt.send(**draft.latest(whole=next(beats) % _WHOLE_EVERY == 0))
 
     def on_text(text: str) -> None:
         nonlocal due
@@ -172,6 +189,11 @@ def _publisher(call: ModelCall, attempt: Attempt) -> Iterator[Callable[[str], No
     draft.is_local = True
     try:
         yield on_text
+    except ModelFailure:
+        # Viewers drop the text now, and not only once the next attempt speaks.
+        draft.write(attempt.info.attempt + 1, "")
+        attempt.send(**draft.latest())
+        raise
     finally:
         draft.is_local = False
         if due:

@@ -1,4 +1,4 @@
-"""Find the JSON in a model's text."""
+"""Read a model's text: find the JSON in it, and keep a refused answer out of what is said about it."""
 
 import json
 import math
@@ -7,8 +7,12 @@ import re
 from perdure.core import limits
 from perdure.core.base import Json
 
-_FENCE = re.compile(r"```[A-Za-z]*\s*(.*?)\s*```", re.DOTALL)
+_FENCE = re.compile(r"```[A-Za-z]*+(.*?)```", re.DOTALL)
 _OPENING = re.compile(r"[{\[]")
+_UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"
+"""Scripts that put no space between words, so each character counts as one."""
+_WORD = re.compile(f"[{_UNSPACED}]|[^\\W{_UNSPACED}]+")
+_MASKS = re.compile(r"\[…\](\W{0,3}\[…\])+")
 
 
 def _finite(text: str) -> float:
@@ -25,6 +29,18 @@ def too_deep(value: Json, room: int = limits.MAX_JSON_DEPTH) -> bool:
         return False
     items = value.values() if isinstance(value, dict) else value
     return room == 0 or any(too_deep(item, room - 1) for item in items)
+
+
+def without_quotes(remark: str, text: str, public: str = "") -> str:
+    """A remark about `text` with that text's words masked, but for those that `public` has too."""
+    private = set(_WORD.findall(text.casefold())) - set(_WORD.findall(public.casefold()))
+
+    def masked(found: re.Match[str]) -> str:
+        word = found[0]
+        is_filler = len(word) < 4 and word.isascii() and word.isalpha() and word[1:] == word[1:].lower()
+        return "[…]" if word.casefold() in private and not is_filler else word
+
+    return _MASKS.sub("[…]", _WORD.sub(masked, remark))
 
 
 def json_in(text: str) -> Json:

@@ -14,9 +14,11 @@ from temporalio.api.history.v1 import HistoryEvent
 
 from perdure.activities.transcripts import Archive
 from perdure.core import names
+from perdure.core.base import Json
 from perdure.core.errors import DefinitionError, RunNotFoundError
 from perdure.core.events import Event, EventType
-from perdure.core.runs import Value
+from perdure.core.runs import RunInput, Value
+from perdure.core.task_tools import NAMES as TASK_TOOLS
 from perdure.sdk.history import Reader
 from perdure.sdk.projection import ACTIVITY_ENDED, CHILD_ENDED, RUN_ENDED, Projection
 from perdure.sdk.tokens import Tokens
@@ -26,15 +28,26 @@ _BUFFER = 256
 
 
 class Follower:
-    """With `ordered`, sub-agents are followed one at a time, so every reading gives the same order."""
+    """With `ordered`, sub-agents are followed one at a time, so every reading gives the same order.
+
+    Without `follow`, the stream ends with the events that exist now.
+    """
 
     def __init__(
-        self, reader: Reader, archive: Archive, run_id: str, *, after: str, tokens: bool, ordered: bool
+        self,
+        reader: Reader,
+        archive: Archive,
+        run_id: str,
+        *,
+        after: str,
+        tokens: bool,
+        ordered: bool,
+        follow: bool = True,
     ) -> None:
         if after and not _CURSOR.fullmatch(after):
             raise DefinitionError(f"{after[:100]!r} is not a cursor. Pass the `cursor` of an event.")
         self.reader, self.archive, self.run_id = reader, archive, run_id
-        self.tokens, self.ordered = tokens, ordered
+        self.tokens, self.ordered, self.follow, self.is_resumed = tokens, ordered, follow, bool(after)
         own, *others = (after or "0").split(",")
         self.seen = {"": int(own), **{path: int(count) for path, count in (o.split(":") for o in others)}}
         self.queue: asyncio.Queue[Event | BaseException | None] = asyncio.Queue(_BUFFER)
@@ -75,6 +88,18 @@ def _spelled(position: dict[str, int]) -> str:
     return ",".join(f"{path}:{count}" if path else str(count) for path, count in position.items())
 
 
+def _unquoted(event: Event, given: RunInput) -> Event:
+    """The event without any draft that an output guardrail has refused or has yet to check."""
+    if event.approval and event.approval.kind == "guardrail":
+        return event.but(args={}, approval=event.approval.but(args={}))
+    if event.type is EventType.TOOL_RESULT:
+        agent, name = given.agent, event.tool_name
+        is_task = agent.shape == "supervisor" and name in TASK_TOOLS
+        if is_task or any(tool.agent and tool.name == name for tool in agent.tools):
+            return event.but(result=None)
+    return event
+
+
 class _Run:
     """One run of the stream."""
 
@@ -92,6 +117,8 @@ class _Run:
         try:
             while temporal_run:
                 temporal_run = await self._follow_one(temporal_run)
+            if not self._stream.follow:
+                await asyncio.gather(*self._children.values())
         except RunNotFoundError:
             if self._is_top:  # A sub-agent's history may pass out of retention before its parent's.
                 raise
@@ -104,18 +131,22 @@ class _Run:
     async def _follow_one(self, temporal_run: str) -> str:
         """Follow one Temporal run, and return the one that it continued as."""
         following = ""
-        async for page in self._stream.reader.pages(self._id, temporal_run, follow=True):
+        async for page in self._stream.reader.pages(self._id, temporal_run, follow=self._stream.follow):
             for event in page:
                 await self._take(event, temporal_run)
             following = page[-1].workflow_execution_continued_as_new_event_attributes.new_execution_run_id
-            if self._turn:
+            if self._turn and self._is_caught_up:
                 self._turn[1].go_live()
         return following
 
     async def _take(self, event: HistoryEvent, temporal_run: str) -> None:
         kind = event.WhichOneof("attributes") or ""
         if kind in RUN_ENDED and not self._is_top:
-            return await self._end_turn()
+            # Its parent tells of its end.
+            await self._end_turn()
+            if self._streams and self._projection.given.withholds_text:
+                await self._release((await self._projection.read(event))[-1].output)
+            return
         found, about = await self._projection.read(event), getattr(event, kind)
         given = self._projection.given
         if kind == "workflow_execution_started_event_attributes":
@@ -136,34 +167,44 @@ class _Run:
             self._turn and kind in ACTIVITY_ENDED and about.scheduled_event_id == self._turn[0]
         ):
             await self._end_turn()
-        streams = self._stream.tokens and given.options.stream
         for item in found:
+            if item.type is EventType.DONE:
+                await self._release(item.output)
             self._seq += 1
             if self._seq > self._skip:
-                if (
-                    item.type is EventType.DONE
-                    and streams
-                    and given.withholds_text
-                    and item.output is not None
-                ):
-                    await self._emit(Event(type=EventType.TEXT_DELTA, content=Value.of(item.output).text))
-                await self._emit(item, seq=self._seq, time=event.event_time.ToDatetime(UTC))
-            if (
-                item.type is EventType.THINKING
-                and streams
-                and not given.withholds_text
-                and self._seq >= self._skip
-            ):
+                shown = _unquoted(item, given) if given.withholds_text else item
+                await self._emit(shown, seq=self._seq, time=event.event_time.ToDatetime(UTC))
+            if item.type is EventType.THINKING and self._streams and not given.withholds_text:
                 tokens = Tokens(self._stream.reader, self._id, temporal_run, about.activity_id, self._emit)
-                tokens.stale = self._seq == self._skip
+                tokens.stale = self._seq <= self._skip
                 self._turn = (event.event_id, tokens)
-        if self._unfollowed and self._seq >= self._skip:
+        if self._unfollowed and self._is_caught_up:
             await self._follow_children()
+
+    @property
+    def _streams(self) -> bool:
+        return self._stream.tokens and self._projection.given.options.stream
+
+    @property
+    def _is_caught_up(self) -> bool:
+        """Whether the viewer has yet to see what comes next."""
+        return self._seq >= self._skip
 
     async def _end_turn(self) -> None:
         if self._turn:
-            await self._turn[1].finish(self._projection.turn)
+            if self._is_caught_up:
+                await self._turn[1].finish(self._projection.turn)
+            self._turn[1].close()
             self._turn = None
+
+    async def _release(self, output: Json) -> None:
+        """Give the answer that was held for this run's guardrails, unless an ancestor's are yet to come."""
+        given = self._projection.given
+        is_due = given.withholds_text and not given.options.withhold
+        if is_due and self._streams and self._is_caught_up and output is not None:
+            if self._seq == self._skip and self._stream.is_resumed:
+                await self._emit(Event(type=EventType.RESET))
+            await self._emit(Event(type=EventType.TEXT_DELTA, content=Value.of(output).text))
 
     async def _follow_children(self) -> None:
         for child_id, temporal_run in self._unfollowed.items():

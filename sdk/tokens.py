@@ -13,8 +13,10 @@ from perdure.core.work import Beat, Turn
 from perdure.sdk.history import Reader
 
 _POLL_SECONDS = 0.08
-_BACKLOG = 64
-"""A viewer that is more pieces behind than this gets them joined."""
+_REST_SECONDS = 0.005
+_SINGLY = 256
+"""Past this many pieces of a turn, those that arrive together are joined. With the rest between
+batches, that bounds what a viewer costs however fast the model writes."""
 
 
 class Tokens:
@@ -86,20 +88,23 @@ class Tokens:
             await self._flush()
             if ending:
                 return
+            if self._read > _SINGLY:
+                await asyncio.sleep(_REST_SECONDS)
             await self._woken.wait()
 
     async def _flush(self) -> None:
         pieces = self._draft.pieces[self._read :]
         self._read += len(pieces)
-        if len(pieces) > _BACKLOG:
+        if self._read > _SINGLY:
             attempts = groupby(pieces, key=lambda piece: piece[0])
             pieces = [(attempt, "".join(text for _, text in same)) for attempt, same in attempts]
         for attempt, text in pieces:
             if self.stale or (self._sent and attempt != self._attempt):
                 await self._reset(attempt)
             self._attempt = attempt
-            self._sent.append(text)
-            await self._emit(Event(type=EventType.TEXT_DELTA, content=text, attempt=attempt))
+            if text:
+                self._sent.append(text)
+                await self._emit(Event(type=EventType.TEXT_DELTA, content=text, attempt=attempt))
 
     async def _reset(self, attempt: int) -> None:
         self.stale, self._sent = False, []

@@ -91,6 +91,7 @@ async def _first_reply(
     models: Sequence[ModelDef],
     call: Callable[[ModelDef, bool], ModelCall],
     result: type[Reply],
+    earlier: str = "",
 ) -> Reply:
     model, *fallbacks = models
     run.check()
@@ -100,10 +101,11 @@ async def _first_reply(
     except ActivityError as error:
         run.check()
         stop = _stop_for(error, model)
+        errors = f"{stop.error}\nBefore that, {earlier}" if earlier else stop.error
         if not fallbacks or stop.reason is StopReason.CONTEXT_OVERFLOW:
-            raise NoReply(stop) from None
+            raise NoReply(Stop(stop.reason, errors)) from None
         run.note(EventType.FALLBACK, name=fallbacks[0].name, content=stop.error)
-        return await _first_reply(run, activity, fallbacks, call, result)
+        return await _first_reply(run, activity, fallbacks, call, result, errors)
     run.spend(reply.usage)
     return reply
 

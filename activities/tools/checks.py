@@ -1,7 +1,8 @@
-"""Functions that give a verdict: users' guardrails, and the check of a typed answer."""
+"""Functions that give a verdict: users' guardrails, patterns, and the check of a typed answer."""
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -11,11 +12,13 @@ from perdure.activities.tools.identity import PLAIN
 from perdure.activities.tools.python import Callback
 from perdure.activities.tools.signatures import problems_in
 from perdure.activities.user_code import run_user
-from perdure.core.base import JsonObject, digest
+from perdure.core.base import Json, JsonObject, digest, encodable
 from perdure.core.definitions import FunctionDef, OutputDef
 from perdure.core.errors import DefinitionError
 from perdure.core.replies import json_in
 from perdure.core.work import GuardrailResult
+
+_PATTERN_SECONDS = 2
 
 
 class GuardrailFunction(Callback):
@@ -69,11 +72,49 @@ class OutputCheck(Function):
 def typed_verdict(text: str, problems: Callable[[Any], str]) -> GuardrailResult:
     """A pass carries the answer as bare JSON."""
     try:
-        value = json_in(text)
+        problem = problems(value := json_in(text))
     except ValueError as error:
-        # An enum or a literal is often given without its quotes.
-        value = text.strip()
-        if problems(value):
-            return GuardrailResult(passed=False, message=str(error))
-    found = problems(value)
-    return GuardrailResult(passed=not found, message=found, fixed_output=None if found else json.dumps(value))
+        problem = str(error)
+    # An enum, a literal or a date is often given without its quotes.
+    if problem and problems(value := text.strip()):
+        return GuardrailResult(passed=False, message=problem)
+    return GuardrailResult(passed=True, fixed_output=encodable(json.dumps(value, ensure_ascii=False)))
+
+
+def pattern_verdict(config: JsonObject, subject: Json) -> GuardrailResult:
+    """Search text, or a call's arguments as JSON.
+
+    Blocked patterns are also sought in each string of any JSON, where an escape would hide them.
+    """
+    import regex
+
+    patterns = [regex.compile(pattern) for pattern in config["patterns"]]
+    text = subject if isinstance(subject, str) else json.dumps(subject, ensure_ascii=False)
+    found = False
+
+    def cleaned(value: Json) -> Json:
+        nonlocal found
+        if isinstance(value, dict):
+            return {cleaned(key): cleaned(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [cleaned(item) for item in value]
+        for pattern in patterns if isinstance(value, str) else ():
+            value, count = pattern.subn("[removed]", value, timeout=_PATTERN_SECONDS, concurrent=True)
+            found |= count > 0
+        return value
+
+    try:
+        if config.get("mode") == "allow":
+            found = any(each.search(text, timeout=_PATTERN_SECONDS, concurrent=True) for each in patterns)
+            message = config.get("message") or "It matches no allowed pattern."
+            return GuardrailResult(passed=found, message=message)
+        with suppress(ValueError, RecursionError):
+            if text.lstrip().startswith(("{", "[", '"')):
+                value = cleaned(json.loads(text))
+                text = encodable(json.dumps(value, ensure_ascii=False)) if found else text
+        text = cleaned(text)
+    except TimeoutError:
+        message = f"A pattern took over {_PATTERN_SECONDS} s. Simplify it."
+        return GuardrailResult(passed=False, message=message)
+    message = config.get("message") or "It matches a blocked pattern."
+    return GuardrailResult(passed=not found, message=message, fixed_output=text if found else None)

@@ -34,7 +34,7 @@ STREAMS = {
     "interleaved by id": ([fragment("a", "", id="1", index=0), fragment("b", "", id="2", index=0),
                            fragment(None, A, id="1", index=0), fragment(None, B, id="2", index=0)], TWO),
     "name on every piece": ([fragment("a", part, id="1", index=0) for part in (A[:3], A[3:], "")], ONE),
-    "fresh id on every piece": ([fragment("a", A[:3], id="1", index=0), fragment("", A[3:], id="2", index=0)], ONE,),
+    "fresh ids": ([fragment("a", A[:3], id="1", index=0), fragment("", A[3:], id="2", index=0)], ONE),
     "fresh index on every piece": ([fragment("a", "", id="1", index=0), fragment(None, A, index=1)], ONE),
     "repeated whole": ([fragment("a", A, id="1", index=0)] * 2, ONE),
     "placeholder first": ([fragment("a", "{}", id="1", index=0), fragment(None, A, index=0)], ONE),
