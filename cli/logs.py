@@ -23,3 +23,25 @@ def show_warnings() -> Iterator[None]:
         yield
     finally:
         logging.lastResort = before
+
+
+class _Lines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        from perdure.activities.secrets import scrub_error
+
+        return output.clean(scrub_error(super().format(record))).replace("\n", "\n  ")
+
+
+def log_as_worker(level: str) -> None:
+    """Give each line a time and its run's id, unless the user's own code has set logging up."""
+    from perdure.worker.telemetry import RunIdFilter
+
+    handler = logging.StreamHandler()
+    handler.addFilter(RunIdFilter())
+    handler.setFormatter(_Lines("%(asctime)s %(levelname)s %(name)s [%(run_id)s] %(message)s"))
+    if not logging.root.handlers:
+        logging.basicConfig(handlers=[handler], level=level)
+        # At lower levels they log each request's address, which may hold a key.
+        for name in ("httpx", "httpx2", "httpcore", "httpcore2", "openai", "botocore", "urllib3", "mcp"):
+            logging.getLogger(name).setLevel(max(logging.WARNING, logging.root.level))
+    logging.getLogger("perdure").setLevel(level)

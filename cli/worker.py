@@ -4,13 +4,14 @@ import logging
 import os
 import signal
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from perdure.cli import output
 from perdure.cli.exits import ExitCode
 from perdure.cli.loader import load_agents, load_services, naming
+from perdure.cli.logs import log_as_worker
 from perdure.cli.options import Services, TaskQueue, Tools
 
 _log = logging.getLogger("perdure.worker")
@@ -30,6 +31,9 @@ def worker(
         list[str] | None, typer.Option(metavar="NAME", help="Poll only this queue, such as a tool's own.")
     ] = None,
     services: Services = None,
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], typer.Option(case_sensitive=False, help="What to log.")
+    ] = "info",
 ) -> None:
     """Serve agents: work on their runs, wherever they began.
 
@@ -38,8 +42,7 @@ def worker(
     from perdure.sdk.blocking import AgentRuntime
 
     agents = load_agents(targets, tools)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("perdure").setLevel(logging.INFO)
+    log_as_worker(log_level.upper())
     with AgentRuntime(task_queue=task_queue, services=load_services(services)) as runtime:
         link = runtime.inner.link
         with suppress(KeyboardInterrupt):
