@@ -5,7 +5,7 @@ import math
 from decimal import Decimal
 from typing import Any, Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field, StrictBool
 
 from perdure.core import names
@@ -44,10 +44,12 @@ class _Control(_Form):
 
 
 class _Fork(_Form):
-    turn: int
+    turn: int | None = None
     prompt: str | None = None
     model: str | None = None
     instructions: str | None = None
+    max_turns: int | None = None
+    idempotency_key: str = ""
 
 
 def add_routes(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
@@ -65,10 +67,11 @@ def add_routes(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
         return {"id": handle.workflow_id}
 
     @routes.post("/console/api/decisions")
-    async def decide(form: _Decision) -> JsonObject:
+    async def decide(form: _Decision, request: Request) -> JsonObject:
         handle = runtime.handle(names.run_of(form.id))
         # The name is only what the person typed, so the record also says where it came from.
-        by = f"{form.by.strip()} (console)" if form.by.strip() else "console"
+        source = ", ".join(filter(None, ("console", request.state.caller)))
+        by = f"{form.by.strip()} ({source})" if form.by.strip() else source
         if not form.approved:
             await handle.reject(form.reason, form.id, by=by)
         elif form.answer is not None:
@@ -92,9 +95,7 @@ def add_routes(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
 
     @routes.post("/console/api/runs/{run_id}/fork")
     async def fork(run_id: str, form: _Fork) -> JsonObject:
-        handle = await runtime.fork(
-            run_id, turn=form.turn, prompt=form.prompt, model=form.model, instructions=form.instructions
-        )
+        handle = await runtime.fork(run_id, stream=True, **form.model_dump())
         return {"id": handle.workflow_id}
 
 

@@ -1,21 +1,22 @@
 """The part of the console's API that only reads. None of it needs a worker."""
 
 import asyncio
-import json
-from collections.abc import AsyncIterator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
 from typing import Annotated
 from urllib.parse import quote
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
-from fastapi.sse import EventSourceResponse, ServerSentEvent
+from pydantic_core import to_json
 
 from perdure.core.base import JsonObject
 from perdure.core.errors import PerdureError, RunNotFoundError
 from perdure.core.outline import outline
 from perdure.gateway.console import shown
+from perdure.gateway.wire.stream import EventStream
 from perdure.sdk import listing
+from perdure.sdk.handle import AsyncHandle
 from perdure.sdk.history import Reader
 from perdure.sdk.runtime import AsyncAgentRuntime
 from perdure.sdk.status import status_of
@@ -23,6 +24,7 @@ from perdure.sdk.status import status_of
 _SCAN = 3_000
 """Runs searched in one request. The page asks for the rest, showing what it has so far."""
 _EARLIER_MESSAGES = 200
+_READING_SECONDS = 60
 
 
 def add_routes(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
@@ -116,8 +118,12 @@ def _add_run(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
         began = await runtime.handle(run_id).input()
         agent, first = began.agent, max(0, began.transcript.length - _EARLIER_MESSAGES)
         earlier = await runtime.link.archive.messages(began.transcript, first)
+        kept = began.fork.messages if began.fork else ()
         return {
             "earlier": [shown.message(message) for message in earlier if not message.blocked],
+            "kept": [shown.message(message) for message in kept[-_EARLIER_MESSAGES:] if not message.blocked],
+            "first_turn": began.fork.turn if began.fork else 1,
+            "max_turns": agent.max_turns,
             "prompt": list(map(shown.message, began.prompt)),
             "shape": agent.shape,
             "model": next((model.name for model in agent.models), ""),
@@ -127,14 +133,9 @@ def _add_run(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
             "outline": outline(agent).model_dump(),
         }
 
-    @routes.get("/console/api/runs/{run_id}/events", response_class=EventSourceResponse)
-    async def events(run_id: str, after: str = "") -> AsyncIterator[ServerSentEvent]:
-        try:
-            async with aclosing(runtime.handle(run_id).events(after)) as stream:
-                async for event in stream:
-                    yield ServerSentEvent(raw_data=json.dumps(shown.event(event)))
-        except PerdureError as error:
-            yield ServerSentEvent(event="problem", data=str(error))
+    @routes.get("/console/api/runs/{run_id}/events")
+    async def events(run_id: str, request: Request, after: str = "") -> Response:
+        return EventStream(_frames(runtime.handle(run_id), after), request.app.state.closing)
 
     @routes.get("/console/api/runs/{run_id}/prompt/{index}", response_class=PlainTextResponse)
     async def whole_prompt(run_id: str, index: int) -> str:
@@ -146,15 +147,19 @@ def _add_run(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
     @routes.get("/console/api/runs/{run_id}/events/{seq}/{part}", response_class=PlainTextResponse)
     async def whole_part(run_id: str, seq: int, part: shown.Part) -> str:
         """What the stream cut short."""
-        await (await reader()).describe(run_id)
-        try:
-            async with (
-                asyncio.timeout(60),
-                aclosing(runtime.handle(run_id).events(str(seq - 1), tokens=False)) as rest,
-            ):
+        rest = runtime.handle(run_id).events(str(seq - 1), tokens=False)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_READING_SECONDS), aclosing(rest):
                 async for event in rest:
                     if event.workflow_id == run_id:
                         return shown.as_text(getattr(event, part))
-        except TimeoutError:
-            pass
         raise RunNotFoundError(f"Run {run_id} has no event {seq}.")
+
+
+async def _frames(handle: AsyncHandle, after: str) -> AsyncGenerator[bytes, None]:
+    try:
+        async with aclosing(handle.events(after)) as events:
+            async for event in events:
+                yield b"data:%b\n\n" % to_json(shown.event(event))
+    except PerdureError as error:
+        yield b"event:problem\ndata:%b\n\n" % to_json(str(error), ensure_ascii=True)

@@ -5,14 +5,12 @@ from hashlib import sha256
 from importlib.resources import files
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
-from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse, RedirectResponse
+from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi.responses import RedirectResponse
 from fastapi.routing import APIRoute
 
-from perdure.core import errors
-from perdure.core.base import encodable
 from perdure.gateway.console import actions, reading
+from perdure.gateway.wire.stream import EventStream
 from perdure.sdk.runtime import AsyncAgentRuntime
 
 POLICY = (
@@ -30,31 +28,19 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
 }
 _MEDIA = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
-_CODES: dict[type[errors.PerdureError], int] = {
-    errors.DefinitionError: 400,
-    errors.RunNotFoundError: 404,
-    errors.ApprovalError: 409,
-    errors.RunFinishedError: 409,
-}
 
 
 class _Route(APIRoute):
-    """Answers failures as `{"error": …}` and adds the policy, whatever app the console is mounted in."""
+    """Puts the policy on every answer that a browser could show."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler = super().get_route_handler()
 
         async def answer(request: Request) -> Response:
-            try:
-                response = await handler(request)
-            except errors.PerdureError as error:
-                code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), 503)
-                response = _failure(code, str(error))
-            except RequestValidationError as error:
-                found = (f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors()[:5])
-                response = _failure(400, f"The request is not valid. {'; '.join(found)}.")
-            response.headers.update(_HEADERS)
-            response.headers.setdefault("Cache-Control", "no-store")
+            response = await handler(request)
+            if not isinstance(response, EventStream):
+                response.headers.update(_HEADERS)
+                response.headers.setdefault("Cache-Control", "no-store")
             return response
 
         return answer
@@ -82,7 +68,7 @@ def router(runtime: AsyncAgentRuntime) -> APIRouter:
     @routes.get("/console/assets/{name}")
     async def asset(name: str, request: Request) -> Response:
         if name not in assets:
-            return _failure(404, "The console has no such file.")
+            raise HTTPException(404, "The console has no such file.")
         headers = {"ETag": f'"{sha256(assets[name]).hexdigest()[:16]}"', "Cache-Control": "no-cache"}
         if request.headers.get("If-None-Match") == headers["ETag"]:
             return Response(status_code=304, headers=headers)
@@ -91,7 +77,3 @@ def router(runtime: AsyncAgentRuntime) -> APIRouter:
     reading.add_routes(routes, runtime)
     actions.add_routes(routes, runtime)
     return routes
-
-
-def _failure(code: int, message: str) -> Response:
-    return JSONResponse({"error": encodable(message)}, code)

@@ -5,7 +5,8 @@ const SIGNED_OUT = "You are not signed in. Reload this page to sign in.";
 
 export function address(path, query = {}) {
   const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
-  return `api/${path}${given.size ? `?${given}` : ""}`;
+  // A page opened as user:secret@host keeps those in its base address, which fetch refuses.
+  return `${location.origin}${location.pathname}api/${path}${given.size ? `?${given}` : ""}`;
 }
 
 export const runPath = (id) => `runs/${encodeURIComponent(id)}`;
@@ -16,13 +17,23 @@ export function post(path, body) {
   return request(address(path), { method: "POST", headers, body: JSON.stringify(body) });
 }
 
+/** A `post` that starts a run. Sending the same body again, after an answer was lost, finds the same run. */
+export function starter(path) {
+  const keys = new Map();
+  return (body) => {
+    const same = JSON.stringify(body);
+    if (!keys.has(same)) keys.set(same, crypto.getRandomValues(new Uint32Array(4)).join("-"));
+    return post(path, { ...body, idempotency_key: keys.get(same) });
+  };
+}
+
 async function request(url, options) {
   const response = await fetch(url, options).catch(() => null);
   const body = await response?.json().catch(() => null);
   options.signal?.throwIfAborted();
   if (response?.ok && body) return body;
   const status = response?.status ?? 0;
-  const said = [body?.error, body?.message, body?.detail].find((text) => typeof text === "string");
+  const said = body?.message;
   const unsaid = status < 300 ? UNREACHABLE : `The gateway answered ${status}. Its log has the cause.`;
   throw Object.assign(new Error(status === 401 ? SIGNED_OUT : (said ?? unsaid)), { status });
 }
@@ -76,7 +87,6 @@ export function follow(runId, take, report, signal) {
     close();
     if (done || document.hidden || signal.aborted) return;
     source = new EventSource(address(`${runPath(runId)}/events`, { after }));
-    source.onopen = () => take({ type: "reconnected" });
     source.onerror = () => retry(null);
     source.addEventListener("problem", ({ data }) => retry(new Error(JSON.parse(data))));
     source.onmessage = ({ data }) => {

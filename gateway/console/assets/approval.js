@@ -5,7 +5,7 @@ import { fill, h } from "./dom.js";
 import { ago } from "./format.js";
 import { icon } from "./icons.js";
 import { editable, exact, hasUnseen, inline, json, prose } from "./text.js";
-import { button, field, form, notice, remembered, runLink } from "./widgets.js";
+import { button, field, form, notice, remembered, runLink, sentence } from "./widgets.js";
 
 const STEADY_MS = 700;
 const ASKS = {
@@ -65,6 +65,7 @@ function approvalCard(approval, showsRun, onSettled) {
   const element = h("article.approval", { tabindex: -1, "data-stop": true }, header(approval, showsRun), subject(approval), footer);
   const card = { element, since: new Date(approval.requested_at), isSettled: false, lapse };
   let isSending = false;
+  let refusal = "";
 
   function settle(tone, glyph, ...said) {
     const hadFocus = element.contains(document.activeElement);
@@ -77,7 +78,9 @@ function approvalCard(approval, showsRun, onSettled) {
   }
 
   function lapse() {
-    if (!card.isSettled && !isSending) settle("quiet", "clock", "No longer waiting: it was decided elsewhere, or it expired.");
+    if (card.isSettled || isSending) return;
+    if (refusal) settle("bad", "alert", "No longer waiting. Your decision did not apply: ", sentence(refusal));
+    else settle("quiet", "clock", "No longer waiting: it was decided elsewhere, or it expired.");
   }
 
   async function decide(verdict, ...said) {
@@ -86,8 +89,8 @@ function approvalCard(approval, showsRun, onSettled) {
       await post("decisions", { id: approval.id, by: remembered("name"), ...verdict });
       settle(verdict.approved ? "good" : "bad", verdict.approved ? "check" : "cross", said);
     } catch (error) {
-      if (error.status !== 409) throw error;
-      settle("bad", "alert", "Your decision did not apply. ", inline(error.message));
+      refusal = error.status === 400 ? error.message : "";
+      throw error;
     } finally {
       isSending = false;
     }

@@ -43,7 +43,7 @@ export function controls(runId, { onActed, onProblem }) {
   return {
     composer: form("form.composer", send, h("div.row", message, h("button.button", "Send"))),
     buttons: (run, fork) => [
-      fork && button("Fork", () => fork(), { glyph: "fork" }),
+      button("Fork", () => fork(), { glyph: "fork" }),
       run.ended_at
         ? run.session_id && button("Continue", () => startDialog(run.agent, run.session_id), { glyph: "play" })
         : [

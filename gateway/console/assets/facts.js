@@ -56,6 +56,7 @@ export function drawDetails(run, given, temporalUi) {
   const filterBy = (name) => run[name] && h("a", { href: listLink({ [name]: run[name] }) }, inline(run[name]));
   const facts = [
     ["Part of", root !== run.workflow_id && h("a.id", { href: runLink(root) }, inline(root))],
+    ["Fork of", run.forked_from && h("a.id", { href: runLink(run.forked_from) }, inline(run.forked_from))],
     ["Started", when(run.started_at)],
     ["Ended", run.ended_at && when(run.ended_at)],
     ["Model", given.model && inline(given.model)],

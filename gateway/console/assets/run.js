@@ -16,6 +16,7 @@ import { transcript } from "./transcript.js";
 import { button, empty, loading, notice, problemBox, sentence, statusPill, toast } from "./widgets.js";
 
 const CHANGES_STATUS = new Set(["waiting", "approved", "rejected", "expired", "paused", "resumed", "done"]);
+const LOOPS = new Set(["loop", "handoff", "supervisor"]);
 const LINGER_MS = 2500;
 
 export function runPage({ id, signal, setTitle }) {
@@ -52,17 +53,19 @@ export function runPage({ id, signal, setTitle }) {
 
 function runView(run, given, refresh, signal) {
   const id = run.workflow_id;
-  const story = new Story(id);
+  const story = new Story(id, given.first_turn);
   const [title, buttons, holdups, totals] = [h("div.row"), h("div.row"), h("div.stack.problem"), h("dl.figures")];
   const [tree, details, reading] = [h("section"), h("section"), loading("Reading the run's history…")];
   const [actProblem, streamProblem] = [problemBox(), problemBox(" Trying again.")];
   const actions = controls(id, { onActed: refresh, onProblem: actProblem.show });
-  const fork = (turn) => forkDialog(id, given, turn ?? Math.max(1, story.root.turns), story.root.turns);
+  const fork = (turn) => forkDialog(id, given, turn);
   const cards = approvalList({ onSettled });
-  const talk = transcript(story, given, { fork, onScope });
-  const views = tabs(
-    { Transcript: talk, Timeline: timeline(story, reveal), Structure: { element: structure(given.outline), draw() {} } },
-  );
+  const talk = transcript(story, given, { fork: LOOPS.has(given.shape) && fork, onScope });
+  const views = tabs({
+    Transcript: talk,
+    Timeline: timeline(story, reveal),
+    Structure: { element: structure(given.outline), draw() {} },
+  });
   let scope = story.root;
   let temporalUi, timer;
   let pause = 30;

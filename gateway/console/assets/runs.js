@@ -132,7 +132,7 @@ function drawRow(row, run) {
     h(
       "td.request",
       h("a", { href: runLink(run.workflow_id), "data-stop": true, title: plain(run.prompt) }, inline(run.prompt || "No request text")),
-      h("div.id", inline(run.workflow_id), [run.session_id, run.tenant].map((tag) => tag && h("span.tag", inline(tag)))),
+      h("div.id", inline(run.workflow_id), [run.session_id, run.tenant, run.forked_from && "fork"].map((tag) => tag && h("span.tag", inline(tag)))),
     ),
     h("td.agent", inline(run.agent)),
     h("td.state", statusPill(run)),

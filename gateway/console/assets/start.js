@@ -1,6 +1,6 @@
 // The dialogs that begin a run: a new one, or a fork of another.
 
-import { get, post, runPath } from "./api.js";
+import { get, runPath, starter } from "./api.js";
 import { fill, h } from "./dom.js";
 import { dialog, field, notice, option, remembered, runLink, sentence } from "./widgets.js";
 
@@ -26,20 +26,16 @@ export async function startDialog(chosen = remembered("agent"), sessionId = "") 
     fill(warning, !agents[agent.selectedIndex].has_worker && notice("warn", sentence(absent)));
   }
 
-  // Sending the same form again, after an answer was lost, finds the same run.
-  const keys = new Map();
+  const start = starter("runs");
   async function send() {
-    const given = {
+    const { id } = await start({
       agent: agent.value,
       prompt: prompt.value,
       is_json: isJson.checked,
       session_id: session.value,
       context: context.value,
       cost_usd: limit.value ? limit.valueAsNumber : null,
-    };
-    const same = JSON.stringify(given);
-    if (!keys.has(same)) keys.set(same, crypto.getRandomValues(new Uint32Array(4)).join("-"));
-    const { id } = await post("runs", { ...given, idempotency_key: keys.get(same) });
+    });
     remembered("agent", agent.value);
     location.hash = runLink(id);
   }
@@ -57,27 +53,37 @@ export async function startDialog(chosen = remembered("agent"), sessionId = "") 
   dialog({ title: TITLE, confirm: "Start", send }, field("Agent", agent), warning, field("Request", prompt), more);
 }
 
-export function forkDialog(runId, given, from, turns) {
-  const turn = h("input", { type: "number", min: 1, step: 1, value: from, required: true });
+const TURNS = { sequential: "From member", pipeline: "From step" };
+
+export function forkDialog(runId, given, from) {
+  const turn = h("input", { type: "number", min: 1, step: 1, value: from, placeholder: "The last" });
+  const most = h("input", { type: "number", min: 1, step: 1, value: given.max_turns });
   const prompt = h("textarea", { rows: 3, placeholder: "Unchanged", dir: "auto" });
   const model = h("input", { value: given.model, spellcheck: "false" });
   const instructions = h("textarea", { rows: 4, placeholder: "Unchanged", dir: "auto" });
   instructions.value = given.instructions;
   // A text box normalises line breaks, so a change is measured against what it first held.
-  const before = new Map([prompt, model, instructions].map((box) => [box, box.value]));
+  const before = new Map([prompt, model, instructions, most].map((box) => [box, box.value]));
   const changed = (box) => (box.value === before.get(box) ? null : box.value);
 
+  const fork = starter(`${runPath(runId)}/fork`);
   async function send() {
-    const changes = { prompt: changed(prompt), model: changed(model)?.trim() || null, instructions: changed(instructions) };
-    const { id } = await post(`${runPath(runId)}/fork`, { turn: turn.valueAsNumber, ...changes });
+    const { id } = await fork({
+      turn: turn.value ? turn.valueAsNumber : null,
+      max_turns: changed(most) ? most.valueAsNumber : null,
+      prompt: changed(prompt),
+      model: changed(model)?.trim(),
+      instructions: changed(instructions),
+    });
     location.hash = runLink(id);
   }
 
   const text = "A new run keeps the turns before this one, without running their tools again. Tools that it calls from there on run for real.";
   dialog(
     { title: "Fork this run", text, confirm: "Fork", send },
-    h("div.pair", field("From turn", turn, turns > 0 && `This run has had ${turns}.`), field("Model", model)),
-    field("Request", prompt),
+    h("div.pair", field(TURNS[given.shape] ?? "From turn", turn), field("Most turns", most)),
+    field("Model", model),
+    field("Request", prompt, "With a new request and no turn, the fork begins at the first."),
     field("Instructions", instructions),
   );
 }

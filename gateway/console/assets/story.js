@@ -10,8 +10,9 @@ export class Story {
   runs = new Map();
   isDone = false;
 
-  constructor(id) {
+  constructor(id, firstTurn) {
     this.root = this.#run(id, "", null);
+    this.root.turns = firstTurn - 1;
   }
 
   /** What a run and its sub-agents have spent. Only an ended run's own figure includes routers and guardrails. */
@@ -21,11 +22,6 @@ export class Story {
   }
 
   take(event) {
-    if (event.type === "reconnected") {
-      // The stream gives a reply in progress again from its beginning.
-      for (const run of this.runs.values()) if (run.draft) change(run.draft, { text: "" });
-      return;
-    }
     const run = this.runs.get(event.workflow_id) ?? this.#run(event.workflow_id, event.agent, this.root);
     const at = Date.parse(event.time);
     run.agent = event.agent;

@@ -95,13 +95,22 @@ export function transcript(story, given, { fork, onScope }) {
   };
 }
 
-function openingOf(runId, { earlier, prompt }) {
-  const entries = (messages, whole) => h("ol.entries", messages.map((message, index) => h("li.entry", drawMessage(message, whole?.(index)))));
-  const inherited = h("div");
-  const ontoggle = () => inherited.firstChild || fill(inherited, entries(earlier));
+function openingOf(runId, { earlier, prompt, kept, first_turn: firstTurn }) {
+  const keptTurns = firstTurn > 1 && `${count(firstTurn - 1, "turn")} kept from the original run`;
   return h(
     "div.opening",
-    earlier.length > 0 && h("details.earlier", { ontoggle }, h("summary", `${count(earlier.length, "message")} from before this run`), inherited),
-    entries(prompt, (index) => address(`${runPath(runId)}/prompt/${index}`)),
+    earlier.length > 0 && folded("The conversation before this run", earlier),
+    messageList(prompt, (index) => address(`${runPath(runId)}/prompt/${index}`)),
+    keptTurns && (kept.length ? folded(keptTurns, kept) : h("p.earlier.muted", keptTurns)),
   );
+}
+
+function messageList(messages, wholeAt) {
+  return h("ol.entries", messages.map((message, index) => h("li.entry", drawMessage(message, wholeAt?.(index)))));
+}
+
+function folded(title, messages) {
+  const inside = h("div");
+  const ontoggle = () => inside.firstChild || fill(inside, messageList(messages));
+  return h("details.earlier", { ontoggle }, h("summary", title), inside);
 }
