@@ -41,7 +41,7 @@ class Step:
         rollback: Undoes the completed step if the pipeline later fails or is cancelled. It is given
             the step's output, and the step's input if it has a parameter named `input`.
         options: As for `tool`, and a tool that is made a step brings its own. `approval_required` may be
-            a function of the step's input. The timeout, retries and queue cover `validate` and `rollback` too.
+            a function of the step's input. Timeout, retries and queue cover `validate` and `rollback` too.
     """
 
     def __init__(

@@ -100,10 +100,13 @@ async def swarm(run: Run) -> Stop:
         "termination",
         "output",
         "timeout_seconds",
+        "memory",
+        "sees_conversation",
     )
     opener = team.but(
         **{field: AgentDef.model_fields[field].default for field in team_only},
         guardrails=tuple(rail for rail in team.guardrails if rail.position == "tool"),
+        callbacks=tuple(each for each in team.callbacks if not each.moment.endswith("_agent")),
     )
     speakers = {agent.name: agent for agent in (opener, *team.agents)}
     while True:
