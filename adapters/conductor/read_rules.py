@@ -78,7 +78,8 @@ def read_termination(config: AgentConfig) -> Condition | None:
         parts.append(_termination(config.termination, config.path_of("termination"), 0))
     if config.stop_when is not None:
         task = schema.WorkerRef.read(config.stop_when, config.path_of("stop_when")).task_name
-        parts.append(Condition(kind="function", function=client_function(task, "stop_when")))
+        function = client_function(task, "stop_when", wants=["messages"])
+        parts.append(Condition(kind="function", function=function))
     return _any_of(parts) if parts else None
 
 
@@ -132,5 +133,7 @@ def _handoff(rule: schema.HandoffConfig, speakers: list[str]) -> Condition:
         return Condition(kind="tool_result", tool=rule.needed("tool_name"), text=rule.result_contains)
     # No client polls the `taskName` that it sends. Each judges all its rules in this one worker.
     task = f"{speakers[0]}_handoff_check"
-    function = client_function(task, "handoff", speakers=speakers, target=rule.target)
+    function = client_function(
+        task, "handoff", speakers=speakers, target=rule.target, wants=["messages", "speaker"]
+    )
     return Condition(kind="function", function=function)

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from perdure.activities.tools.credentials import REFERENCE
@@ -40,7 +40,6 @@ class ToolReader:
     owner: AgentConfig
     read_agent: Callable[[Json, str], AgentDef]
     policy: OutboundPolicy | None
-    client_secrets: Collection[str] | None
 
     def read(self, config: ToolConfig) -> ToolDef:
         readers = {
@@ -66,14 +65,10 @@ class ToolReader:
 
     def _worker(self, config: ToolConfig, tool: ToolDef) -> ToolDef:
         settings = schema.WorkerSettings.read(config.config, config.path_of("config"))
-        source = settings if settings.credentials else self.owner
-        for name in source.credentials if self.client_secrets is not None else ():
-            if name not in (self.client_secrets or ()):
-                raise source.fault("credentials", f"the operator has not offered {name} to clients' tools.")
         function = client_function(
             config.name,
             "tool",
-            credentials=source.credentials,
+            credentials=settings.credentials or self.owner.credentials,
             stateful=config.stateful or self.owner.stateful,
             output_schema=config.output_schema,
             retry_delay_seconds=config.retry_delay_seconds,

@@ -2,21 +2,31 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pydantic.alias_generators import to_camel
 
 from perdure.activities.tools.outbound import OutboundPolicy
 from perdure.adapters.conductor import read_rules, schema
+from perdure.adapters.conductor.read_memory import read_memory
 from perdure.adapters.conductor.read_rules import items_of, read_model
 from perdure.adapters.conductor.read_tools import ToolReader, check_schema
 from perdure.adapters.conductor.schema import AgentConfig, FieldError, ToolConfig
 from perdure.adapters.conductor.tasks import client_function
 from perdure.core import limits
 from perdure.core.base import Json, JsonObject, encodable
-from perdure.core.definitions import AgentDef, FunctionDef, OutputDef, RouterDef, ToolDef, with_functions
+from perdure.core.definitions import (
+    AgentDef,
+    CallbackDef,
+    FunctionDef,
+    OutputDef,
+    RouterDef,
+    ToolDef,
+    with_functions,
+)
 from perdure.core.errors import DefinitionError
+from perdure.core.messages import ToolCall
 from perdure.core.replies import too_deep
 from perdure.core.validation import validate
 
@@ -32,9 +42,6 @@ _REFUSED = {
     "base_url": "a submitted definition cannot choose where a provider's key is sent. "
     "Set the provider's address on the worker, as with OPENAI_BASE_URL.",
     "masked_fields": "single fields cannot be masked in history. Turn on payload encryption instead.",
-    "callbacks": "is not supported.",
-    "required_tools": "is not supported.",
-    "prefill_tools": "is not supported.",
     **dict.fromkeys(("fallback", "fallback_max_turns", "plan_source", "planner_context"), _NO_PLANS),
 }
 _CLIENT_SIDE = {"code_execution": "execute_code", "cli_config": "run_command"}
@@ -52,7 +59,6 @@ def from_agent_config(
     queue_for: Callable[[str], str] | None = None,
     external: Callable[[str], AgentDef | None] | None = None,
     policy: OutboundPolicy | None = None,
-    client_secrets: Collection[str] | None = None,
 ) -> AgentDef:
     """Read any client's AgentConfig, or raise `DefinitionError` naming the field at fault.
 
@@ -61,9 +67,8 @@ def from_agent_config(
         external: Finds the agents that the config only names.
         policy: The rules for HTTP and MCP tools. Without one, literal credentials and link-local
             addresses are refused, and the worker decides which secrets `${NAME}` may read.
-        client_secrets: If given, the only `credentials` that the client's own tools may declare.
     """
-    definition = _Reader(external, policy, client_secrets).agent(_plain(config), ROOT, 0)
+    definition = _Reader(external, policy).agent(_plain(config), ROOT, 0)
     if not queue_for:
         return definition
     return with_functions(
@@ -115,9 +120,8 @@ class _Reader:
         self,
         external: Callable[[str], AgentDef | None] | None,
         policy: OutboundPolicy | None,
-        client_secrets: Collection[str] | None,
     ) -> None:
-        self._external, self._policy, self._client_secrets = external, policy, client_secrets
+        self._external, self._policy = external, policy
         self._count = 0
 
     def agent(self, raw: Json, path: str, depth: int) -> AgentDef:
@@ -159,8 +163,6 @@ class _Reader:
         speakers = [config.name, *(member.name for member in members)]
         tools = self._tools(config, depth)
         memory = schema.MemoryConfig.read(config.memory or {}, config.path_of("memory"))
-        if memory.messages:
-            raise memory.fault("messages", "is not supported.")
         has_model = config.model or strategy in ("handoff", "swarm")
         fields: dict[str, Any] = {
             "name": config.name,
@@ -181,6 +183,10 @@ class _Reader:
             "context_tokens": config.context_window_budget,
             "max_messages": memory.max_messages,
             "approval_scope": "turn",
+            "memory": read_memory(memory),
+            "first_calls": _first_calls(config, tools),
+            "callbacks": _callbacks(config, has_loop=strategy in ("handoff", "swarm")),
+            "sees_conversation": config.include_contents == "default",
             "agents": members,
             "strategy": strategy,
             "handoffs": read_rules.read_handoffs(config, speakers),
@@ -192,9 +198,7 @@ class _Reader:
         return AgentDef(**fields | _routing(config))
 
     def _tools(self, config: AgentConfig, depth: int) -> list[ToolDef]:
-        reader = ToolReader(
-            config, lambda raw, path: self.agent(raw, path, depth + 1), self._policy, self._client_secrets
-        )
+        reader = ToolReader(config, lambda raw, path: self.agent(raw, path, depth + 1), self._policy)
         given = [ToolConfig.read(*item) for item in items_of(config, "tools", limits.MAX_TOOLS)]
         for field, ending in _CLIENT_SIDE.items():
             settings = getattr(config, field)
@@ -205,7 +209,38 @@ class _Reader:
                     "a submitted definition cannot start a command or run code here. "
                     f"Add a worker tool named {ending}, which runs in the client.",
                 )
-        return list(map(reader.read, given))
+        tools = list(map(reader.read, given))
+        for name, path in config.each("required_tools"):
+            _check_own(name, tools, path)
+        return [tool.but(required=tool.name in config.required_tools) for tool in tools]
+
+
+def _check_own(name: str, tools: list[ToolDef], path: str) -> None:
+    if not any(tool.name == name and not _is_server(tool) for tool in tools):
+        raise FieldError(path, f"names {name[:100]!r}, which is not declared in this agent's `tools`.")
+
+
+def _first_calls(config: AgentConfig, tools: list[ToolDef]) -> tuple[ToolCall, ...]:
+    items = items_of(config, "prefill_tools", limits.MAX_CALLS_PER_TURN)
+    calls = [schema.PrefillConfig.read(*item) for item in items]
+    for call in calls:
+        _check_own(call.tool_name, tools, call.path_of("tool_name"))
+    return tuple(
+        ToolCall(id=f"call_prefill_{number}", name=call.tool_name, args=call.arguments)
+        for number, call in enumerate(calls)
+    )
+
+
+def _callbacks(config: AgentConfig, *, has_loop: bool) -> tuple[CallbackDef, ...]:
+    given = [schema.CallbackConfig.read(*item) for item in items_of(config, "callbacks")]
+    for callback in given:
+        if not (has_loop or callback.position.endswith("_agent")):
+            raise callback.fault("position", f"never comes in a {config.strategy} team. Set it on a member.")
+    # TypeScript lists a task once for each handler, though one worker runs them all.
+    return tuple(
+        CallbackDef(moment=moment, function=client_function(task, "callback"))
+        for moment, task in dict.fromkeys((callback.position, callback.task_name) for callback in given)
+    )
 
 
 def _is_server(tool: ToolDef) -> bool:
@@ -283,5 +318,5 @@ def _routing(config: AgentConfig) -> dict[str, Any]:
     _only(chooser, _ROUTER_FIELDS, "cannot be set on a router, which only names an agent.")
     model = read_model(chooser) if chooser.model else None
     options = {field: getattr(chooser, field) for field in ("temperature", "max_tokens", "reasoning_effort")}
-    router = RouterDef(model=model, instructions=_instructions(chooser))
+    router = RouterDef(name=chooser.name, model=model, instructions=_instructions(chooser))
     return {"router": router} | {field: value for field, value in options.items() if value is not None}

@@ -113,7 +113,7 @@ def _bare(key: str) -> str:
     return key.replace("_", "").replace("-", "").lower()
 
 
-def _either(*spellings: str, default: Any) -> Any:
+def either(*spellings: str, default: Any) -> Any:
     return Field(default=default, validation_alias=AliasChoices(*spellings))
 
 
@@ -209,10 +209,10 @@ class HttpSettings(WorkerSettings):
 
 
 class McpSettings(WorkerSettings):
-    server_url: str = _either("server_url", "serverUrl", default="")
+    server_url: str = either("server_url", "serverUrl", default="")
     headers: dict[str, Header] = {}
-    tool_names: Texts | None = _either("tool_names", "toolNames", default=None)
-    max_tools: Count | None = _either("max_tools", "maxTools", default=None)
+    tool_names: Texts | None = either("tool_names", "toolNames", default=None)
+    max_tools: Count | None = either("max_tools", "maxTools", default=None)
 
 
 class AgentToolSettings(WorkerSettings):
@@ -276,7 +276,7 @@ class CallbackConfig(WorkerRef):
 
 
 class OutputTypeConfig(Part):
-    json_schema: JsonObject = _either("schema", default={})
+    json_schema: JsonObject = either("schema", default={})
     class_name: str = ""
 
 

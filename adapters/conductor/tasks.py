@@ -1,6 +1,5 @@
 """Functions that live in a wire client: their definitions, their tasks' input, and their replies."""
 
-import json
 from collections.abc import Sequence
 from typing import Literal
 
@@ -15,8 +14,8 @@ from perdure.core.work import Call, Outcome
 
 Purpose = Literal["tool", "guardrail", "router", "stop_when", "gate", "handoff", "callback"]
 
-TIMEOUT_SECONDS = 3600.0
-"""For a function that names no limit. Clients extend their lease for as long as they work."""
+TIMEOUT_SECONDS = 365 * 86_400.0
+"""For a function that names no limit. A client may work for as long as it extends its lease."""
 RETRIES = 2
 """What every client's task definitions ask for."""
 
@@ -50,7 +49,7 @@ def task_name(call: Call) -> str:
 
 
 def task_input(call: Call, state: JsonObject | None = None, messages: Sequence[Message] = ()) -> JsonObject:
-    """A task's `inputData`. `state` is the run's `_agent_state`, and `messages` is `call.transcript`."""
+    """A task's `inputData`. `messages` is `call.transcript`, loaded. `state` replaces the call's own."""
     value, turn = call.args.get("value"), call.args.get("turn", 0)
     match _purpose(call):
         case "guardrail":
@@ -74,34 +73,21 @@ def task_input(call: Call, state: JsonObject | None = None, messages: Sequence[M
             given = {"messages": wire_messages(messages)} if call.transcript else {}
             return given | ({"llm_result": value} if value is not None else {})
     # The state comes last, so that a model cannot supply its own.
-    return {**call.args, _STATE: state or {}}
+    return {**call.args, _STATE: call.state if state is None else state}
 
 
 def task_outcome(call: Call, status: str, output: JsonObject | None, reason: str = "") -> Outcome:
     """What the engine is told of a task's last update. A reply that cannot be read is an error."""
     if status != "COMPLETED":
-        cause = scrub(encodable(reason or f"the task ended as {status}"))[:_REASON_CHARS]
+        cause = _masked(reason or f"the task ended as {status}")[:_REASON_CHARS]
         return Outcome.of(call, "error", f"Error: {cause}")
     try:
         if too_deep(output):
             raise ValueError(f"is nested more than {limits.MAX_JSON_DEPTH} levels deep")
-        value = Value.of(_value(call, output or {}))
+        value = Value.of(_masked(_value(call, output or {})))
     except ValueError as error:
         return Outcome.of(call, "error", f"Error: {task_name(call)!r} ran, but its result {error}.")
-    text = scrub(encodable(value.text))
-    return Outcome.of(call, "ok", Value(text=text, is_json=value.is_json and _parses(text)))
-
-
-def merged_state(state: JsonObject, output: JsonObject | None) -> JsonObject:
-    """Apply a tool's `_state_updates`: arrays gain the items they lack, and other values are replaced."""
-    updates = (output or {}).get(_UPDATES)
-    merged = dict(state)
-    for key, value in updates.items() if isinstance(updates, dict) else ():
-        if isinstance(value, list) and isinstance(held := merged.get(key), list):
-            seen = {json.dumps(item, sort_keys=True) for item in held}
-            value = [*held, *(item for item in value if json.dumps(item, sort_keys=True) not in seen)]
-        merged[key] = value
-    return merged
+    return Outcome.of(call, "ok", value).but(state=_changes(call, output or {}))
 
 
 def wire_messages(messages: Sequence[Message]) -> list[JsonObject]:
@@ -152,16 +138,25 @@ def _value(call: Call, output: JsonObject) -> Json:
     return wrapped if list(result) == ["result"] else result
 
 
+def _changes(call: Call, output: JsonObject) -> JsonObject:
+    """Clients send the whole state back, and history should hold only what is new."""
+    updates = output.get(_UPDATES)
+    if _purpose(call) != "tool" or not isinstance(updates, dict):
+        return {}
+    changes = {key: new for key, new in updates.items() if key not in call.state or call.state[key] != new}
+    masked: JsonObject = _masked(changes)
+    return masked
+
+
+def _masked(value: Json) -> Json:
+    if isinstance(value, dict):
+        return {_masked(key): _masked(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_masked, value))
+    return scrub(encodable(value)) if isinstance(value, str) else value
+
+
 def _flag(reply: JsonObject, key: str) -> bool:
     if not isinstance(flag := reply.get(key), bool):
         raise ValueError(f"has no `{key}` of true or false")
     return flag
-
-
-def _parses(text: str) -> bool:
-    """Masking a secret that was a number leaves text that is no longer JSON."""
-    try:
-        json.loads(text)
-    except ValueError:
-        return False
-    return True
