@@ -118,7 +118,8 @@ class Access:
             headers.get("sec-fetch-dest") == "document" and not scope["path"].startswith("/api/")
         ):
             return ""
-        return f"Pages of {origin[:100] or 'other sites'} may not call this gateway. See PERDURE_GATEWAY_ORIGINS."
+        site = origin[:100] or "other sites"
+        return f"Pages of {site} may not call this gateway. See PERDURE_GATEWAY_ORIGINS."
 
 
 def _same(given: str, known: str) -> bool:

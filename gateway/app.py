@@ -1,28 +1,70 @@
 """Put the gateway together: the guards, the wire's routes, the console and the worker."""
 
-from fastapi import FastAPI
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+
+from fastapi import APIRouter, FastAPI, HTTPException
 from fastapi_offline import FastAPIOffline
 from starlette.middleware.cors import CORSMiddleware
 
 from perdure.gateway import console
-from perdure.gateway.access import Access
+from perdure.gateway.access import Access, Credentials
 from perdure.gateway.bodies import BodyLimits
 from perdure.gateway.errors import explain_errors
 from perdure.gateway.settings import GatewaySettings
+from perdure.gateway.wire import run_routes, service, task_routes
+from perdure.gateway.wire.shapes import SignIn, Token
 from perdure.sdk.runtime import AsyncAgentRuntime
 
 
 def create_app(runtime: AsyncAgentRuntime, settings: GatewaySettings | None = None) -> FastAPI:
     """The gateway as an ASGI app, for the runtime's own event loop. The caller shuts the runtime down."""
-    settings = settings or GatewaySettings()
-    app = FastAPIOffline(title="Perdure gateway", redoc_url=None, static_url="/docs/assets")
+    chosen = settings or GatewaySettings()
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        async with service.running(runtime, chosen) as app.state.service:
+            yield
+
+    app = FastAPIOffline(
+        title="Perdure gateway",
+        summary="Conductor's agent API, on Temporal.",
+        version=version("perdure"),
+        lifespan=lifespan,
+        redoc_url=None,
+        static_url="/docs/assets",
+        swagger_ui_parameters={"validatorUrl": None},
+    )
+    app.state.closing = asyncio.Event()
     explain_errors(app)
-    app.include_router(console.router(runtime))
+    for routes in (task_routes.router, run_routes.router, _own_routes(chosen), console.router(runtime)):
+        app.include_router(routes)
     # The last one added sees a request first.
-    app.add_middleware(BodyLimits, max_bytes=int(settings.max_body_mb * 2**20))
-    app.add_middleware(Access, settings=settings)
-    if settings.origins:
+    app.add_middleware(BodyLimits, max_bytes=int(chosen.max_body_mb * 2**20))
+    app.add_middleware(Access, settings=chosen)
+    if chosen.origins:
         app.add_middleware(
-            CORSMiddleware, allow_origins=settings.origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware, allow_origins=chosen.origins, allow_methods=["*"], allow_headers=["*"]
         )
     return app
+
+
+def _own_routes(settings: GatewaySettings) -> APIRouter:
+    routes, credentials = APIRouter(tags=["Gateway"]), Credentials(settings)
+
+    @routes.get("/health")
+    @routes.get("/api/health", include_in_schema=False)
+    async def health() -> dict[str, bool]:
+        return {"healthy": True}
+
+    @routes.post("/api/token")
+    async def token(body: SignIn) -> Token:
+        """Exchange the key and secret for a token, to send in `X-Authorization`."""
+        # Some clients give up without a token, even where none is needed.
+        if settings.has_credentials and not credentials.matches(body.key_id, body.key_secret):
+            raise HTTPException(401, "The key or the secret is wrong.")
+        return Token(token=credentials.issue())
+
+    return routes

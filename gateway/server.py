@@ -1,6 +1,7 @@
 """Serve the gateway's app over HTTP."""
 
 import asyncio
+import logging
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -16,6 +17,11 @@ _GRACE_SECONDS = 2
 """How long open requests, such as event streams, may hold up a shutdown."""
 _KEEP_ALIVE_SECONDS = 620
 """Longer than clients and load balancers keep an idle connection, so that theirs is the end that closes."""
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Returning early is how an ASGI app drops a connection, which event streams do on purpose."""
+    return "without completing response" not in str(record.msg)
 
 
 class _Server(uvicorn.Server):
@@ -43,6 +49,7 @@ async def serving(runtime: AsyncAgentRuntime, settings: GatewaySettings | None =
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )
         server = _Server(config)
+        logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
         # Uvicorn would report a failure to start as a traceback, and exit.
         async with app.router.lifespan_context(app):
             running = asyncio.create_task(server.serve([listener]))
@@ -50,6 +57,7 @@ async def serving(runtime: AsyncAgentRuntime, settings: GatewaySettings | None =
             try:
                 yield f"http://{host}:{listener.getsockname()[1]}"
             finally:
+                app.state.closing.set()
                 server.should_exit = True
                 await running
 
@@ -61,7 +69,7 @@ def _listen(settings: GatewaySettings) -> socket.socket:
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (")[0]
         raise ConfigurationError(
-            f"Cannot listen on {settings.host}, port {settings.port}: {cause}. Choose another --host or --port."
+            f"Cannot listen on {settings.host}, port {settings.port}: {cause}. Change --host or --port."
         ) from None
     # Connections inherit this. Without it, each response's body waits 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from ipaddress import ip_address
 from typing import Annotated, Any, Self
 
-from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from perdure.activities.tools.addresses import HostPatterns
@@ -16,7 +16,7 @@ from perdure.worker.settings import tidy
 _PREFIX = "PERDURE_GATEWAY_"
 _SHORTEST_SECRET = 16
 _ORIGIN = re.compile(r"https?://[^/\s*@?#]+")
-_OFFER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*(@.+)?")
+_OFFER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 Words = Annotated[tuple[str, ...], NoDecode]
 
@@ -44,6 +44,8 @@ class GatewaySettings(BaseSettings):
     """The hosts that submitted HTTP and MCP tools may reach."""
     tool_secrets: Words = ()
     """The variables that submitted tools may use, each as `NAME` or `NAME@host`."""
+    client_secrets: Words = ()
+    """The variables that clients' own tools may ask for as `credentials`."""
     max_body_mb: float = Field(default=16, gt=0, le=64)
     task_queue: str = Field(default="perdure.gateway", pattern=r"^[\w.-]{1,100}$")
     """Where submitted definitions run. Gateways that share it share their runs."""
@@ -65,7 +67,9 @@ class GatewaySettings(BaseSettings):
     def _unbracketed(cls, host: str) -> str:
         return host.strip("[]")
 
-    @field_validator("tokens", "names", "origins", "tool_hosts", "tool_secrets", mode="before")
+    @field_validator(
+        "tokens", "names", "origins", "tool_hosts", "tool_secrets", "client_secrets", mode="before"
+    )
     @classmethod
     def _listed(cls, value: object) -> object:
         if not isinstance(value, str):
@@ -81,11 +85,12 @@ class GatewaySettings(BaseSettings):
             raise ValueError("write each origin in full, such as https://app.example.com")
         return origins
 
-    @field_validator("tool_secrets")
+    @field_validator("tool_secrets", "client_secrets")
     @classmethod
-    def _offers(cls, offers: tuple[str, ...]) -> tuple[str, ...]:
-        if not all(map(_OFFER.fullmatch, offers)):
-            raise ValueError("list the variables' names, not their values, as NAME or NAME@api.example.com")
+    def _offers(cls, offers: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        has_hosts = info.field_name == "tool_secrets"
+        if not all(_OFFER.fullmatch(offer.partition("@")[0] if has_hosts else offer) for offer in offers):
+            raise ValueError("list the names of environment variables, not their values")
         return offers
 
     @model_validator(mode="after")

@@ -1,0 +1,1 @@
+"""Conductor's agent API, for unmodified Agentspan and Conductor clients."""

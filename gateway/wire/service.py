@@ -1,0 +1,49 @@
+"""The parts behind the wire's routes, for as long as the gateway runs."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from perdure.gateway.settings import GatewaySettings
+from perdure.gateway.wire.bridge import Bridge
+from perdure.gateway.wire.launcher import Launcher
+from perdure.gateway.wire.reports import Reports
+from perdure.sdk.history import Reader
+from perdure.sdk.runtime import AsyncAgentRuntime
+
+
+@dataclass(frozen=True)
+class Service:
+    runtime: AsyncAgentRuntime
+    reader: Reader
+    launcher: Launcher
+    reports: Reports
+    bridge: Bridge
+
+
+@asynccontextmanager
+async def running(runtime: AsyncAgentRuntime, settings: GatewaySettings) -> AsyncIterator[Service]:
+    """Connect, and work on submitted definitions' runs until the runtime is shut down."""
+    link = runtime.link
+    connection, host = await link.connect(), await link.host()
+    policy = settings.outbound(encrypted=bool(connection.blobs.keyring))
+    host.add_resolver(policy.resolve, policy.close)
+    await host.poll(settings.task_queue)
+    reader = Reader(connection.client)
+    launcher, bridge = Launcher(link, settings, policy), Bridge(connection.client, link.archive, settings)
+    try:
+        yield Service(runtime, reader, launcher, Reports(link, reader), bridge)
+    finally:
+        await bridge.close()
+        await launcher.close()
+
+
+async def _of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+Wire = Annotated[Service, Depends(_of)]
