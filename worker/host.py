@@ -55,9 +55,6 @@ class Host:
         self._interceptors = [*telemetry.interceptors(settings, core_runtime(settings)), *interceptors]
         self._activities = Activities(self.registry, connection.blobs)
         self._thread = LoopThread("perdure-worker")
-        self._tasks = concurrent.futures.ThreadPoolExecutor(
-            max_workers=8, thread_name_prefix="perdure-workflow"
-        )
         self._workers: dict[str, tuple[Worker, asyncio.Task[None]]] = {}
         self._sweep_at = _SWEEP_FROM
         self._closers: list[Callable[[], Awaitable[None]]] = [close_clients]
@@ -98,7 +95,6 @@ class Host:
         """Stop polling, hand model calls back, and wait for running tools."""
         await self._thread.call(self._stop())
         self._thread.stop()
-        self._tasks.shutdown(wait=False)
         for root_id in list(self.registry.bound):
             self.registry.release(root_id)
 
@@ -112,7 +108,9 @@ class Host:
             activities=self._activities.all,
             interceptors=self._interceptors,
             workflow_runner=UnsandboxedWorkflowRunner(),
-            workflow_task_executor=self._tasks,
+            # Workflow code then runs on this loop, with no hop to a thread and no 2 s deadlock timer.
+            # None of it is the user's, so that timer could only fire falsely, on a busy machine.
+            debug_mode=True,
             # The default hashes every loaded module, which takes longer than the rest of start-up.
             build_id="perdure",
             max_cached_workflows=1_000,
