@@ -134,6 +134,8 @@ def define_agent(
         if not callable(function):
             raise DefinitionError(f"define_agent takes a function, not {function!r}. Give a name as name=.")
         label = name or innermost(function).__name__
+        if options.get("termination"):
+            raise DefinitionError(f"Agent {label!r} is one function, with no turns for `termination` to end.")
         settings = {"description": docs_of(function)[0], **options}
         own = {key: settings.pop(key) for key in StepOptions.__annotations__ if key in settings}
         if (seconds := own.pop("timeout_seconds", None)) is not None:

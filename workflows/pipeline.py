@@ -2,20 +2,21 @@
 
 from temporalio import workflow
 
-from perdure.core.definitions import FunctionDef, StepDef
+from perdure.core.conditions import Facts
+from perdure.core.definitions import Condition, FunctionDef, StepDef
 from perdure.core.events import EventType
 from perdure.core.loop import Stop
-from perdure.core.messages import user
+from perdure.core.messages import Message, user
 from perdure.core.runs import RunOutcome, StepResult, StopReason, Value
 from perdure.core.work import Call
 from perdure.workflows.approvals import Desk, refusal
 from perdure.workflows.children import check_budget, delegate, failure_of
-from perdure.workflows.functions import dispatch, new_call, whole
-from perdure.workflows.rollback import Rollback
+from perdure.workflows.functions import dispatch, judge, new_call, whole
+from perdure.workflows.rollback import NOT_RUN, Rollback
 from perdure.workflows.run import Halted, Run
 
-_LIMITS = (StopReason.TOKEN_BUDGET, StopReason.COST_LIMIT, StopReason.COST_UNMEASURABLE, StopReason.REJECTED)
-"""A step that ends for one of these reasons gives its pipeline the same one."""
+_FINAL = (StopReason.TOKEN_BUDGET, StopReason.COST_LIMIT, StopReason.COST_UNMEASURABLE, StopReason.REJECTED)
+"""A step that ends for one of these reasons ends its pipeline for the same one, whatever its settings."""
 
 
 class _Failed(Exception):
@@ -95,6 +96,8 @@ class Pipeline:
         self._outputs: dict[str, Value] = {}
         self._reason = StopReason.STEP_FAILED
         self._stands = False
+        self._results: tuple[Message, ...] = ()
+        """The latest step's tool results, for rules."""
         # The effects of a fork's kept steps belong to the run that was forked, so it never undoes them.
         kept = run.given.fork.steps if run.given.fork else ()
         run.steps = (
@@ -104,7 +107,7 @@ class Pipeline:
 
     async def go(self) -> Stop:
         run = self._run
-        value = run.request
+        value, reason = run.request, StopReason.END_TURN
         for index, step in enumerate(self._steps):
             if run.steps[index].status != "skipped":
                 value = self._outputs[step.name] = run.steps[index].value or Value()
@@ -117,7 +120,10 @@ class Pipeline:
             run.note(EventType.STEP, name=step.name, content=result.status, error=result.error)
             if result.value is not None:
                 value = self._outputs[step.name] = result.value
-            elif not run.agent.continue_on_error:
+                if await self._should_end(step, value):
+                    reason = StopReason.TERMINATION
+                    break
+            elif self._reason in _FINAL or not run.agent.continue_on_error:
                 return Stop(self._reason, self._failures())
         run.check()
         output = await whole(run, value) if self._outputs else None
@@ -125,7 +131,7 @@ class Pipeline:
             # The pipeline was told to carry on, so what it completed stands.
             self._stands = True
             return Stop(self._reason, failures, None if run.given.withholds_text else output)
-        return Stop(output=output)
+        return Stop(reason, output=output)
 
     async def roll_back(self) -> str:
         """Undo completed steps, last first, even in a halted run. Returns what could not be undone."""
@@ -136,8 +142,20 @@ class Pipeline:
         run.update(children=children)
         return "\n".join(rollback.failures)
 
+    def _rules(self, step: StepDef) -> list[Condition]:
+        return list(filter(None, (step.agent.gate if step.agent else None, self._run.agent.termination)))
+
+    async def _should_end(self, step: StepDef, output: Value) -> bool:
+        run = self._run
+        for rule in self._rules(step):
+            text = (await whole(run, output)).text
+            if await judge(run, rule, Facts(text, len(self._outputs), run.state.usage, self._results)):
+                return True
+        return False
+
     async def _take(self, step: StepDef, value: Value) -> StepResult:
         code, child = _Code(self._run, self._desk, step, dict(self._outputs)), ""
+        self._results = ()
         try:
             await code.validate(value)
             if step.function:
@@ -145,23 +163,27 @@ class Pipeline:
             else:
                 outcome = await self._delegate(step, value)
                 child, output = outcome.run_id, outcome.output or Value()
+                self._results = outcome.results
         except Halted:
-            return StepResult(name=step.name, status="failed", error="The run ended first.")
+            return StepResult(name=step.name, status="failed", error=NOT_RUN)
         except _Failed as failed:
-            self._reason = failed.reason if failed.reason in _LIMITS else self._reason
+            self._reason = failed.reason if failed.reason in _FINAL else self._reason
             return StepResult(name=step.name, status="failed", error=failed.error, child=failed.child)
         result = StepResult(name=step.name, status="completed", value=output, child=child)
         return result.but(rollback=step.rollback, input=value) if step.rollback else result
 
     async def _delegate(self, step: StepDef, value: Value) -> RunOutcome:
         """Until a step has given an output, an agent gets the whole conversation."""
-        run = self._run
+        run, rules = self._run, self._rules(step)
         assert step.agent
         if self._outputs:
             value = await whole(run, value)
-            outcome = await delegate(run, step.agent, [user(value.text)], listens=True, value=value)
+            outcome = await delegate(
+                run, step.agent, [user(value.text)], listens=True, value=value, rules=rules
+            )
         else:
-            outcome = await delegate(run, step.agent, transcript=await run.shareable(), listens=True)
+            shared = await run.shareable()
+            outcome = await delegate(run, step.agent, transcript=shared, listens=True, rules=rules)
         if not outcome.is_success:
             raise _Failed(failure_of(outcome), outcome.stop_reason, outcome.run_id)
         return outcome

@@ -11,6 +11,8 @@ from perdure.core.runs import RunOutcome, StepResult, Value
 from perdure.workflows.functions import dispatch, new_call
 from perdure.workflows.run import Run
 
+NOT_RUN = "The run ended first."
+
 
 class Rollback:
     def __init__(self, run: Run) -> None:
@@ -32,14 +34,14 @@ class Rollback:
             name = path + step.name
             if step.rollback and step.status == "completed":
                 step = await self._call(step, outputs, name)
-            elif step.rollback and step.status == "rollback_failed" and self._run.halted:
-                # A halted run's error leaves out its children's, which would have named this.
-                self._report(name, step.error)
             elif step.child and not step.rollback:
                 attempts, failures = self._attempts, len(self.failures)
                 below[step.child] = await self._below(below[step.child], f"{name}/")
                 if step.status == "completed" and self._attempts > attempts:
                     step = self._ended(step, name, "\n".join(self.failures[failures:]))
+            elif self._run.halted and step.error not in ("", NOT_RUN):
+                # A halted run's error says only why it halted, so name what may have been left done.
+                self._report(name, step.error, undoing=step.status == "rollback_failed")
             undone.insert(0, step)
         return tuple(undone), tuple(below.values())
 
@@ -68,5 +70,5 @@ class Rollback:
         self._run.note(EventType.STEP, name=name, content=step.status, error=error)
         return step
 
-    def _report(self, name: str, error: str) -> None:
-        self.failures.append(f"The rollback of step {name!r} failed: {error}")
+    def _report(self, name: str, error: str, *, undoing: bool = True) -> None:
+        self.failures.append(f"{'The rollback of step' if undoing else 'Step'} {name!r} failed: {error}")

@@ -6,7 +6,7 @@ import threading
 import pytest
 from pydantic import BaseModel
 
-from perdure import Budget, DefinitionError, Pipeline, RegexGuardrail, Step, ToolContext, tool
+from perdure import Budget, DefinitionError, Pipeline, RegexGuardrail, Step, ToolContext, text_mention, tool
 from perdure.testing import fails
 from support.processes import pending
 from support.shapes import around, echo, speaker
@@ -177,6 +177,20 @@ def test_cancelling_reaches_a_running_step(runtime, books):
     handle.cancel()
 
     assert statuses(handle.wait()) == {"a": "rolled_back", "wait": "failed", "b": "skipped"}
+    assert "Step 'wait' failed: Outcome unknown" in handle.wait().error
+
+
+def test_a_rule_ends_a_pipeline_early_and_undoes_nothing(runtime, books):
+    by_rule = Pipeline("p", steps=[books.step("a"), books.step("b")], termination=text_mention(">a"))
+    by_gate = Pipeline("p", steps=[speaker("c", "No.", gate=text_mention("no")), books.step("d")])
+
+    results = [runtime.run(pipeline, "x") for pipeline in (by_rule, by_gate)]
+
+    assert [(each.stop_reason, each.output) for each in results] == [
+        ("termination", "x>a"),
+        ("termination", "No."),
+    ]
+    assert books.log == ["a"]
 
 
 def test_a_pipeline_honours_its_deadline(runtime, books):
@@ -275,6 +289,7 @@ def test_an_approvers_edit_that_does_not_fit_runs_nothing(runtime, args, problem
 
 def test_a_rejected_step_rolls_back_and_a_parents_model_hears_why(runtime, books):
     pipeline = Pipeline("orders", steps=[books.step("a"), books.step("b", approval_required=True)])
+    pipeline.continue_on_error = True
     handle = runtime.start(around("handoff", pipeline), "x")
 
     handle.reject("Too much.", pending(handle)[0].id)
