@@ -1,5 +1,7 @@
 """Read guardrails, and the conditions that end a loop, end a sequence or pick a speaker."""
 
+import re
+
 from perdure.adapters.conductor import schema
 from perdure.adapters.conductor.schema import AgentConfig, FieldError, at
 from perdure.adapters.conductor.tasks import client_function
@@ -9,8 +11,10 @@ from perdure.core.providers import parse_model
 
 MAX_RULES = 200
 """Guardrails or handoff rules in one list, patterns in one guardrail, and parts of one condition."""
-_MAX_PATTERN_CHARS = 20_000
+_MAX_PATTERN_CHARS = 100_000
 _MAX_CONDITION_DEPTH = 16
+_REPEAT = re.compile(r"(?:(?<=([)\s]))|)\{((?:[0-9\s]|#[^\n{]*\n)*+)[,}]")
+"""A counted repeat, and whether a group may come before it. Verbose patterns allow spaces and comments."""
 
 TOKEN_COUNTERS = {
     "max_total_tokens": "total_tokens",
@@ -63,12 +67,21 @@ def _guardrail(rail: schema.GuardrailConfig, *, on_tool: bool) -> GuardrailDef:
 def _check_pattern(pattern: str, path: str) -> None:
     import regex
 
-    if len(pattern) > _MAX_PATTERN_CHARS:
-        raise FieldError(path, f"is longer than {_MAX_PATTERN_CHARS:,} characters.")
+    if len(pattern) > _MAX_PATTERN_CHARS or _unrolled(pattern) > _MAX_PATTERN_CHARS:
+        raise FieldError(path, f"is over {_MAX_PATTERN_CHARS:,} characters once its repeats are written out.")
     try:
-        regex.compile(pattern)
+        regex.compile(pattern, cache_pattern=False)
     except (regex.error, RecursionError, OverflowError, ValueError) as error:
         raise FieldError(path, f"is not a valid pattern: {error}.") from None
+
+
+def _unrolled(pattern: str) -> int:
+    """A bound on a pattern's compiled size. The engine copies a part once for each required repeat."""
+    size, copies = len(pattern), 1
+    for before, count in _REPEAT.findall(pattern):
+        times = int(re.sub(r"#.*|\s", "", count)[:12] or 1)
+        size, copies = (size, copies * max(times, 1)) if before else (size + times, copies)
+    return size * copies
 
 
 def read_termination(config: AgentConfig) -> Condition | None:

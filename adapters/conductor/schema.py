@@ -23,9 +23,13 @@ _COMMAND_KEYS = ("command", "args", "env", "cwd")
 Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Header = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
-Count = Annotated[int, Field(ge=1, lt=2**53)]
-Seconds = Annotated[float, Field(ge=0)]
-Retries = Annotated[int, Field(ge=0, le=100)]
+NotAFlag = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
+"""Pydantic would take `true` for 1."""
+Whole = Annotated[int, Field(lt=2**53), NotAFlag]
+Number = Annotated[float, Field(allow_inf_nan=False), NotAFlag]
+Count = Annotated[Whole, Field(ge=1)]
+Seconds = Annotated[Number, Field(ge=0)]
+Retries = Annotated[Whole, Field(ge=0, le=100)]
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]*$")]
 
 
@@ -139,10 +143,10 @@ class AgentConfig(Part):
         ],
         Lower,
     ] = "handoff"
-    max_turns: Annotated[int, Field(lt=2**53)] = 25
+    max_turns: Whole = 25
     timeout_seconds: Seconds = 0
     external: bool = False
-    temperature: float | None = None
+    temperature: Number | None = None
     max_tokens: Count | None = None
     metadata: JsonObject = {}
 
@@ -187,7 +191,7 @@ class ToolConfig(Part):
     tool_type: Annotated[str, Lower] = "worker"
     approval_required: bool = False
     timeout_seconds: Seconds = 0
-    max_calls: Annotated[int, Field(ge=0, lt=2**53)] | None = None
+    max_calls: Annotated[Whole, Field(ge=0)] | None = None
     stateful: bool = False
     retry_count: Retries | None = None
     retry_delay_seconds: Seconds | None = None
@@ -227,7 +231,7 @@ class GuardrailConfig(Part):
     guardrail_type: Annotated[Literal["regex", "llm", "custom", "external"], Lower] = "custom"
     position: Annotated[Literal["input", "output"], Lower] = "output"
     on_fail: Annotated[Literal["retry", "raise", "fix", "human"], Lower] = "raise"
-    max_retries: Annotated[int, Field(ge=0, lt=2**53)] = 3
+    max_retries: Annotated[Whole, Field(ge=0)] = 3
     patterns: Texts = []
     mode: Annotated[Literal["block", "allow"], Lower] = "block"
     message: str = ""

@@ -1,5 +1,6 @@
 """Functions that live in a wire client: their definitions, their tasks' input, and their replies."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -149,6 +150,9 @@ def _changes(call: Call, output: JsonObject) -> JsonObject:
 
 
 def _masked(value: Json) -> Json:
+    """A client's value as history may hold it: strict JSON, with no secret that this process knows."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
     if isinstance(value, dict):
         return {_masked(key): _masked(item) for key, item in value.items()}
     if isinstance(value, list):
