@@ -33,6 +33,7 @@ from perdure.worker.converter import data_converter, open_blobs
 from perdure.worker.embedded import Lease
 from perdure.worker.settings import Settings
 from perdure.worker.target import Target, find_target
+from perdure.worker.telemetry import CallerTrace
 
 _PATIENCE = timedelta(seconds=5)
 _RESTART_SECONDS = 30
@@ -68,27 +69,42 @@ class Connection:
             self._lease.release()
 
 
-async def connect(settings: Settings | None = None) -> Connection:
-    """Connect to the configured Temporal, else the embedded one, or raise `ConfigurationError`."""
+async def connect(
+    settings: Settings | None = None, *, client: Client | None = None, worker: bool = True
+) -> Connection:
+    """Connect to the configured Temporal, else the embedded one, or raise `ConfigurationError`.
+
+    A user's own `client` takes the place of both. Only a `worker` serves metrics, so that a command
+    which shares a worker's settings does not ask for its port.
+    """
     settings = settings or Settings()
-    target = find_target(settings)
+    if not worker:
+        settings = settings.model_copy(update={"metrics_address": None})
+    target = Target(client.service_client.config.target_host) if client else find_target(settings)
+    ui_url = settings.temporal_ui or target.ui_url
     if not target.is_local and settings.payload_store is None:
         raise ConfigurationError(
             f"Temporal at {target.address} is not on this machine, so large payloads need a store that every "
             "worker and client can reach. Set PERDURE_PAYLOAD_STORE to a shared directory or s3://bucket/prefix."
         )
+    if client:
+        from perdure.worker.foreign import adapted
+
+        client, blobs = adapted(client, settings)
+        return Connection(client, blobs, settings, False, ui_url, await _index(client))
     blobs = open_blobs(settings)
     converter = data_converter(settings, blobs)
     runtime = core_runtime(settings)
     if target.address:
         client = await _dial(target, converter, runtime)
         await _check_namespace(client, target)
-        return Connection(client, blobs, settings, False, target.ui_url, await _index(client))
+        return Connection(client, blobs, settings, False, ui_url, await _index(client))
 
     lease = await _lease(settings)
     try:
         client = await _dial_embedded(replace(target, address=lease.server.address), converter, runtime)
-        return Connection(client, blobs, settings, True, lease.server.ui_url, await _index(client), lease)
+        ui_url = ui_url or lease.server.ui_url
+        return Connection(client, blobs, settings, True, ui_url, await _index(client), lease)
     except BaseException:
         lease.release()
         raise
@@ -104,7 +120,11 @@ def _runtime(metrics_address: str | None, pid: int) -> Runtime:
     """Return this process's runtime: its threads do not survive a fork."""
     # The core's warnings are retries and failures that Python reports too, in better words.
     logs = LoggingConfig(filter=TelemetryFilter(core_level="ERROR", other_level="ERROR"))
-    metrics = PrometheusConfig(bind_address=metrics_address) if metrics_address else None
+    metrics = None
+    if metrics_address:
+        from perdure.worker.metrics import BUCKETS
+
+        metrics = PrometheusConfig(bind_address=metrics_address, histogram_bucket_overrides=BUCKETS)
     try:
         return Runtime(telemetry=TelemetryConfig(logging=logs, metrics=metrics))
     except (ValueError, RuntimeError) as error:
@@ -137,6 +157,7 @@ async def _dial(target: Target, converter: DataConverter, runtime: Runtime) -> C
                 rpc_metadata=target.metadata,
                 data_converter=converter,
                 runtime=runtime,
+                interceptors=[CallerTrace()],
                 # On loopback, compression only costs both ends time.
                 grpc_compression=GrpcCompression.NONE if target.is_local else GrpcCompression.GZIP,
             )

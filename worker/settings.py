@@ -1,6 +1,7 @@
 """Perdure's own settings. Temporal's come from its `TEMPORAL_*` variables and profiles."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,8 @@ class Settings(BaseSettings):
     """Overrides `TEMPORAL_ADDRESS`."""
     namespace: str | None = None
     """Overrides `TEMPORAL_NAMESPACE`."""
+    temporal_ui: str | None = None
+    """Where Temporal's own web UI is, for links to it."""
     drain_seconds: float = Field(default=120, ge=0, le=7 * 86400)
     """How long a stopping worker waits for its running tools."""
     history_events: int = Field(default=2_400, ge=10, le=4_000)
@@ -84,6 +87,13 @@ class Settings(BaseSettings):
         if keys is not None:
             parse_keys(keys.get_secret_value())
         return keys
+
+    @field_validator("temporal_ui")
+    @classmethod
+    def _web_address(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", url, re.IGNORECASE):
+            raise ValueError("expected a web address with no login or query, such as http://localhost:8233")
+        return url and url.rstrip("/")
 
     @field_validator("metrics_address", mode="before")
     @classmethod
