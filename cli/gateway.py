@@ -1,6 +1,5 @@
 """`perdure gateway`: serve the HTTP API and the console until told to stop."""
 
-import logging
 from contextlib import AsyncExitStack, suppress
 from typing import Annotated
 
@@ -8,8 +7,9 @@ import typer
 
 from perdure.cli import output
 from perdure.cli.loader import load_agents, load_services, naming
+from perdure.cli.logs import log_as_worker
 from perdure.cli.options import Services, Tools
-from perdure.cli.worker import _drain_on_signals
+from perdure.cli.worker import drain_on_signals
 from perdure.core.errors import ConfigurationError
 
 
@@ -39,10 +39,10 @@ def gateway(
 
     settings = GatewaySettings(host=host, port=port)
     agents = load_agents(targets, tools) if targets else []
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    log_as_worker("INFO")
     with AgentRuntime(services=load_services(services)) as runtime, suppress(KeyboardInterrupt):
         link, opened = runtime.inner.link, AsyncExitStack()
-        _drain_on_signals(link.settings.drain_seconds)
+        drain_on_signals(link.settings.drain_seconds)
         try:
             with naming(*targets or ()):
                 runtime.register(*agents)

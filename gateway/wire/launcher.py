@@ -3,6 +3,7 @@
 import asyncio
 import json
 import secrets
+from collections.abc import Iterable
 from dataclasses import replace
 
 from perdure.activities.attempts import logger
@@ -11,7 +12,7 @@ from perdure.activities.tools.outbound import OutboundPolicy
 from perdure.adapters.conductor import external_names, from_agent_config
 from perdure.core import names
 from perdure.core.base import digest
-from perdure.core.definitions import AgentDef, FunctionDef, StepDef, ToolDef, with_functions
+from perdure.core.definitions import AgentDef, FunctionDef, StepDef, ToolDef, functions_in, with_functions
 from perdure.core.errors import ConfigurationError, DefinitionError, PerdureError, RunNotFoundError
 from perdure.core.messages import Attachment
 from perdure.gateway.settings import GatewaySettings
@@ -43,8 +44,10 @@ class Launcher:
             queue_for=lambda task: client_queue(self._settings, task),
             external={name: _as_member(entry) for name, entry in found.items() if entry}.get,
             policy=self._policy,
-            client_secrets=self._settings.client_secrets,
         )
+        for function in functions_in(definition):
+            if function.kind == "remote":
+                self._check_offered(function.config.get("credentials", ()), f"tool {function.name!r}")
         return Entry(definition=definition, queue=self._settings.task_queue, source="deployed", config=config)
 
     async def deploy(self, submission: Submission) -> AgentDef:
@@ -119,11 +122,16 @@ class Launcher:
         # Reading it again applies today's rules, and finds today's version of each external member.
         return await self.read(Submission(agent_config=entry.config)) if entry.config else entry
 
+    def _check_offered(self, wanted: Iterable[str], owner: str) -> None:
+        if refused := sorted(set(wanted) - set(self._settings.client_secrets)):
+            raise DefinitionError(
+                f"credentials: {owner} asks for {refused[0][:100]}, which the operator has not offered to "
+                "clients. See PERDURE_GATEWAY_CLIENT_SECRETS."
+            )
+
     def _adjusted(self, agent: AgentDef, start: Start) -> AgentDef:
         """The definition with what one request says for its run alone."""
-        for name in start.credentials:
-            if name not in self._settings.client_secrets:
-                raise DefinitionError(f"credentials: the operator has not offered {name} to clients' tools.")
+        self._check_offered(start.credentials, "the run")
 
         def adjusted(function: FunctionDef) -> FunctionDef:
             config = dict(function.config)
@@ -208,8 +216,8 @@ def _as_member(entry: Entry) -> AgentDef:
         return entry.definition
     if any(model.function for agent in entry.definition.walk() for model in agent.models):
         raise DefinitionError(
-            f"agentConfig: the external agent {entry.definition.name!r} has a model that only its own workers "
-            "hold, so it cannot be a member. Start it by name."
+            f"agentConfig: the external agent {entry.definition.name!r} has a model that only its own "
+            "workers hold, so it cannot be a member. Start it by name."
         )
     return with_functions(
         entry.definition,

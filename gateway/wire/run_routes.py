@@ -10,7 +10,7 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from perdure.adapters.conductor import required_workers
+from perdure.adapters.conductor import required_workers, to_workflow_def
 from perdure.core.base import JsonObject
 from perdure.core.runs import Status
 from perdure.gateway.wire import approvals, shapes
@@ -41,8 +41,6 @@ async def start_by_name(body: shapes.StartWorkflow, wire: Wire) -> str:
 @router.post("/agent/compile")
 async def compile_agent(body: shapes.Submission, wire: Wire) -> shapes.Compiled:
     """Check an agent, and give it as a Conductor workflow definition. Nothing runs."""
-    from perdure.adapters.conductor import to_workflow_def
-
     if body.agent_config and not body.agent_config.get("name"):
         body.agent_config["name"] = "agent_plan"
     agent = (await wire.launcher.read(body)).definition
