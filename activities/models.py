@@ -4,6 +4,7 @@ import asyncio
 import functools
 import itertools
 import random
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import Any
@@ -16,6 +17,7 @@ from perdure.activities import user_code
 from perdure.activities.attempts import MAX_LOST, Attempt, failure, safe
 from perdure.activities.compaction import compact
 from perdure.activities.drafts import draft_of
+from perdure.activities.lru import Lru
 from perdure.activities.providers.endpoint import Endpoint
 from perdure.activities.registry import Missing, Registry
 from perdure.activities.tools.function import Function
@@ -31,6 +33,7 @@ ATTEMPTS, ATTEMPTS_BEFORE_A_FALLBACK, ATTEMPTS_AFTER_A_MISTAKE = 6, 2, 3
 LONGEST_WAIT_SECONDS = 15 * 60
 """A provider that asks for a longer wait fails the run instead."""
 
+_FALLBACK_PATIENCE_SECONDS = 10
 _PUBLISH_SECONDS = 0.1
 _WHOLE_EVERY = 10
 """One heartbeat in this many carries the text from its start, for viewers that came late."""
@@ -45,6 +48,8 @@ class Models:
         self._registry, self._views = registry, views
         self._running: set[asyncio.Task[Any]] = set()
         self._leaving = False
+        self._resting: Lru[float] = Lru(entries=10_000, size=0)
+        """By run and model: when the wait that its provider asked for ends."""
 
     def leave(self) -> None:
         """Give up the calls in flight. They have no effects, so another worker repeats them at once."""
@@ -97,6 +102,7 @@ class Models:
         assert task
         self._running.add(task)
         with Attempt() as attempt:
+            whose = (names.root_of(attempt.run_id), call.model.encoded())
             if attempt.lost >= MAX_LOST:
                 raise failure(
                     f"{MAX_LOST} workers were lost during one call to {call.model.name}.", StopReason.ERROR
@@ -104,6 +110,10 @@ class Models:
             try:
                 if self._leaving:
                     raise asyncio.CancelledError
+                if call.has_fallback and (rest := (self._resting.get(whose) or 0) - time.monotonic()) > 0:
+                    raise ModelFailure(
+                        "rate_limit", f"{call.model.name} was not asked again.", retry_after=rest
+                    )
                 yield attempt, self._model(call, attempt)
             except asyncio.CancelledError:
                 if self._leaving:
@@ -114,6 +124,8 @@ class Models:
             except (RPCError, WorkflowQueryFailedError, NotReplayed) as error:
                 raise attempt.decline(f"Could not read the transcript from the workflow: {error}") from None
             except ModelFailure as error:
+                if error.retryable and error.retry_after and error.retry_after > _FALLBACK_PATIENCE_SECONDS:
+                    self._resting.put(whose, time.monotonic() + error.retry_after, 0)
                 raise _after(error, call, attempt) from None
             except Exception as error:
                 raise failure(
@@ -146,7 +158,7 @@ def _after(error: ModelFailure, call: ModelCall, attempt: Attempt) -> Exception:
         attempt.send(mistake=safe(str(error))[:1_000])
         return attempt.retry(str(error), error.kind, error.retry_after or 0)
     asked = error.retry_after or 0
-    if asked > LONGEST_WAIT_SECONDS or (asked > 10 and call.has_fallback):
+    if asked > LONGEST_WAIT_SECONDS or (asked > _FALLBACK_PATIENCE_SECONDS and call.has_fallback):
         return failure(
             f"{error} (it asks for a wait of {asked:.0f} s, which is over the retry budget)", error.kind
         )

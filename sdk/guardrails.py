@@ -1,7 +1,7 @@
 """Checks on an agent's input, its answer or its tool calls: by function, by pattern or by model."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 from pydantic import ValidationError
@@ -71,9 +71,13 @@ class RegexGuardrail(Guardrail):
     ) -> None:
         import regex
 
-        texts = [_source(p) for p in ([patterns] if isinstance(patterns, str | re.Pattern) else patterns)]
-        if not texts or mode not in ("block", "allow"):
-            raise DefinitionError('A RegexGuardrail needs `patterns`, and a `mode` of "block" or "allow".')
+        if isinstance(patterns, str | bytes) or not isinstance(patterns, Iterable):
+            patterns = [patterns]
+        texts = [_source(pattern) for pattern in patterns]
+        if not texts or not all(texts) or mode not in ("block", "allow"):
+            raise DefinitionError(
+                'A RegexGuardrail needs `patterns`, none empty, and a `mode` of "block" or "allow".'
+            )
         for text in texts:
             try:
                 regex.compile(text)
@@ -95,6 +99,8 @@ class ModelGuardrail(Guardrail):
         max_tokens: int | None = None,
         **options: Unpack[GuardrailOptions],
     ) -> None:
+        if not model or not isinstance(policy, str) or not policy.strip():
+            raise DefinitionError("A ModelGuardrail needs a `model`, and a `policy` that says what may pass.")
         self.model = model
         self._define("llm_guardrail", options, policy=policy, max_tokens=max_tokens)
 

@@ -41,7 +41,7 @@ class ChatWriter(Writer):
             options[dialect.cap] = frame.max_tokens
         if frame.reasoning_effort:
             options |= self._effort(frame.reasoning_effort, frame.max_tokens)
-        return dump(options)
+        return dump(options | self.extra)
 
     def _effort(self, effort: str, cap: int | None) -> JsonObject:
         form = self.dialect.effort

@@ -43,10 +43,12 @@ class Writer(ABC):
 
     path: ClassVar[str]
 
-    def __init__(self, model: str, owner: str, dialect: Dialect) -> None:
+    def __init__(self, model: str, owner: str, dialect: Dialect, extra: JsonObject) -> None:
         self.model = model
         self.owner = owner
         self.dialect = dialect
+        self.extra = extra
+        """The user's own fields, which replace any of the same name."""
         self.frames = Encodings()
         self.systems = Encodings()
         self.messages = Encodings()

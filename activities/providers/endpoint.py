@@ -1,9 +1,11 @@
 """A model behind an HTTP API. Importing this module loads no HTTP client and no price data."""
 
 import asyncio
+import json
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import lru_cache
 
 from perdure.activities.providers import failures, lessons
@@ -14,29 +16,41 @@ from perdure.activities.providers.encoding import Writer
 from perdure.activities.providers.responses import ResponsesReader, ResponsesWriter
 from perdure.activities.providers.target import Target, resolve
 from perdure.activities.secrets import remember
+from perdure.core.base import Json
 from perdure.core.errors import ConfigurationError, DefinitionError
 from perdure.core.model import ModelFailure, ModelReply, ModelRequest
 from perdure.core.providers import Dialect, parse_model
 from perdure.core.usage import Usage
 
+_OWN_FIELDS = frozenset({"model", "messages", "input", "instructions", "tools", "stream", "n"})
 _loading = threading.Lock()
 _loaded: set[str] = set()
 
 
 class Endpoint:
-    """A `provider/model`, optionally with a key and an address of its own.
+    """A `provider/model`, optionally with a key, an address, headers and request fields of its own.
 
-    Both stay on the worker. Whatever is not given here is read from the environment at each
+    They stay on the worker. Whatever is not given here is read from the environment at each
     call, except that a key from the environment is never sent to `base_url`.
     """
 
-    def __init__(self, model: str, *, api_key: str | None = None, base_url: str | None = None) -> None:
+    def __init__(
+        self,
+        model: str,
+        *,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        extra_headers: Mapping[str, str] | None = None,
+        extra_body: Mapping[str, Json] | None = None,
+    ) -> None:
         for field, value in (("model", model), ("api_key", api_key or ""), ("base_url", base_url or "")):
             if not isinstance(value, str):
                 raise DefinitionError(f"An Endpoint's `{field}` must be text, not {type(value).__name__}.")
         self._profile, self._model = parse_model(model)
         self._api_key = api_key and remember(api_key)
         self._base_url = base_url
+        self._headers = _checked_headers(extra_headers) if extra_headers else {}
+        self._extra = _checked_body(extra_body or {})
 
     @property
     def name(self) -> str:
@@ -57,7 +71,7 @@ class Endpoint:
             failure = ModelFailure("authentication", str(error))
         else:
             try:
-                draft = await _converse(target, request, on_text)
+                draft = await _converse(target, self._extra, request, on_text)
                 return draft.reply(await _usage(target, draft))
             except ModelFailure as error:
                 text = f"{target.name}: {error}"
@@ -68,7 +82,40 @@ class Endpoint:
         raise failure
 
     def _target(self) -> Target:
-        return resolve(self._profile, self._model, self._api_key, self._base_url)
+        target = resolve(self._profile, self._model, self._api_key, self._base_url)
+        if not self._headers:
+            return target
+        return replace(
+            target, headers={name.title(): v for name, v in target.headers.items()} | self._headers
+        )
+
+
+def _checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    from perdure.activities.tools.credentials import secret_parts
+    from perdure.activities.tools.endpoint import header_value
+
+    if not isinstance(headers, Mapping) or not all(isinstance(x, str) for x in (*headers, *headers.values())):
+        raise DefinitionError("An Endpoint's `extra_headers` must map names to text.")
+    for name, value in headers.items():
+        if "${" in value:
+            raise DefinitionError(
+                f"An Endpoint expands no ${{NAME}} in header {name}. Pass the value itself."
+            )
+        for part in secret_parts(name, value):
+            remember(part)
+    return {name.title(): header_value("an Endpoint", name, value) for name, value in headers.items()}
+
+
+def _checked_body(fields: Mapping[str, Json]) -> str:
+    try:
+        text = json.dumps({**fields}, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise DefinitionError(f"An Endpoint's `extra_body` must be a JSON object: {error}.") from None
+    if taken := _OWN_FIELDS.intersection(fields):
+        raise DefinitionError(
+            f"An Endpoint's `extra_body` cannot set {min(taken)!r}, which the agent decides."
+        )
+    return text
 
 
 def warm_up() -> None:
@@ -102,8 +149,10 @@ def _load_prices() -> None:
 
 
 @lru_cache(maxsize=256)
-def _writer(model: str, owner: str, dialect: Dialect) -> Writer:
-    return (ResponsesWriter if dialect.api == "responses" else ChatWriter)(model, owner, dialect)
+def _writer(model: str, owner: str, dialect: Dialect, extra: str) -> Writer:
+    return (ResponsesWriter if dialect.api == "responses" else ChatWriter)(
+        model, owner, dialect, json.loads(extra)
+    )
 
 
 @lru_cache(maxsize=256)
@@ -112,7 +161,9 @@ def _learned(base: str, model: str, dialect: Dialect, api_is_forced: bool) -> li
     return [dialect]
 
 
-async def _converse(target: Target, request: ModelRequest, on_text: Callable[[str], None]) -> Draft:
+async def _converse(
+    target: Target, extra: str, request: ModelRequest, on_text: Callable[[str], None]
+) -> Draft:
     """Send the request, and again at once only if the server refused it and said how to word it."""
     if "transport" not in _loaded:
         await asyncio.to_thread(_load_transport)
@@ -123,7 +174,7 @@ async def _converse(target: Target, request: ModelRequest, on_text: Callable[[st
     refusals: list[ModelFailure] = []
     while True:
         dialect = tried[-1]
-        writer = _writer(target.model, target.owner, dialect)
+        writer = _writer(target.model, target.owner, dialect, extra)
         draft = Draft(on_text, target.owner)
         is_chat = dialect.api == "chat"
         reader = ChatReader(draft, request.frame.tools, dialect.keeps) if is_chat else ResponsesReader(draft)

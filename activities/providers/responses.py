@@ -42,7 +42,7 @@ class ResponsesWriter(Writer):
             options["max_output_tokens"] = frame.max_tokens
         if frame.reasoning_effort:
             options["reasoning"] = {"effort": frame.reasoning_effort}
-        return dump(options)
+        return dump(options | self.extra)
 
     def _message(self, message: Message) -> bytes:
         if message.role == "tool":

@@ -5,7 +5,16 @@ import json
 import pytest
 from pydantic import BaseModel
 
-from perdure import Agent, Guardrail, GuardrailResult, ModelGuardrail, RegexGuardrail, guardrail, tool
+from perdure import (
+    Agent,
+    DefinitionError,
+    Guardrail,
+    GuardrailResult,
+    ModelGuardrail,
+    RegexGuardrail,
+    guardrail,
+    tool,
+)
 from perdure.testing import calls, fails, says, scripted
 from support.answers import Hesitant, of_type, read_until, shown
 from support.processes import pending
@@ -235,3 +244,19 @@ def test_arguments_that_a_tool_guardrail_cannot_read_go_back_to_the_model(runtim
     assert (result.output, notes) == ("Done", ["a"])
     stuck = runtime.run(Agent("a", scripted(calls("note")), tools=tools), "Hi")
     assert (stuck.stop_reason, stuck.turns) == ("error", 2) and "KeyError" in stuck.error
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: RegexGuardrail(None), "patterns"),
+        (lambda: RegexGuardrail(["a", ""], mode="allow"), "none empty"),
+        (lambda: RegexGuardrail("(a"), "not valid"),
+        (lambda: RegexGuardrail("a", on_fail="block"), "'retry', 'raise', 'fix' or 'human'"),
+        (lambda: ModelGuardrail("openai/m", " "), "policy"),
+        (lambda: Guardrail(no_cards, postion="input"), "no option 'postion'"),
+    ],
+)
+def test_a_guardrail_that_cannot_work_is_refused_at_once(make, cause):
+    with pytest.raises(DefinitionError, match=cause):
+        make()

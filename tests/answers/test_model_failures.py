@@ -141,6 +141,13 @@ def test_a_fallback_takes_over_a_turn_and_the_first_model_gets_the_next(runtime,
     assert (events[-1].output, paid) == ("Done", ["A7"])
 
 
+def test_a_model_that_asked_for_a_wait_is_passed_over_until_then(runtime, server, clerk):
+    """Hard case 14."""
+    server.script = {"first": fails(429, retry_after=3600), "second": scripted(calls("refund"), "Done")}
+    assert runtime.run(clerk("openai/first", fallback_models=["groq/second"]), "Hi").output == "Done"
+    assert [body["model"] for body in server.requests] == ["first", "second", "second"]
+
+
 def test_when_every_model_fails_the_error_names_each(runtime, server, clerk, monkeypatch):
     monkeypatch.setenv(IDLE_VARIABLE, "0.3")
     server.script = {"first": stalls(), "second": fails(401, message="Who?")}

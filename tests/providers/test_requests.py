@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from perdure import DefinitionError, Endpoint
 from perdure.core.messages import Attachment, Message, ToolCall, user
 from perdure.core.model import ToolSpec
 from perdure.core.providers import PROFILES, dialect_for
@@ -184,3 +185,32 @@ async def test_a_document_goes_in_the_part_that_the_provider_reads(server, provi
 async def test_a_file_that_the_provider_would_not_read_is_refused(server, provider, attachment, cause):
     failure = await failure_of(f"{provider}/m", [Message(role="user", attachments=(attachment,))])
     assert cause in str(failure) and not server.requests
+
+
+async def test_an_endpoint_adds_its_own_headers_and_fields(server, api):
+    headers = {"authorization": "Bearer gateway-pass", "X-Team": "billing"}
+    own = Endpoint("openai/m", extra_headers=headers, extra_body={"top_p": 0.5, "temperature": 1})
+    server.script = scripted(fails(401, message="gateway-pass is for billing"), "OK")
+    assert "[secret] is for billing" in str(await failure_of(own, temperature=0))
+    await ask("openai/m")
+    first, plain = server.received
+    assert (first.headers.getall("Authorization"), first.headers["x-team"]) == (
+        [headers["authorization"]],
+        "billing",
+    )
+    assert (first.body["top_p"], first.body["temperature"], "top_p" in plain.body) == (0.5, 1, False)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"extra_body": {"stream": False}}, "cannot set 'stream'"),
+        ({"extra_body": {"stop": {"a"}}}, "JSON object"),
+        ({"extra_headers": {"X-Key": "one\ntwo"}}, "one line"),
+        ({"extra_headers": {"X-Key": None}}, "names to text"),
+        ({"extra_headers": {"X-Key": "${KEY}"}}, "value itself"),
+    ],
+)
+def test_unusable_extras_are_refused_at_once(options, cause):
+    with pytest.raises(DefinitionError, match=cause):
+        Endpoint("openai/m", **options)
