@@ -2,7 +2,8 @@
 
 import json
 import math
-from decimal import Decimal
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request
@@ -129,6 +130,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> JsonObject:
 
 def _exact(text: str) -> float:
     number = float(text)
-    if not math.isfinite(number) or len(text) > 400 or Decimal(repr(number)) != Decimal(text):
-        raise ValueError(f"the number {text[:50]} would become {number}; shorten it, or put it in quotes")
-    return number
+    with suppress(InvalidOperation):  # An exponent too large even for a decimal.
+        if math.isfinite(number) and Decimal(repr(number)) == Decimal(text):
+            return number
+    raise ValueError(f"the number {text[:50]} would become {number}; shorten it, or put it in quotes")

@@ -67,7 +67,7 @@ def event(happened: Event) -> JsonObject:
         if len(text) > room:
             shown.setdefault("cut", {})[part] = len(text)
     if happened.approval:
-        shown["kind"] = happened.approval.kind
+        shown["call_ids"] = [call.id for call in happened.approval.calls] or [happened.call_id]
     return shown
 
 

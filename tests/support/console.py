@@ -1,15 +1,19 @@
 """A gateway with a namespace of its own, and a real browser for its console."""
 
+import json
 import os
 import secrets
 import shutil
 from contextlib import ExitStack, contextmanager
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
 
 from playwright.sync_api import expect, sync_playwright
 
-from perdure import AgentRuntime
+from perdure import Agent, AgentRuntime, tool
 from perdure.gateway.server import serving
 from perdure.gateway.settings import GatewaySettings
+from perdure.testing import scripted
 
 PATIENCE_MS = 60_000
 QUIET = [
@@ -37,8 +41,18 @@ class Site:
     def __exit__(self, *_):
         self._held.close()
 
-    def worker(self):
-        return AgentRuntime(**self._settings)
+    def worker(self, **options):
+        return AgentRuntime(**self._settings, **options)
+
+    def ask(self, path, body=None):
+        """The status and JSON with which the console's API answers."""
+        data = None if body is None else json.dumps(body).encode()
+        request = Request(f"{self.url}/console/api/{path}", data, {"Content-Type": "application/json"})
+        try:
+            with build_opener(ProxyHandler({})).open(request) as answer:
+                return answer.status, json.load(answer)
+        except HTTPError as refusal:
+            return refusal.code, json.load(refusal)
 
     @contextmanager
     def gateway(self, port=0, **settings):
@@ -76,3 +90,27 @@ def tab(browser, url, **options):
     finally:
         context.close()
     assert not faults
+
+
+def press(scope, name):
+    scope.get_by_role("button", name=name, exact=True).click()
+
+
+def open_run(page, run):
+    page.goto(f"#/runs/{run.workflow_id}")
+
+
+def figure(page, label):
+    return page.locator(".figure", has=page.get_by_text(label, exact=True)).locator("dd").first
+
+
+def refunder(ledger, *turns, name="billing", **options):
+    """An agent whose refunds need approval, and are written to the ledger."""
+
+    @tool(approval_required=True)
+    def refund(order_id: str, cents: int) -> str:
+        """Pay an order back."""
+        ledger.add([order_id, cents])
+        return "Paid."
+
+    return Agent(name, scripted(*turns, "All done."), tools=[refund], **options)

@@ -1,6 +1,6 @@
 // Cards that ask a person to decide. What a card shows is exactly what its decision allows.
 
-import { post } from "./api.js";
+import { get, post, runPath } from "./api.js";
 import { fill, h } from "./dom.js";
 import { ago } from "./format.js";
 import { icon } from "./icons.js";
@@ -32,7 +32,8 @@ export function approvalList({ onSettled, showsRun = false }) {
   element.addEventListener(
     "click",
     (event) => {
-      if (!element.ariaDisabled) return;
+      // The first click of two may have moved another button to the same spot.
+      if (!element.ariaDisabled && !(event.detail > 1 && event.target.closest("button"))) return;
       event.preventDefault();
       event.stopPropagation();
     },
@@ -47,7 +48,9 @@ export function approvalList({ onSettled, showsRun = false }) {
       const ids = new Set(approvals.map((approval) => approval.id));
       const latest = new Date(approvals.at(-1)?.requested_at);
       for (const [id, card] of cards) if (!ids.has(id) && (isWhole || card.since < latest)) card.lapse();
-      for (const approval of approvals.filter(({ id }) => !cards.has(id))) {
+      for (const approval of approvals.filter(({ id }) => !cards.has(id) || cards.get(id).hasLapsed)) {
+        // Temporal's list can lose sight of a run for a moment.
+        cards.get(approval.id)?.element.remove();
         cards.set(approval.id, approvalCard(approval, showsRun, onSettled));
         element.append(cards.get(approval.id).element);
       }
@@ -62,7 +65,7 @@ export function approvalList({ onSettled, showsRun = false }) {
 
 function approvalCard(approval, showsRun, onSettled) {
   const footer = h("footer");
-  const element = h("article.approval", { tabindex: -1, "data-stop": true }, header(approval, showsRun), subject(approval), footer);
+  const element = h("article.approval", { tabindex: -1, "data-stop": true }, header(approval), showsRun && origin(approval.root_id), subject(approval), footer);
   const card = { element, since: new Date(approval.requested_at), isSettled: false, lapse };
   let isSending = false;
   let refusal = "";
@@ -79,6 +82,7 @@ function approvalCard(approval, showsRun, onSettled) {
 
   function lapse() {
     if (card.isSettled || isSending) return;
+    card.hasLapsed = true;
     if (refusal) settle("bad", "alert", "No longer waiting. Your decision did not apply: ", sentence(refusal));
     else settle("quiet", "clock", "No longer waiting: it was decided elsewhere, or it expired.");
   }
@@ -146,7 +150,19 @@ function approvalCard(approval, showsRun, onSettled) {
   return card;
 }
 
-function header(approval, showsRun) {
+/** What the run was asked. Its line is there from the start, so nothing moves when the answer comes. */
+function origin(runId) {
+  const link = h("a", { href: runLink(runId) }, inline(runId));
+  const element = h("div.origin", "In the run", link);
+  function show(run) {
+    if (run.prompt) fill(link, inline(run.prompt));
+    for (const tag of [run.session_id, run.tenant]) if (tag) element.append(h("span.tag", inline(tag)));
+  }
+  get(runPath(runId)).then(show, () => {});
+  return element;
+}
+
+function header(approval) {
   const [glyph, verb] = ASKS[approval.kind];
   const names = approval.kind === "guardrail" ? [approval.tool_name] : approval.calls.map((call) => call.name);
   const what = names.length > 1 ? `${names.length} tools` : names.map((name) => h("code", exact(name)));
@@ -160,7 +176,6 @@ function header(approval, showsRun) {
         "div.meta",
         h("span", "Asked ", ago(approval.requested_at)),
         approval.expires_at && h("span", "Expires ", ago(approval.expires_at)),
-        showsRun && h("a.id", { href: runLink(approval.root_id) }, inline(approval.root_id)),
       ),
     ),
   );

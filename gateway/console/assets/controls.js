@@ -42,10 +42,10 @@ export function controls(runId, { onActed, onProblem }) {
 
   return {
     composer: form("form.composer", send, h("div.row", message, h("button.button", "Send"))),
-    buttons: (run, fork) => [
+    buttons: (run, given, fork) => [
       button("Fork", () => fork(), { glyph: "fork" }),
       run.ended_at
-        ? run.session_id && button("Continue", () => startDialog(run.agent, run.session_id), { glyph: "play" })
+        ? run.session_id && button("Continue", () => startDialog(run.agent, { session: run.session_id, context: given.context }), { glyph: "play" })
         : [
             run.status === "PAUSED" ? button("Resume", press("resume"), { glyph: "play" }) : button("Pause", press("pause"), { glyph: "pause" }),
             button("Cancel", cancel, { kind: "refuse", glyph: "stop" }),

@@ -75,15 +75,16 @@ function verdict(event) {
 
 function turn({ run, event, text, model, span, turn: position }, fork) {
   const usage = event.usage ?? {};
+  const minor = (fact) => h("span.minor", fact);
   const facts = position
-    ? [`Turn ${number(position)}`, inline(model), count(tokens(usage), "token"), cost(usage), duration(span.end - span.start)]
-    : [inline(model), span.end ? "no reply" : [h("span.spinner"), "Thinking"]];
+    ? [`Turn ${number(position)}`, minor(inline(model)), count(tokens(usage), "token"), cost(usage), minor(duration(span.end - span.start))]
+    : [minor(inline(model)), span.end ? "no reply" : [h("span.spinner"), "Thinking"]];
   if (event.attempt) facts.push(`attempt ${event.attempt}`);
   const forker = position && fork && button("Fork", () => fork(position), { kind: "bare.small", glyph: "fork", "aria-label": `Fork from turn ${position}` });
   return shell(
     "model",
     "agent",
-    h("div.line", name(run.agent), h("span.meta", facts.map((fact) => h("span", fact))), forker, stamp(event)),
+    h("div.line", name(run.agent), h("span.meta", facts.map((fact) => (fact.nodeType ? fact : h("span", fact)))), forker, stamp(event)),
     text && [prose(text), rest(event, "content")],
   );
 }

@@ -11,7 +11,7 @@ const PATHS = {
   copy: "M9 9h11v11H9zM5 15H4V4h11v1",
   cross: "M6 6l12 12M18 6L6 18",
   external: "M14 4h6v6M20 4l-9 9M18 14v6H4V6h6",
-  fork: "M7 3v18M7 15c0-5 10-2 10-9M14 8l3-4 3 4",
+  fork: "M6 3v12a3 3 0 1 0 0 6a3 3 0 0 0 0-6M18 9a3 3 0 1 0 0-6a3 3 0 0 0 0 6c0 5-4 9-9 9",
   guardrail: "M12 3l8 3v6c0 4-3 7.5-8 9-5-1.5-8-5-8-9V6z",
   inbox: "M3 13l3-8h12l3 8v6H3zM3 13h5l1.5 3h5l1.5-3h5",
   pause: "M9 5v14M15 5v14",

@@ -13,7 +13,7 @@ import { structure } from "./structure.js";
 import { inline } from "./text.js";
 import { timeline } from "./timeline.js";
 import { transcript } from "./transcript.js";
-import { button, empty, loading, notice, problemBox, sentence, statusPill, toast } from "./widgets.js";
+import { button, empty, loading, notice, problemBox, sentence, statusPill, toast, toneOf } from "./widgets.js";
 
 const CHANGES_STATUS = new Set(["waiting", "approved", "rejected", "expired", "paused", "resumed", "done"]);
 const LOOPS = new Set(["loop", "handoff", "supervisor"]);
@@ -93,6 +93,15 @@ function runView(run, given, refresh, signal) {
     redraw(totals, shown, () => shown.map(drawFigure));
   }
 
+  function drawNotices() {
+    // A short transcript ends in sight, with the same words.
+    const error = story.entries.length > 6 && story.root.error;
+    redraw(holdups, [run.holdups, error], () => [
+      error && notice(toneOf(story.root.status), sentence(error)),
+      run.holdups.map((line) => notice("warn", "This run waits for ", sentence(line))),
+    ]);
+  }
+
   function draw() {
     const began = performance.now();
     const page = document.documentElement;
@@ -100,6 +109,7 @@ function runView(run, given, refresh, signal) {
     const rows = branches(story, scope);
     timer = null;
     drawFigures();
+    drawNotices();
     redraw(tree, [rows, story.runs.size], () => drawTree(rows, story.runs.size, (chosen) => onScope(story.runs.get(chosen))));
     views.draw();
     reading.hidden = story.isDone || !run.ended_at;
@@ -117,8 +127,7 @@ function runView(run, given, refresh, signal) {
   function show(latest) {
     run = latest;
     redraw(title, [run.status, run.is_waiting], () => [h("h1", inline(run.agent)), statusPill(run)]);
-    redraw(buttons, run.status, () => actions.buttons(run, fork));
-    redraw(holdups, run.holdups, () => run.holdups.map((line) => notice("warn", "This run waits for ", sentence(line))));
+    redraw(buttons, run.status, () => actions.buttons(run, given, fork));
     redraw(details, [run.ended_at, temporalUi], () => drawDetails(run, given, temporalUi));
     cards.show(run.approvals);
     actions.composer.hidden = Boolean(run.ended_at);

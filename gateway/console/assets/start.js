@@ -6,18 +6,20 @@ import { dialog, field, notice, option, remembered, runLink, sentence } from "./
 
 const TITLE = "Start a run";
 
-export async function startDialog(chosen = remembered("agent"), sessionId = "") {
+/** A conversation belongs to one agent and one tenant, so going on with it takes its `context` too. */
+export async function startDialog(chosen = remembered("agent"), given = {}) {
   const agents = await get("agents").catch((error) => error);
   if (document.querySelector("dialog")) return;
   if (agents instanceof Error) return dialog({ title: TITLE }, notice("bad", sentence(agents.message)));
-  if (!agents.length) {
-    return dialog({ title: TITLE, text: "No worker has served an agent yet. Start one with `perdure worker MODULE`." });
+  if (!agents.some(({ name }) => name === chosen || !given.session)) {
+    const which = given.session ? "this agent" : "an agent";
+    return dialog({ title: TITLE, text: `No worker has served ${which} yet. Start one with \`perdure worker MODULE\`.` });
   }
   const agent = h("select", agents.map(({ name }) => option(name, name, name === chosen)));
   const prompt = h("textarea", { rows: 5, autofocus: true, placeholder: "What should it do?", dir: "auto" });
   const isJson = h("input", { type: "checkbox" });
-  const session = h("input", { value: sessionId });
-  const context = h("textarea.mono", { rows: 2, placeholder: '{"tenant": "acme"}', spellcheck: "false" });
+  const session = h("input", { value: given.session });
+  const context = h("textarea.mono", { rows: 3, placeholder: '{"tenant": "acme"}', spellcheck: "false" }, given.context);
   const limit = h("input", { type: "number", min: 0, step: "any" });
   const warning = h("div.problem");
 
@@ -49,7 +51,7 @@ export async function startDialog(chosen = remembered("agent"), sessionId = "") 
     field("Cost limit in US dollars", limit),
     h("label.row", isJson, "The request is JSON, for a pipeline's first step"),
   );
-  const more = h("details", { open: Boolean(sessionId) }, h("summary", "More options"), options);
+  const more = h("details", { open: Boolean(given.session) }, h("summary", "More options"), options);
   dialog({ title: TITLE, confirm: "Start", send }, field("Agent", agent), warning, field("Request", prompt), more);
 }
 

@@ -119,32 +119,36 @@ export class Story {
   }
 
   #wait(run, event, at) {
-    const call = run.calls.get(event.call_id);
-    const entry = call ?? this.#add("note", run, event);
-    if (call) call.span.end = call.span.start;
-    change(entry, { isHeld: true });
-    run.waits.set(event.approval_id, this.#span("person", run, "a person", at, entry));
+    const calls = event.call_ids.map((id) => run.calls.get(id)).filter(Boolean);
+    for (const call of calls) {
+      call.span.end = call.span.start;
+      change(call, { isHeld: true });
+    }
+    const span = this.#span("person", run, "a person", at, calls[0] ?? this.#add("note", run, event));
+    run.waits.set(event.approval_id, { span, calls });
   }
 
   #verdict(run, event, at) {
-    const wait = run.waits.get(event.approval_id);
+    const { span, calls = [] } = run.waits.get(event.approval_id) ?? {};
     run.waits.delete(event.approval_id);
-    if (wait) change(Object.assign(wait, { end: at }).entry, { isHeld: false });
-    if (wait?.entry.kind !== "call") return this.#add("note", run, event);
-    if (event.type === "approved") Object.assign(wait.entry.span, { start: at, end: undefined });
-    change(wait.entry, { verdict: event });
+    if (span) span.end = at;
+    if (!calls.length) this.#add("note", run, event);
+    for (const call of calls) {
+      if (event.type === "approved") Object.assign(call.span, { start: at, end: undefined });
+      change(call, { verdict: event, isHeld: false });
+    }
   }
 
   #end(run, event, at) {
     this.#dropDraft(run, at);
-    for (const wait of run.waits.values()) change(Object.assign(wait, { end: at }).entry, { isHeld: false });
+    for (const { span } of run.waits.values()) span.end = at;
     for (const call of run.calls.values()) {
       call.span.end ??= at;
-      change(call, { isAbandoned: true });
+      change(call, { isAbandoned: true, isHeld: false });
     }
     run.waits.clear();
     run.calls.clear();
-    Object.assign(run, { status: event.status, total: event.usage, end: at });
+    Object.assign(run, { status: event.status, total: event.usage, error: event.error, end: at });
     event.isRepeat = event.output === this.lastSaid;
     if (event.output) this.lastSaid = event.output;
   }

@@ -6,7 +6,7 @@ import { h } from "./dom.js";
 const COMMANDS = /[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u{e0000}-\u{e007f}]/gu;
 // What a person approves keeps nothing that cannot be seen, but for a space and a line break.
 const UNSEEN = /(?![ \n])[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800\ufffc]/gu;
-const TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"(:?)|[^\s"{}[\],:]+/g;
+const TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"?(:?)|[^\s"{}[\],:]+/g;
 const MOST_MARKS = 2000;
 
 const hex = (number) => number.toString(16).toUpperCase().padStart(4, "0");

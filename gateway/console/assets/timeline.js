@@ -28,7 +28,7 @@ export function timeline(story, reveal) {
     const runs = inTreeOrder(root);
     const ticks = [0, 0.25, 0.5, 0.75, 1].map((part) => h("span", duration(scale.timeAt(part) - root.start)));
     const rows = runs.slice(0, MOST_RUNS).map((run) => {
-      const whole = { kind: "run", name: run.agent, start: run.start, end: run.end ?? end };
+      const whole = { kind: "whole", name: run.agent, start: run.start, end: run.end ?? end };
       const groups = Map.groupBy(byRun.get(run) ?? [], (span) => `${span.kind} ${span.name}`);
       return [lane([whole], run.depth, scale), [...groups.values()].map((group) => lane(group, run.depth + 1, scale, reveal))];
     });

@@ -42,7 +42,7 @@ export function sentence(text) {
 }
 
 export function notice(tone, ...children) {
-  return h(`div.notice.${tone}`, icon(tone === "bad" ? "alert" : "clock"), h("div", children));
+  return h(`div.notice.${tone}`, icon("alert"), h("div", children));
 }
 
 /** A place for the latest failure. `show(null)` empties it. */
