@@ -22,14 +22,15 @@ def load_env(named: Path | None) -> Path | None:
         if not os.environ.get(name):
             # From any folder below the file, a relative path must mean the same place.
             is_relative = not named and _PATHS.fullmatch(name) and "://" not in value and value[0] != "~"
+            value = os.fsdecode(value.encode(errors="replace"))  # The same bytes in any locale.
             os.environ[name] = str(path.parent / value) if is_relative else value
     return path
 
 
 def read_env(path: Path) -> dict[str, str]:
     """The file's variables, less those left blank. A line that cannot be read is an error."""
-    from dotenv import dotenv_values
     from dotenv.parser import parse_stream
+    from dotenv.variables import parse_variables
 
     try:
         with path.open("rb") as file:
@@ -42,6 +43,7 @@ def read_env(path: Path) -> dict[str, str]:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigurationError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
+    values: dict[str, str] = {}
     for binding in parse_stream(io.StringIO(text, newline=None)):
         written = binding.original.string
         is_wrong = binding.key is not None and (
@@ -52,8 +54,11 @@ def read_env(path: Path) -> dict[str, str]:
             raise ConfigurationError(
                 f"{path}, line {line}: expected NAME=value, with any quotes closed. Start a comment with #."
             )
-    values = dotenv_values(stream=io.StringIO(text, newline=None))
-    return {name: value for name, value in values.items() if value and value.strip()}
+        if binding.key and binding.value is not None:
+            is_literal = written.partition("=")[2].lstrip().startswith("'")
+            parts = (part.resolve({**values, **os.environ}) for part in parse_variables(binding.value))
+            values[binding.key] = binding.value if is_literal else "".join(parts)
+    return {name: value for name, value in values.items() if value.strip()}
 
 
 def _nearest() -> Path | None:

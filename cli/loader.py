@@ -20,7 +20,6 @@ from perdure.core.errors import ConfigurationError, DefinitionError, PerdureErro
 if TYPE_CHECKING:
     from perdure.sdk.agent import Agent
 
-_AGENT_FILES = (".yaml", ".yml", ".json")
 _MODULE = re.compile(r"[^\W\d][\w-]*(\.[\w-]+)*")
 
 
@@ -94,7 +93,9 @@ def _split(target: str) -> tuple[str, str]:
 
 
 def _is_agent_file(place: str) -> bool:
-    return place.lower().endswith(_AGENT_FILES)
+    from perdure.sdk.agent_files import SUFFIXES
+
+    return place.lower().endswith(SUFFIXES)
 
 
 def _is_path(place: str) -> bool:

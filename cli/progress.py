@@ -19,7 +19,7 @@ _SHOWN_AT_ONCE = 3
 class Progress:
     """Lines go to standard error if they are an `aside`. Each value in one is cut to `limit` characters."""
 
-    def __init__(self, *, aside: bool = True, times: bool = False, limit: int = 200) -> None:
+    def __init__(self, *, aside: bool = True, times: bool = False, limit: int | None = 200) -> None:
         self._aside, self._times, self._limit = aside, times, limit
         self._held: Event | None = None
         """The latest reply. It waits for the next event, since the run's answer is printed only once."""

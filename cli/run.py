@@ -45,9 +45,15 @@ def run(
     idempotency_key: Annotated[
         str | None, typer.Option(metavar="KEY", help="The same key again gives the same run.")
     ] = None,
-    max_tokens: Annotated[int | None, typer.Option(metavar="N", help="The whole run's token budget.")] = None,
-    max_cost: Annotated[float | None, typer.Option(metavar="USD", help="The most it may cost.")] = None,
-    max_seconds: Annotated[float | None, typer.Option(metavar="N", help="The longest it may take.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="The whole run's token budget.")
+    ] = None,
+    max_cost: Annotated[
+        float | None, typer.Option(metavar="USD", min=0, help="The most it may cost.")
+    ] = None,
+    max_seconds: Annotated[
+        float | None, typer.Option(metavar="N", min=0.001, help="The longest it may take.")
+    ] = None,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Print the run's id and leave.")] = False,
     no_worker: NoWorker = False,
     tools: Tools = None,

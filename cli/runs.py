@@ -26,6 +26,9 @@ def runs(
     ] = None,
     session: Annotated[str | None, typer.Option(metavar="ID", help="Only this conversation's.")] = None,
     tenant: Annotated[str | None, typer.Option(metavar="ID", help="Only this tenant's.")] = None,
+    search: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Only those with this in their id, request or session.")
+    ] = None,
     limit: Annotated[int, typer.Option("--limit", "-n", metavar="N", min=1, help="At most this many.")] = 20,
     ids: Annotated[bool, typer.Option("--ids", "-q", help="Print only the ids.")] = False,
     as_json: Json = False,
@@ -35,9 +38,11 @@ def runs(
     if has_server():
         with client() as runtime:
             found = runtime.runs(
-                agent=agent, status=status, session_id=session, tenant=tenant, limit=limit + 1
+                agent=agent, status=status, session_id=session, tenant=tenant, text=search, limit=limit + 1
             )
-        nothing = "No run matches." if agent or status or session or tenant else "There are no runs yet."
+        nothing = (
+            "No run matches." if agent or status or session or tenant or search else "There are no runs yet."
+        )
     listed = found[:limit]
     if as_json:
         output.print_json(listed)
@@ -71,12 +76,11 @@ def show(
     from perdure.cli import watch, wording
     from perdure.cli.progress import Progress
     from perdure.core.events import EventType
-    from perdure.core.limits import MAX_RESULT_BYTES
     from perdure.core.usage import Usage
 
     with client() as runtime:
         handle = runtime.handle(run_id or _latest(runtime))
-        progress = Progress(aside=False, times=True, limit=MAX_RESULT_BYTES if full else _VALUE_CHARS)
+        progress = Progress(aside=False, times=True, limit=None if full else _VALUE_CHARS)
         if not as_json:
             _heading(handle, full)
         if follow:

@@ -12,9 +12,16 @@ from perdure.core.runs import Status, StopReason
 from perdure.core.usage import Usage
 
 
-def event_line(event: Event, limit: int) -> tuple[str, str]:
-    """An event's text and style. The text is empty if there is nothing to tell."""
-    said, tool = one_line(event.content, limit), one_line(event.tool_name)
+def event_line(event: Event, limit: int | None) -> tuple[str, str]:
+    """An event's text and style. The text is empty if there is nothing to tell.
+
+    Each value in it takes one line of about `limit` characters, or with None stays as it is.
+    """
+
+    def cut(text: str) -> str:
+        return text if limit is None else one_line(text, limit)
+
+    said, tool = cut(event.content), one_line(event.tool_name)
     because = f": {said}" if said else ""
     by = f" by {one_line(event.by)}" if event.by else ""
     match event.type:
@@ -23,20 +30,20 @@ def event_line(event: Event, limit: int) -> tuple[str, str]:
         case EventType.USER_MESSAGE:
             return f"user: {event.content}", "bold"
         case EventType.TOOL_CALL:
-            return f"{event.agent} calls {tool}({one_line(exact(event.args or {}), limit)})", "cyan"
+            return f"{event.agent} calls {tool}({cut(exact(event.args or {}))})", "cyan"
         case EventType.TOOL_RESULT:
-            result = one_line(shown(event.result), limit)
+            result = cut(shown(event.result))
             return (
                 (f"{tool} failed: {result}", "red") if event.is_error else (f"{tool} gives {result}", "dim")
             )
         case EventType.HANDOFF:
             return f"{event.agent} hands work to {event.target}", "magenta"
         case EventType.AGENT_DONE if event.stop_reason and not event.stop_reason.is_success:
-            return f"{event.target} ended with {event.stop_reason}: {one_line(event.error, limit)}", "red"
+            return f"{event.target} ended with {event.stop_reason}: {cut(event.error)}", "red"
         case EventType.WAITING if event.approval:
             return f"{event.agent} waits for {subject(event.approval)}", "yellow"
         case EventType.APPROVED:
-            edit = "" if event.args is None else f", with {one_line(exact(event.args), limit)}"
+            edit = "" if event.args is None else f", with {cut(exact(event.args))}"
             return f"{tool or 'request'} approved{by}{edit}{because}", "green"
         case EventType.REJECTED:
             return f"{tool or 'request'} rejected{by}{because}", "red"
@@ -49,7 +56,7 @@ def event_line(event: Event, limit: int) -> tuple[str, str]:
         case EventType.ROUTE:
             return f"{event.agent} routes to {event.target}{because}", "magenta"
         case EventType.STEP:
-            problem = f": {one_line(event.error, limit)}" if event.error else ""
+            problem = f": {cut(event.error)}" if event.error else ""
             return f"step {one_line(event.name)} {said}{problem}".rstrip(), "red" if problem else "cyan"
         case EventType.COMPACTION:
             return f"{event.agent} summarised its earlier turns", "dim"

@@ -46,7 +46,7 @@ def worker(
     with AgentRuntime(task_queue=task_queue, services=load_services(services)) as runtime:
         link = runtime.inner.link
         with suppress(KeyboardInterrupt):
-            _drain_on_signals(link.settings.drain_seconds)
+            drain_on_signals(link.settings.drain_seconds)
             with naming(*targets):
                 queues = runtime.register(*agents, only_queues=only_queue or ())
             connection = runtime.call(link.connect())
@@ -61,7 +61,9 @@ def worker(
     _log.info("Stopped. Open runs go on under the next worker.")
 
 
-def _drain_on_signals(seconds: float) -> None:
+def drain_on_signals(seconds: float) -> None:
+    """Make the first SIGTERM or Ctrl-C a `KeyboardInterrupt`, and let a later Ctrl-C end the process."""
+
     def drain(*_: object) -> None:
         # A supervisor and the wrapper that it started may each send SIGTERM, so a second is no demand.
         signal.signal(signal.SIGTERM, lambda *_: None)
@@ -75,3 +77,6 @@ def _drain_on_signals(seconds: float) -> None:
 
     signal.signal(signal.SIGTERM, drain)
     signal.signal(signal.SIGINT, drain)
+
+
+_drain_on_signals = drain_on_signals

@@ -3,16 +3,19 @@
 import difflib
 import json
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, JsonValue, ValidationError, model_validator
 
 from perdure.core.definitions import Strategy
+from perdure.sdk.documents import Ambiguous
 
 _EXPECTED = {
     "string_type": "must be text (put it in quotes)",
     "int_parsing": "must be a whole number, in digits only",
+    "int_from_float": "must be a whole number",
     "int_type": "must be a whole number",
     "float_parsing": "must be a number such as 0.5, with no unit",
     "float_type": "must be a number",
@@ -38,8 +41,9 @@ def _number(value: Any) -> Any:
 
 
 def _whole(value: Any) -> Any:
-    """`4.000` is four to a parser, and four thousand to half the world."""
-    if isinstance(value, float) or (isinstance(value, str) and "." in value):
+    if isinstance(value, Ambiguous):
+        raise ValueError(f"is {value:.3f}, which is ambiguous. Write {value:.0f} or {value * 1000:.0f}.")
+    if isinstance(value, str) and "." in value:
         raise ValueError(_EXPECTED["int_parsing"])
     return _number(value)
 
@@ -49,7 +53,9 @@ def _trimmed(value: Any) -> Any:
 
 
 def _word(value: Any) -> Any:
-    return re.sub(r"[ -]", "_", value.strip().lower()) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return re.sub(r"[ -]", "_", unicodedata.normalize("NFKC", value).strip().lower())
 
 
 def _listed(value: Any) -> Any:

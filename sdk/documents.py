@@ -18,7 +18,16 @@ MAX_VALUES = 200_000
 
 _TAG = "tag:yaml.org,2002:"
 _LOST_WORDS = re.compile(r"[ \t]+#[^\s#]")
+_ODD_SPACE = re.compile(r"^ *(-|[\w-]+:)?\xa0", re.MULTILINE)
 _PROSE = ("instructions", "description", "introduction", "policy", "message")
+
+
+class Ambiguous(float):
+    """A number such as `4.000`: four to a parser, and four thousand to half the world."""
+
+
+def _float(text: str) -> float:
+    return Ambiguous(text) if re.fullmatch(r"[1-9][0-9]{0,2}\.000", text) else float(text)
 
 
 class _Loader(yaml.SafeLoader):
@@ -52,6 +61,7 @@ for _kind, _pattern in {
     "merge": r"<<$",
 }.items():
     _Loader.add_implicit_resolver(_TAG + _kind, re.compile(_pattern), None)  # type: ignore[no-untyped-call]
+_Loader.add_constructor(f"{_TAG}float", lambda _, node: _float(node.value))
 
 
 def read_document(path: Path) -> Json:
@@ -62,7 +72,9 @@ def read_document(path: Path) -> Json:
         if len(data) > MAX_BYTES:
             raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MB")
         text = data.decode(json.detect_encoding(data))
-        value = json.loads(text, object_pairs_hook=_once) if path.suffix.lower() == ".json" else _yaml(text)
+        if text.lstrip().startswith("```"):
+            raise ValueError("remove the Markdown fence (```) around the text")
+        value = _json(text) if path.suffix.lower() == ".json" else _yaml(text)
         _measure(value)
         return value
     except OSError as error:
@@ -75,8 +87,7 @@ def read_document(path: Path) -> Json:
             f"{error.msg}. JSON needs straight double quotes, and allows no comments or last commas",
         )
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        line, problem = mark.line + 1 if mark else 0, _explained(error)
+        line, problem = _explained(error, text)
     except yaml.reader.ReaderError as error:
         line, problem = text.count("\n", 0, error.position) + 1, "remove the control character"
     except RecursionError:
@@ -84,6 +95,10 @@ def read_document(path: Path) -> Json:
     except ValueError as error:
         line, problem = 0, str(error)
     raise DefinitionError(f"{path}{f', line {line}' if line else ''}: {problem}.")
+
+
+def _json(text: str) -> Json:
+    return json.loads(text, object_pairs_hook=_once, parse_float=_float) if text.strip() else None
 
 
 def _yaml(text: str) -> Json:
@@ -101,14 +116,17 @@ def _at(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
-def _explained(error: yaml.MarkedYAMLError) -> str:
+def _explained(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
     problem = error.problem or ""
+    if found := _ODD_SPACE.search(text):
+        return text.count("\n", 0, found.start()) + 1, "replace the no-break space with an ordinary one"
+    line = mark.line + 1 if (mark := error.problem_mark or error.context_mark) else 0
     if "'\\t'" in problem:
-        return "YAML allows no tab here. Use spaces"
+        return line, "YAML allows no tab here. Use spaces"
     if "mapping values" in problem:
-        return 'a ": " is not allowed here. Check the indentation, and quote text that holds one'
+        return line, 'a ": " is not allowed here. Check the indentation, and quote text that holds one'
     began = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
-    return f"{problem} ({error.context}{began})" if error.context else problem
+    return line, f"{problem} ({error.context}{began})" if error.context else problem
 
 
 def _once(pairs: list[tuple[str, Json]]) -> dict[str, Json]:

@@ -36,6 +36,7 @@ def test_runs_are_listed_and_filtered(cli, runtime, name):
     assert newer.startswith(f"{bad.workflow_id}  failed (bad_request)")
     assert older.endswith("First request")
     assert listed("--status", "completed", "--ids").stdout == f"{good.workflow_id}\n"
+    assert listed("--search", "second", "--ids").stdout == f"{bad.workflow_id}\n"
     assert "Raise --limit" in listed("-n", 1).stderr
     assert "no status 'dnoe'" in cli("runs", "--status", "dnoe", code=2).stderr
     assert bad.workflow_id in cli("show").stdout

@@ -3,9 +3,7 @@
 import re
 
 from perdure.cli.loader import load_target
-from support.processes import TESTS, pending
-
-PATH = {"PYTHONPATH": str(TESTS)}
+from support.processes import pending
 
 
 def run_id_on(screen):
@@ -13,7 +11,7 @@ def run_id_on(screen):
 
 
 def test_an_approval_is_asked_and_nothing_typed_earlier_answers_it(terminal, shop, ledger):
-    screen = terminal("run", "shop.py", "Refund 007", **PATH)
+    screen = terminal("run", "shop.py", "Refund 007")
     screen.type("y\n")
     screen.expect("cents = 500")
     screen.expect("Approve? [y/n]")
@@ -28,7 +26,7 @@ def test_an_approval_is_asked_and_nothing_typed_earlier_answers_it(terminal, sho
 
 
 def test_the_question_goes_away_when_someone_else_decides(terminal, shop, ledger, cli):
-    screen = terminal("run", "shop.py", "Refund 007", **PATH)
+    screen = terminal("run", "shop.py", "Refund 007")
     screen.expect("Approve? [y/n]")
     cli("approve", run_id_on(screen), "--by", "ana")
     assert screen.wait() == 0

@@ -59,10 +59,7 @@ def test_sigterm_waits_for_a_running_tool_and_the_next_worker_ends_the_run(
 
 
 def test_a_second_ctrl_c_does_not_wait(terminal, cli, write, ledger, name):
-    write(
-        "app.py",
-        SLOW.replace("from support.processes import Ledger", "from unittest.mock import Mock as Ledger"),
-    )
+    write("app.py", SLOW)
     screen = terminal("worker", "app.py")
     screen.expect("Serving")
     run_id = cli("run", name, "Go", "--detach").stdout.strip()

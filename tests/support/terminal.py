@@ -11,7 +11,7 @@ import termios
 import threading
 from contextlib import suppress
 
-from support.processes import eventually
+from support.processes import TESTS, eventually
 
 _OWN_CONTROLS = re.compile(r"\x1b\[[0-9;?]*[mhlAK]|\r")
 # The program takes the terminal as its own, so that Ctrl-C reaches it.
@@ -25,7 +25,7 @@ class Terminal:
         self._data, self._read = b"", 0
         self.process = subprocess.Popen(
             [sys.executable, "-c", _START, *map(str, args)],
-            env={**os.environ, "TERM": "xterm-256color", "COLUMNS": "120", **env},
+            env={**os.environ, "TERM": "xterm-256color", "COLUMNS": "120", "PYTHONPATH": str(TESTS), **env},
             stdin=slave,
             stdout=slave,
             stderr=slave,
