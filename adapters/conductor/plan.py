@@ -19,7 +19,7 @@ from perdure.adapters.conductor.plan_tasks import (
     task,
     workflow,
 )
-from perdure.adapters.conductor.write_rules import present
+from perdure.adapters.conductor.schema import present
 from perdure.adapters.conductor.writer import Compilable, Writer, compiled_from
 from perdure.core import limits
 from perdure.core.base import JsonObject

@@ -20,7 +20,7 @@ from perdure.adapters.conductor.plan_tasks import (
     variable,
     with_secrets,
 )
-from perdure.adapters.conductor.write_rules import present
+from perdure.adapters.conductor.schema import present
 from perdure.core.base import JsonObject
 
 _READ_DECISION = (

@@ -4,7 +4,7 @@ import re
 
 from perdure.activities.tools.credentials import REFERENCE
 from perdure.adapters.conductor.plan_scripts import script
-from perdure.adapters.conductor.write_rules import present
+from perdure.adapters.conductor.schema import present
 from perdure.core.base import Json, JsonObject
 
 Task = JsonObject

@@ -79,8 +79,8 @@ def _unrolled(pattern: str) -> int:
     """A bound on a pattern's compiled size. The engine copies a part once for each required repeat."""
     size, copies = len(pattern), 1
     for before, count in _REPEAT.findall(pattern):
-        times = int(re.sub(r"#.*|\s", "", count)[:12] or 1)
-        size, copies = (size, copies * max(times, 1)) if before else (size + times, copies)
+        times = int(re.sub(r"#.*|\s", "", count).lstrip("0")[:12] or 1)
+        size, copies = (size, copies * times) if before else (size + times, copies)
     return size * copies
 
 

@@ -26,6 +26,9 @@ REQUEST_SCHEMA = {
     "required": ["request"],
 }
 
+CLIENT_MAX_TOOLS = 64
+"""What clients send when the user set no limit, so it must not fail the listing of a larger server."""
+
 _INSTEAD = {
     "cli": "a submitted definition cannot start a command. Run it in a worker tool of your own.",
     "api": "OpenAPI tools are not supported. Declare each operation as an http tool.",
@@ -92,12 +95,13 @@ class ToolReader:
         settings = schema.McpSettings.read(config.config, config.path_of("config"))
         if config.max_calls is not None:
             raise config.fault("max_calls", "cannot be counted over the tools of an MCP server.")
+        most = settings.max_tools or CLIENT_MAX_TOOLS
         spec = McpSpec(
             server_url=settings.needed("server_url"),
             headers=settings.headers,
             tool_names=tuple(settings.tool_names) if settings.tool_names else None,
             approval_required=config.approval_required,
-            max_tools=settings.max_tools or limits.MAX_TOOLS,
+            max_tools=limits.MAX_TOOLS if most == CLIENT_MAX_TOOLS else most,
         )
         function = self._permitted(_tuned(spec.function(config.name), config), settings)
         return tool.but(function=function, input_schema={}, approval_required=False)
@@ -107,6 +111,10 @@ class ToolReader:
         if not settings.optional:
             raise settings.fault(
                 "optional", "cannot be false: when an agent tool fails, the model is told and goes on."
+            )
+        if settings.retry_count:
+            raise settings.fault(
+                "retry_count", "must be 0: an agent is not run twice, though its model calls are retried."
             )
         agent = self.read_agent(settings.agent_config, settings.path_of("agent_config"))
         if config.timeout_seconds:

@@ -259,6 +259,10 @@ def _refuse_frameworks(raw: Json, path: str) -> None:
 def _refuse_unsupported(config: AgentConfig) -> None:
     if config.strategy == "plan_execute":
         raise config.fault("strategy", "plan_execute is not supported. Use handoff or sequential.")
+    if config.agents and config.strategy == "handoff" and not config.synthesize:
+        raise config.fault(
+            "synthesize", "cannot be false in a handoff team, whose own model gives the answer."
+        )
     if not isinstance(config.planner, bool | None):
         raise config.fault("planner", _NO_PLANS)
     for field, problem in _REFUSED.items():

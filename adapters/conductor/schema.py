@@ -33,6 +33,15 @@ Retries = Annotated[Whole, Field(ge=0, le=100)]
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]*$")]
 
 
+def present(**fields: object) -> JsonObject:
+    """The fields that say anything. Zero does."""
+    return {
+        key: value
+        for key, value in fields.items()
+        if value is not False and value is not None and value not in ("", [], {})
+    }
+
+
 class FieldError(DefinitionError):
     """The message opens with the path of the field at fault."""
 

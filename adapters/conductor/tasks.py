@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from perdure.activities.secrets import scrub
+from perdure.adapters.conductor.schema import present
 from perdure.core import limits
 from perdure.core.base import Json, JsonObject, encodable
 from perdure.core.definitions import AgentDef, FunctionDef, functions_in
@@ -28,7 +29,7 @@ def client_function(task: str, purpose: Purpose, **config: Json) -> FunctionDef:
     return FunctionDef(
         name=task,
         kind="remote",
-        config={"as": purpose, **{key: value for key, value in config.items() if value}},
+        config={"as": purpose, **present(**config)},
         effect="write" if purpose == "tool" else "read",
         timeout_seconds=TIMEOUT_SECONDS,
         retries=RETRIES,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pydantic.alias_generators import to_camel
 
 from perdure.adapters.conductor.read_rules import TOKEN_COUNTERS
+from perdure.adapters.conductor.schema import present
 from perdure.core.base import JsonObject
 from perdure.core.definitions import Condition, FunctionDef, GuardrailDef, HandoffRule, ModelDef
 from perdure.core.errors import DefinitionError
@@ -17,15 +18,6 @@ class NotCarried(DefinitionError):
 
     def __init__(self, what: str, advice: str = "Remove it, or run the agent on Perdure.") -> None:
         super().__init__(f"Conductor's AgentConfig cannot carry {what}. {advice}")
-
-
-def present(**fields: object) -> JsonObject:
-    """The fields that say anything. Zero does."""
-    return {
-        key: value
-        for key, value in fields.items()
-        if value is not False and value is not None and value not in ("", [], {})
-    }
 
 
 def number(value: float) -> float | int:

@@ -11,8 +11,9 @@ from perdure.activities.tools.mcp import McpServer
 from perdure.activities.tools.python import FunctionTool
 from perdure.adapters.conductor import tasks
 from perdure.adapters.conductor.hints import as_client_describes, schema_of
-from perdure.adapters.conductor.read_tools import REQUEST_SCHEMA
-from perdure.adapters.conductor.write_rules import NotCarried, number, present, write_guardrail
+from perdure.adapters.conductor.read_tools import CLIENT_MAX_TOOLS, REQUEST_SCHEMA
+from perdure.adapters.conductor.schema import present
+from perdure.adapters.conductor.write_rules import NotCarried, number, write_guardrail
 from perdure.core import limits
 from perdure.core.base import JsonObject
 from perdure.core.definitions import AgentDef, FunctionDef, ModelDef, ToolDef
@@ -20,7 +21,6 @@ from perdure.core.loop import as_peer
 from perdure.core.remote_tools import HttpSpec, McpSpec, RemoteSpec
 
 _USUAL_TIMEOUT = {"http": HttpSpec(url="").function("").timeout_seconds, "remote": tasks.TIMEOUT_SECONDS}
-_CLIENT_MAX_TOOLS = 64
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ class ToolWriter:
         config = present(
             server_url=spec.server_url,
             headers=spec.headers,
-            max_tools=_CLIENT_MAX_TOOLS if spec.max_tools == limits.MAX_TOOLS else spec.max_tools,
+            max_tools=CLIENT_MAX_TOOLS if spec.max_tools == limits.MAX_TOOLS else spec.max_tools,
         )
         config |= {} if spec.tool_names is None else {"tool_names": list(spec.tool_names)}
         return present(

@@ -8,8 +8,9 @@ from perdure.activities.providers.endpoint import Endpoint
 from perdure.activities.registry import Compiled
 from perdure.activities.tools.signatures import UNTYPED
 from perdure.adapters.conductor import write_rules
+from perdure.adapters.conductor.schema import present
 from perdure.adapters.conductor.tasks import wire_messages
-from perdure.adapters.conductor.write_rules import NotCarried, number, present, task_of, write_guardrail
+from perdure.adapters.conductor.write_rules import NotCarried, number, task_of, write_guardrail
 from perdure.adapters.conductor.write_tools import ToolWriter
 from perdure.core.base import Frozen, JsonObject
 from perdure.core.definitions import AgentDef, ModelDef, OutputDef, RouterDef

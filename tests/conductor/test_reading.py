@@ -104,6 +104,14 @@ def test_approval_on_an_mcp_entry_covers_all_its_tools():
     assert server.function.config["approval_required"] is True
 
 
+def test_the_clients_default_for_max_tools_sets_no_limit():
+    def limit(most):
+        config = with_tool(toolType="mcp", config={"server_url": URL, "max_tools": most})
+        return from_agent_config(config).toolsets[0].function.config.get("max_tools")
+
+    assert (limit(64), limit(5)) == (None, 5)
+
+
 def test_in_a_swarm_a_speaker_left_out_of_the_transitions_hands_over_to_nobody():
     definition = from_agent_config(team(strategy="swarm", allowedTransitions={"desk": ["pilot"]}))
     assert definition.allowed_transitions == {"desk": ("pilot",), "pilot": (), "clerk": ()}
@@ -183,6 +191,11 @@ REFUSED = [
     (".instructions", agent(instructions={"type": "prompt_template", "name": "greeting"})),
     (".strategy", agent(strategy="plan_execute", planner=agent())),
     (".strategy", team(strategy="vote")),
+    (".synthesize", team(synthesize=False)),
+    (
+        ".tools[0].config.retryCount",
+        with_tool(toolType="agent_tool", config={"agentConfig": agent(), "retryCount": 1}),
+    ),
     (".planSource", agent(planSource={"tool": "plans"})),
     (".maskedFields", agent(maskedFields=["card"])),
     (".cliConfig", agent(cliConfig={"enabled": True})),
