@@ -6,7 +6,7 @@ WORKERS ?= 3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: help demo test soak bench lint format wheel-check constraints
+.PHONY: help demo test soak chaos histories bench lint format wheel-check constraints
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -20,6 +20,12 @@ test: .venv/.installed-dev ## Run the tests; ARGS goes to pytest
 
 soak: .venv/.installed-dev ## Run the tests that are too long for CI
 	$(BIN)/pytest -m soak --timeout 3600 $(ARGS)
+
+chaos: .venv/.installed-dev ## Kill workers and the server at random, and check every run
+	$(BIN)/python chaos run $(ARGS)
+
+histories: .venv/.installed-dev ## Record histories for the replay corpus
+	$(BIN)/python tests/histories/record.py $(ARGS)
 
 bench: .venv/.installed-dev ## Measure Perdure beside its rivals, for about half an hour
 	$(BIN)/python benchmarks/rivals $(ARGS)

@@ -84,6 +84,8 @@ class Summary(Frozen):
 
     upto: int
     text: str
+    kept: tuple[Message, ...] = ()
+    """The system messages among them, which the model still reads as they were written."""
 
 
 class Transcript(Frozen):

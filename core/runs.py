@@ -7,7 +7,7 @@ from typing import Literal
 
 from perdure.core.base import Frozen, Json, JsonObject
 from perdure.core.definitions import AgentDef, FunctionDef, ToolDef
-from perdure.core.messages import BlobRef, Message, Transcript
+from perdure.core.messages import BlobRef, Message, Summary, Transcript
 from perdure.core.usage import Budget, Usage
 
 FORMAT = 1
@@ -173,6 +173,8 @@ class RunOutcome(Frozen):
     """In a discussion: the tool results that its rules ask about."""
     unread: tuple[str, ...] = ()
     """Messages that were sent to the run too late for any model to read."""
+    summary: Summary | None = None
+    """A sub-agent's summary of the conversation that it was handed, for its team to keep."""
 
     @property
     def is_success(self) -> bool:
@@ -271,17 +273,3 @@ class RunLabel(Frozen):
     session_id: str | None = None
     tenant: str = ""
     forked_from: str | None = None
-
-
-class Leave(Frozen):
-    """A run's notice to its conversation that its turn is over."""
-
-    run_id: str
-    transcript: Transcript
-
-
-class ConversationState(Frozen):
-    transcript: Transcript = Transcript()
-    queue: tuple[str, ...] = ()
-    finished: tuple[str, ...] = ()
-    """The latest runs to leave, so that a late repeat of their request is ignored."""

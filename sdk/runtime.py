@@ -1,8 +1,8 @@
 """Start runs, find them again, and work on them."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Literal, Self, Unpack
 
 from temporalio.client import Client
@@ -112,10 +112,18 @@ class AsyncAgentRuntime:
 
     async def run(self, agent: AnyAgent, prompt: Any = None, **options: Unpack[StartOptions]) -> Result:
         """Run to the end. If the caller is cancelled, as by Ctrl-C, so is the run."""
+        async with self.attended(agent, prompt, options) as handle:
+            return await handle.wait()
+
+    @asynccontextmanager
+    async def attended(
+        self, agent: AnyAgent, prompt: Any, options: StartOptions
+    ) -> AsyncIterator[AsyncHandle]:
+        """Begin a run that is cancelled if its caller is."""
         ready = await launch.prepare(self.link, agent, prompt, options)
         starting = asyncio.ensure_future(launch.start(self.link, ready))
         try:
-            return await (await asyncio.shield(starting)).wait()
+            yield await asyncio.shield(starting)
         except asyncio.CancelledError:
             with suppress(PerdureError, TimeoutError):
                 if (handle := await starting).is_new:

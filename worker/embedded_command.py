@@ -20,6 +20,10 @@ _DYNAMIC_CONFIG = {
     "history.timerProcessorMaxPollRPS": "10000",
     "history.visibilityProcessorMaxPollRPS": "100",
     "history.timerProcessorMaxTimeShift": '"10ms"',
+    # Otherwise a quick continue-as-new is held for a second, and a deletion for half a minute.
+    "history.workflowIdReuseMinimalInterval": '"0s"',
+    "history.transferProcessorUpdateAckInterval": '"1s"',
+    "history.visibilityProcessorUpdateAckInterval": '"1s"',
     "system.enableActivityEagerExecution": "true",
     "matching.numTaskqueueReadPartitions": "1",
     "matching.numTaskqueueWritePartitions": "1",

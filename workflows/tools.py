@@ -72,17 +72,26 @@ class ToolTurn:
 
     async def _as_one(self, uses: Sequence[Use]) -> None:
         held: list[tuple[Use, JsonObject]] = []
+        concerns: list[str] = []
         for use in uses:
             screened = await self._screen(use, use.call.args)
             if screened and not await self._attempt(use, screened[0], gated=True):
                 held.append((use, screened[0]))
+                concerns.append(screened[1])
         if not held:
             return
         calls = tuple(ToolCall(id=use.call.id, name=use.call.name, args=args) for use, args in held)
         shown = next(
             (call for call, (use, _) in zip(calls, held, strict=True) if use.tool.approval_required), calls[0]
         )
-        decision = await self._desk.ask(tool_name=shown.name, args=shown.args, call_id=shown.id, calls=calls)
+        decision = await self._desk.ask(
+            min(filter(None, (use.tool.approval_timeout_seconds for use, _ in held)), default=None),
+            tool_name=shown.name,
+            args=shown.args,
+            call_id=shown.id,
+            calls=calls,
+            prompt=" ".join(filter(None, concerns)),
+        )
         await together(self._follow(use, args, decision) for use, args in held)
         if decision.reason:
             self.notes.append(user(f"Feedback from the reviewer: {decision.reason}"))

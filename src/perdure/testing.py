@@ -4,11 +4,13 @@ The pytest fixtures `perdure_runtime`, `perdure_env` and `model_server` need no 
 """
 
 from perdure.sdk.recordings import Recording
+from perdure.sdk.testing.regression import Divergence, rerun
 from perdure.sdk.testing.replay import ReplayError, replay
 from perdure.sdk.testing.script import ScriptedModel, Turn, calls, fails, raw, says, scripted, stalls
 from perdure.sdk.testing.server import ModelServer
 
 __all__ = [
+    "Divergence",
     "ModelServer",
     "Recording",
     "ReplayError",
@@ -18,6 +20,7 @@ __all__ = [
     "fails",
     "raw",
     "replay",
+    "rerun",
     "says",
     "scripted",
     "stalls",
