@@ -14,7 +14,7 @@ from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsRequest, Lis
 
 from perdure.core import names
 from perdure.core.approvals import Approval
-from perdure.core.base import Frozen
+from perdure.core.base import Frozen, digest
 from perdure.core.errors import DefinitionError
 from perdure.core.runs import RunLabel, Status
 from perdure.sdk.history import Reader
@@ -121,13 +121,13 @@ async def page(
     waiting_roots = set(map(names.root_of, held or ()))
     if state == WAITING and not held:
         return RunPage(runs=[])
-    following = ""
+    last = None
     async with aclosing(_from(reader, wanted.query, after, limit)) as rows:
         async for info, token in rows:
             if len(found) >= limit or (scan and looked >= scan):
                 break
             run_id, looked = info.execution.workflow_id, looked + 1
-            following = f"{base64.urlsafe_b64encode(token).decode()}:{_mark(info)}"
+            last = (token, info)
             # A run that the user's own workflow started has a parent, so only the id tells a root.
             if run_id != names.root_of(run_id) or (state == WAITING and run_id not in waiting_roots):
                 continue
@@ -136,12 +136,13 @@ async def page(
                 if state in ("", WAITING, summary.status):
                     found.append(summary)
         else:
-            following = ""
+            last = None
     if open_ones := {run.workflow_id for run in found if not run.is_complete}:
         held = held or await _held(reader, indexed)
         pending = await _pending(reader, [run_id for run_id in held if names.root_of(run_id) in open_ones])
         waiting = {names.root_of(approval.run_id) for approval in pending}
         found = [run.but(is_waiting=run.workflow_id in waiting) for run in found]
+    following = _cursor(wanted.query, *last) if last else ""
     return RunPage(runs=[run for run in found if run.is_waiting or state != WAITING], next=following)
 
 
@@ -198,13 +199,7 @@ async def _from(
     reader: Reader, query: str, after: str, limit: int
 ) -> AsyncGenerator[tuple[WorkflowExecutionInfo, bytes], None]:
     """The rows after a cursor, each with the token of its page. Pages grow, for a filter that few pass."""
-    spelled, colon, last = after.partition(":")
-    try:
-        token = base64.b64decode(spelled, altchars="-_", validate=True)
-    except ValueError:
-        colon = ""
-    if after and not colon:
-        raise DefinitionError(f"{after[:100]!r} is not a place in the list. Pass the `next` of a page.")
+    token, last = _place(query, after) if after else (b"", "")
     size = _LARGEST_PAGE if after else min(2 * limit + 20, _LARGEST_PAGE)
     while True:
         found = await _fetch(reader, query, size, token)
@@ -214,6 +209,22 @@ async def _from(
         token, size, last = found.next_page_token, min(4 * size, _LARGEST_PAGE), ""
         if not token:
             return
+
+
+def _cursor(query: str, token: bytes, info: WorkflowExecutionInfo) -> str:
+    place = f"{base64.urlsafe_b64encode(token).decode()}:{_mark(info)}"
+    return f"{digest(query, place, length=8)}:{place}"
+
+
+def _place(query: str, cursor: str) -> tuple[bytes, str]:
+    """Temporal reports a damaged token as an outage, so a cursor carries a checksum."""
+    checksum, _, place = cursor.partition(":")
+    if checksum != digest(query, place, length=8):
+        raise DefinitionError(
+            f"{cursor[:100]!r} is not a place in the list. Pass the `next` of a page with the same filter."
+        )
+    token, _, mark = place.partition(":")
+    return base64.urlsafe_b64decode(token), mark
 
 
 def _mark(info: WorkflowExecutionInfo) -> str:
