@@ -28,7 +28,7 @@ async def compact(
     if cut == 0:
         return Compacted()
     unread = "\n\n".join(map(window.as_prose, messages[:cut]))
-    room = max(sum(map(window.size_of, messages)) // 2, _SMALLEST_PIECE)
+    room = len(unread)
     text, usage = earlier.text if earlier else "", Usage()
     while unread:
         prompt = f"The summary so far:\n{text}\n\nWhat came next:\n{unread[:room]}" if text else unread[:room]

@@ -82,6 +82,13 @@ async def record(reader: Reader, blobs: Blobs, run_id: str) -> Recording:
     payloads = await blobs.dump(names.root_of(run_id))
     if given.lineage.scope:
         payloads |= await blobs.dump(given.lineage.scope)
+    # The input of a scheduled run is filed under its schedule.
+    for payload in histories[0].events[0].workflow_execution_started_event_attributes.input.payloads:
+        if (
+            payload.external_payloads
+            and (key := json.loads(payload.data)["claimData"]["key"]) not in payloads
+        ):
+            payloads[key] = await blobs.as_stored(key)
     return Recording(run_id, histories, payloads)
 
 

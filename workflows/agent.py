@@ -12,18 +12,21 @@ from typing import Any
 
 from pydantic import ValidationError
 from temporalio import workflow
-from temporalio.exceptions import ActivityError, ApplicationError, ApplicationErrorCategory
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from perdure.core import names
 from perdure.core.approvals import Decision
+from perdure.core.conversations import Baton
 from perdure.core.loop import Stop, out_of_budget
-from perdure.core.messages import Message, Transcript
+from perdure.core.messages import Message, Transcript, user
 from perdure.core.model import Frame
-from perdure.core.runs import FORMAT, Leave, RunInput, RunOutcome, StopReason, Value
-from perdure.core.work import Join, Page
+from perdure.core.runs import FORMAT, RunInput, RunOutcome, StopReason, Value
+from perdure.core.work import Page
 from perdure.workflows import children, discussions, pipeline, teams
 from perdure.workflows.approvals import Desk
-from perdure.workflows.guardrails import check_input, check_output
+from perdure.workflows.conversation import wait_for_turn
+from perdure.workflows.functions import notify
+from perdure.workflows.guardrails import check_input, check_message, check_output
 from perdure.workflows.log import Log
 from perdure.workflows.loop import Loop
 from perdure.workflows.run import Halted, HistoryFull, Run
@@ -50,11 +53,10 @@ class AgentWorkflow:
         run = self._run
         stop = await self._supervise(self._work())
         if stop is None and not run.halted:
-            workflow.continue_as_new(
-                given.but(
-                    prompt=(), transcript=run.log.transcript(), progress=run.state, deadline=run.deadline
-                )
-            )
+            carried = {"transcript": run.log.transcript(), "progress": run.state, "deadline": run.deadline}
+            # By default the next Temporal run gets the memo as this one began with it.
+            memo = {key: value for key, value in workflow.memo().items() if key != names.EVENT_MEMO}
+            workflow.continue_as_new(given.but(prompt=(), fork=None, **carried), memo=memo)
         stop = stop or run.halted
         assert stop
         outcome = self._outcome(stop)
@@ -99,11 +101,15 @@ class AgentWorkflow:
     async def _work(self) -> Stop | None:
         """Do the run and tidy up after it. None means that it goes on in a new Temporal run."""
         run = self._run
-        stages = pipeline.Pipeline(run) if run.agent.shape == "pipeline" else None
+        stages = pipeline.Pipeline(run, self._desk) if run.agent.shape == "pipeline" else None
         try:
             if run.is_fresh:
                 await self._begin()
+                await notify(run, "before_agent")
             stop = await self._by_shape(stages)
+            if run.unchecked:
+                await run.until(lambda: not run.unchecked)
+            await notify(run, "after_agent", stop.output.text if stop.output else "")
         except Halted:
             stop = Stop(StopReason.CANCELLED, "The run was cancelled.")
         except HistoryFull:
@@ -127,19 +133,22 @@ class AgentWorkflow:
         return stop
 
     async def _begin(self) -> None:
-        run, conversation = self._run, self._run.given.conversation
-        if conversation:
-            workflow.upsert_memo({names.WAITING_MEMO: f"its turn in conversation {conversation}"})
-            with suppress(ActivityError):
-                await run.activity(
-                    names.JOIN_ACTIVITY, Join(conversation=conversation, run_id=run.id), type(None)
-                )
-            await run.until(lambda: self._has_turn)
-            workflow.upsert_memo({names.WAITING_MEMO: None})
+        run = self._run
+        if run.given.conversation:
+            await wait_for_turn(run, lambda: self._has_turn)
+        if not (run.is_root or run.agent.sees_conversation):
+            run.prompt, run.log = run.prompt or (user(run.request.text),), Log(Transcript())
+            run.update(start=0)
         await check_input(run, self._desk)
+        if run.agent.memory and not (run.is_root and len(run.log)):
+            # A member that was handed the conversation reads the request again after its memory.
+            run.prompt = run.prompt or (user(run.request.text),)
+            run.log.add(run.agent.memory)
+            run.update(start=len(run.log))
         if run.agent.shape in _DISCUSSIONS:
             run.log.add(discussions.introductions(run.agent))
         run.log.add(run.prompt)
+        run.log.add(run.given.fork.messages if run.given.fork else ())
         if any(member.takes_value for member in run.agent.agents):
             run.update(request=run.request.text)
 
@@ -159,7 +168,7 @@ class AgentWorkflow:
             case "round_robin" | "random" | "manual":
                 stop = await discussions.in_turn(run, self._desk)
             case _:
-                stop = await (stages.go() if stages else pipeline.custom(run))
+                stop = await (stages.go() if stages else pipeline.custom(run, self._desk))
         if not stop.reason.is_success or stop.output is None:
             return stop
         answer = await check_output(run, self._desk, stop.output, may_retry=False)
@@ -174,8 +183,8 @@ class AgentWorkflow:
         if run.given.conversation and self._has_turn:
             # Messages that came too late for this run are read by the next.
             run.log.add(run.take_inbox())
-            leave = Leave(run_id=run.id, transcript=await run.seal())
-            await children.tell(run, run.given.conversation, names.LEAVE_SIGNAL, leave)
+            baton = Baton(run_id=run.id, transcript=await run.seal(), context_tokens=run.state.context_tokens)
+            await children.tell(run, run.given.conversation, names.LEAVE_SIGNAL, baton)
         elif not run.is_root and run.log.is_bulky(run.state.start):
             await run.seal()
 
@@ -235,7 +244,23 @@ class AgentWorkflow:
     def send(self, text: Any = None, *_: Any) -> None:
         if not isinstance(text, str):
             workflow.logger.warning("Ignored a message that is not text.")
-        elif self._run.listeners:
+        elif any(rail.position == "input" for rail in self._run.agent.guardrails):
+            self._run.unchecked.append(text)
+            if len(self._run.unchecked) == 1:
+                self._errand(self._admit())
+        else:
+            self._deliver(text)
+
+    async def _admit(self) -> None:
+        """Take sent messages through the input guardrails, in the order they came."""
+        unchecked = self._run.unchecked
+        with suppress(Halted):
+            while unchecked:
+                self._deliver(await check_message(self._run, self._desk, unchecked[0]))
+                del unchecked[0]
+
+    def _deliver(self, text: str) -> None:
+        if self._run.listeners:
             self._errand(children.pass_on(self._run, text))
         else:
             self._run.update(inbox=(*self._run.state.inbox, text))
@@ -260,11 +285,11 @@ class AgentWorkflow:
         self._tell_children(names.STOP_SIGNAL)
 
     @workflow.signal(name=names.TURN_SIGNAL)
-    def turn(self, transcript: Transcript) -> None:
+    def turn(self, baton: Baton) -> None:
         if self._run.given.conversation and not self._has_turn:
             self._has_turn = True
-            self._run.log = Log(transcript)
-            self._run.update(start=transcript.length)
+            self._run.log = Log(baton.transcript)
+            self._run.update(start=baton.transcript.length, context_tokens=baton.context_tokens)
 
     @workflow.query(name=names.FRAME_QUERY)
     def frame(self) -> Frame:

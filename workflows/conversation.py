@@ -5,6 +5,7 @@ latest segment, so its size does not grow with what was said.
 """
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 
@@ -13,48 +14,44 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import FailureError
 
 from perdure.core import names
-from perdure.core.runs import ConversationState, Leave
+from perdure.core.conversations import Baton, Line
+from perdure.core.work import Join
+from perdure.workflows.run import HEARTBEAT_TIMEOUT, RETRY, UNHURRIED, Run
 
-_PATIENCE_SECONDS = 2
-_REMEMBERED = 50
+_JOIN_AFTER_SECONDS = 1
+_WATCH_AFTER_SECONDS = 2
 _HISTORY_EVENTS = 1_000
 
 
 @workflow.defn(name=names.CONVERSATION_WORKFLOW, sandboxed=False)
 class ConversationWorkflow:
     @workflow.init
-    def __init__(self, state: ConversationState) -> None:
-        self._transcript = state.transcript
-        self._queue = list(state.queue)
-        """The first is the run whose turn it is."""
-        self._finished = state.finished
+    def __init__(self, line: Line) -> None:
+        self._line = line
+        self._heard = False
+        """The run whose turn it is has left, or has asked for its turn again."""
 
     @workflow.run
-    async def run(self, state: ConversationState) -> None:
+    async def run(self, line: Line) -> None:
         while workflow.info().get_current_history_length() < _HISTORY_EVENTS:
-            await workflow.wait_condition(lambda: bool(self._queue))
-            speaker = self._queue[0]
+            await workflow.wait_condition(lambda: bool(self._line.waiting))
+            speaker, self._heard = self._line.waiting[0], False
             with suppress(FailureError):  # The run has already ended.
                 await workflow.get_external_workflow_handle(speaker).signal(
-                    names.TURN_SIGNAL, self._transcript
+                    names.TURN_SIGNAL, self._line.baton
                 )
                 await self._until_done(speaker)
-            self._release(speaker)
-        workflow.continue_as_new(
-            ConversationState(transcript=self._transcript, queue=tuple(self._queue), finished=self._finished)
-        )
+            if not self._heard:
+                self._line = self._line.without(speaker)
+        workflow.continue_as_new(self._line)
 
     async def _until_done(self, speaker: str) -> None:
         """Wait for the run to leave. If others are kept waiting, also watch for it being terminated."""
-
-        def left() -> bool:
-            return speaker not in self._queue[:1]
-
-        await workflow.wait_condition(lambda: left() or len(self._queue) > 1)
-        if not left():
-            with suppress(asyncio.TimeoutError):
-                await workflow.wait_condition(left, timeout=_PATIENCE_SECONDS)
-        if left():
+        await workflow.wait_condition(lambda: self._heard or len(self._line.waiting) > 1)
+        if not self._heard:
+            with suppress(TimeoutError):
+                await workflow.wait_condition(lambda: self._heard, timeout=_WATCH_AFTER_SECONDS)
+        if self._heard:
             return
         watch = workflow.start_activity(
             names.AWAIT_CLOSED_ACTIVITY,
@@ -62,22 +59,43 @@ class ConversationWorkflow:
             start_to_close_timeout=timedelta(seconds=10),
             retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=10)),
         )
-        await workflow.wait_condition(lambda: left() or watch.done())
-        watch.cancel()
-        await asyncio.gather(watch, return_exceptions=True)
-
-    def _release(self, run_id: str) -> None:
-        if run_id in self._queue:
-            self._queue.remove(run_id)
-            self._finished = (*self._finished, run_id)[-_REMEMBERED:]
+        await workflow.wait_condition(lambda: self._heard or watch.done())
+        await _called_off(watch)
 
     @workflow.signal(name=names.ENQUEUE_SIGNAL)
     def enqueue(self, run_id: str) -> None:
-        if run_id not in self._queue and run_id not in self._finished:
-            self._queue.append(run_id)
+        self._heard |= run_id in self._line.waiting[:1]
+        self._line = self._line.joined_by(run_id)
 
     @workflow.signal(name=names.LEAVE_SIGNAL)
-    def leave(self, leave: Leave) -> None:
-        if leave.run_id in self._queue[:1]:
-            self._transcript = leave.transcript
-            self._release(leave.run_id)
+    def leave(self, baton: Baton) -> None:
+        self._heard |= baton.run_id in self._line.waiting[:1]
+        self._line = self._line.left_by(baton)
+
+
+async def wait_for_turn(run: Run, has_turn: Callable[[], bool]) -> None:
+    """A run's side of it. Whoever starts a run puts it in line, but may die before doing so."""
+    if has_turn():
+        return
+    conversation = run.given.conversation
+    with suppress(TimeoutError):
+        return await run.until(has_turn, _JOIN_AFTER_SECONDS)
+    workflow.upsert_memo({names.WAITING_MEMO: f"its turn in conversation {conversation}"})
+    joining = workflow.start_activity(
+        names.JOIN_ACTIVITY,
+        Join(conversation=conversation, run_id=run.id),
+        start_to_close_timeout=UNHURRIED,
+        heartbeat_timeout=HEARTBEAT_TIMEOUT,
+        retry_policy=RETRY,
+        # It may be moving the conversation, which must not change meanwhile.
+        cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+    )
+    await workflow.wait_condition(lambda: has_turn() or run.halted is not None)
+    await _called_off(joining)
+    workflow.upsert_memo({names.WAITING_MEMO: None})
+    run.check()
+
+
+async def _called_off(activity: "workflow.ActivityHandle[None]") -> None:
+    activity.cancel()
+    await asyncio.gather(activity, return_exceptions=True)

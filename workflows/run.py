@@ -54,7 +54,8 @@ class Run:
         self.id = info.workflow_id
         self.is_root = not given.lineage.parents
         self.is_fresh = given.progress is None
-        self.state = given.progress or Progress(start=given.transcript.length)
+        kept = given.fork.progress if given.fork else Progress()
+        self.state = given.progress or kept.but(start=given.transcript.length)
         self.log = Log(given.transcript)
         self.prompt, self.value = given.prompt, given.value
         self.frame = Frame()
@@ -67,6 +68,8 @@ class Run:
         self.children: dict[str, workflow.ChildWorkflowHandle[Any, Any]] = {}
         self.listeners: list[str] = []
         """Children that hold the conversation for now, so messages sent to this run go to them."""
+        self.unchecked: list[str] = []
+        """Sent messages that have yet to pass the input guardrails."""
         self.reserved: dict[str, Budget] = {}
         self.calls, self.messages_out = Window(), Window()
         self._local_calls = 0
@@ -108,7 +111,7 @@ class Run:
 
     async def next_step(self) -> None:
         """The boundary before a model turn, a member or a stage, where limits are enforced."""
-        await self.until(lambda: not self.state.paused or self.stop_requested)
+        await self.until(lambda: not (self.state.paused or self.unchecked) or self.stop_requested)
         if self.stop_requested:
             raise self.halt(Stop(StopReason.STOPPED, "The run was asked to stop."))
         self._local_calls = 0

@@ -75,8 +75,7 @@ class Blobs:
 
     async def get(self, ref: BlobRef) -> bytes:
         """Return exactly the bytes that were stored."""
-        if not _KEY.fullmatch(ref.key):
-            raise StoreError(f"{ref.key[:200]!r} is not a key of the payload store {self.location}.")
+        self._check(ref.key)
         return await self._call("read from", lambda: self._verified(ref.key), _patience(ref.size))
 
     async def keys(self, scope: str) -> list[str]:
@@ -90,6 +89,11 @@ class Blobs:
             return {key: self._backend.read(key) for key in self._keys(scope)}
 
         return await self._call("read from", read, _SCOPE_PATIENCE_SECONDS)
+
+    async def as_stored(self, key: str) -> bytes:
+        """Return one file as `dump` would."""
+        self._check(key)
+        return await self._call("read from", lambda: self._backend.read(key), _SCOPE_PATIENCE_SECONDS)
 
     async def delete(self, scope: str) -> int:
         """Remove everything in a scope, and return how many blobs that was."""
@@ -106,6 +110,10 @@ class Blobs:
         scope = f"check-{uuid.uuid4().hex}"
         await self.get(await self.put(scope, b"check"))
         await self.delete(scope)
+
+    def _check(self, key: str) -> None:
+        if not _KEY.fullmatch(key):
+            raise StoreError(f"{key[:200]!r} is not a key of the payload store {self.location}.")
 
     def _keys(self, scope: str) -> list[str]:
         folder = _folder(scope)

@@ -45,14 +45,16 @@ def as_recording(history: Replayable) -> Recording:
     return Recording.load(history)
 
 
+def blobs_of(recording: Recording, settings: Settings) -> Blobs:
+    """A bare history holds no payloads, so they must still be in the store."""
+    store, keys = settings.payload_store or settings.home / "payloads", keyring(settings)
+    return Blobs.holding(recording.payloads, keys) if recording.payloads else Blobs.at(store, keys)
+
+
 async def _replay(recording: Recording, settings: Settings) -> int:
-    # A bare history holds no payloads, so they must still be in the store.
-    store = settings.payload_store or settings.home / "payloads"
-    keys = keyring(settings)
-    blobs = Blobs.holding(recording.payloads, keys) if recording.payloads else Blobs.at(store, keys)
     replayer = Replayer(
         workflows=WORKFLOWS,
-        data_converter=data_converter(settings, blobs),
+        data_converter=data_converter(settings, blobs_of(recording, settings)),
         workflow_runner=UnsandboxedWorkflowRunner(),
         runtime=core_runtime(settings),
         build_id="perdure",
