@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from perdure.core.events import Event
     from perdure.sdk.blocking import Handle
 
+_CANCEL_SECONDS = 20
+
 
 def demo(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Approve the refund without asking.")] = False,
@@ -48,7 +50,7 @@ def demo(
             output.say(f"Temporal is at {connection.address}, and worker 1 is process {pid}.", "dim")
             output.say(f"customer: {demo_desk.REQUEST}")
             handle = runtime.start(demo_desk.make_desk(model), demo_desk.REQUEST, stream=output.is_terminal())
-            with watch.owning(handle), workers.watching(runtime.shutdown):
+            with workers.watching(runtime.shutdown), _leaving_nothing_open(handle, workers):
                 done, approved = _play(handle, workers, ask=not yes and asking.can_ask())
         if done.output is not None:
             output.say(f"{done.agent}: {output.quoted(output.shown(done.output))}")
@@ -122,6 +124,24 @@ def _crash(
         output.say(f"Worker 2 is process {workers.start()}. It has never seen this run.", "dim")
 
 
+@contextmanager
+def _leaving_nothing_open(handle: "Handle", workers: "_Workers") -> Iterator[None]:
+    """No later worker will serve the demo's queue, so its refund would wait in the inbox for ever."""
+    from perdure.sdk.signals import on_termination
+
+    try:
+        with on_termination(lambda: sys.exit(ExitCode.TERMINATED)):
+            yield
+    except BaseException:
+        with suppress(PerdureError, TimeoutError):
+            handle.cancel("The demo was interrupted.")
+            output.note("\nCancelling the demo's run.", "yellow")
+            if not workers.is_up:
+                workers.start()
+            handle.wait(_CANCEL_SECONDS)
+        raise
+
+
 def _verdict(ledger: list[dict[str, Any]], pids: list[int], approved: int) -> bool:
     """Report what the tools themselves wrote down, and say whether each approval made one refund."""
     if len(pids) == 1:
@@ -160,6 +180,10 @@ class _Workers:
         self._log = ledger.with_name("worker.log")
         self._alive: subprocess.Popen[bytes] | None = None
         self.pids: list[int] = []
+
+    @property
+    def is_up(self) -> bool:
+        return self._alive is not None
 
     def start(self) -> int:
         with self._log.open("ab") as log:

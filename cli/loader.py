@@ -169,10 +169,11 @@ def _search(folder: Path, *, first: bool) -> None:
 def _users_code(place: str) -> Iterator[None]:
     """Report a failure by the line of the user's that led to it. The code sees none of our arguments."""
     from perdure.activities.secrets import scrub_error
+    from perdure.sdk.importing import definitions_only
 
     arguments, sys.argv = sys.argv, [place]
     try:
-        with output.reserving_stdout():
+        with output.reserving_stdout(), definitions_only():
             yield
     except SystemExit as error:
         raise DefinitionError(

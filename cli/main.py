@@ -46,8 +46,6 @@ class _Commands(TyperGroup):
             # Typer suggests the nearest of these names.
             self.commands = dict.fromkeys(_MODULES, self)
             return None
-        if not (Path(__file__).parent / f"{_MODULES[cmd_name]}.py").exists():
-            return None
         found = getattr(import_module(f"perdure.cli.{_MODULES[cmd_name]}"), cmd_name)
         holder = typer.Typer(**_PLAIN)
         if isinstance(found, typer.Typer):
@@ -61,7 +59,7 @@ class _Commands(TyperGroup):
         for heading, names in _SECTIONS.items():
             commands = ((name, self.get_command(ctx, name)) for name in names)
             with formatter.section(heading):
-                formatter.write_dl([(n.ljust(width), c.get_short_help_str(66)) for n, c in commands if c])
+                formatter.write_dl([(n.ljust(width), c.get_short_help_str(66)) for n, c in commands])
 
     def invoke(self, ctx: Any) -> Any:
         try:

@@ -49,6 +49,12 @@ def worker(
             drain_on_signals(link.settings.drain_seconds)
             with naming(*targets):
                 queues = runtime.register(*agents, only_queues=only_queue or ())
+            if not runtime.call(link.host()).queues:
+                return _log.info(
+                    "%s can now be run by name. The worker on %s has the tools and does the work.",
+                    ", ".join(agent.name for agent in agents),
+                    ", ".join(queues),
+                )
             connection = runtime.call(link.connect())
             _log.info(
                 "Serving %s on %s, with %s at %s.",
@@ -77,6 +83,3 @@ def drain_on_signals(seconds: float) -> None:
 
     signal.signal(signal.SIGTERM, drain)
     signal.signal(signal.SIGINT, drain)
-
-
-_drain_on_signals = drain_on_signals
