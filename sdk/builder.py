@@ -8,7 +8,7 @@ import asyncio
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, Unpack
 
@@ -141,34 +141,27 @@ class BuiltAgent(Agent):
                 return await self.run_async(query, runtime=own, **options)
         if isinstance(query, list | tuple):
             query = [item.as_prompt() if isinstance(item, StepMessage) else item for item in query]
-        if self._interceptors:
-            result = await self._watched(await runtime.start(self, query, **options))
-        else:
-            result = await runtime.run(self, query, **options)
-        if not result.is_success:
-            raise RunFailedError(History(result))
-        return History(result)
+        async with runtime.attended(self, query, options) as handle:
+            if self._interceptors:
+                await self._watch(handle)
+            history = History(await handle.wait())
+        if not history.result.is_success:
+            raise RunFailedError(history)
+        return history
 
-    async def _watched(self, handle: AsyncHandle) -> Result:
+    async def _watch(self, handle: AsyncHandle) -> None:
         calls: dict[str, ToolCall] = {}
-        try:
-            async with aclosing(handle.events()) as events:
-                async for event in events:
-                    if event.depth:
-                        continue
-                    if event.type is EventType.MESSAGE and (text := event.result or event.content):
-                        await self._intercept(StepMessage("assistant", text))
-                    elif event.type is EventType.TOOL_CALL:
-                        calls[event.call_id] = ToolCall(id="", name=event.tool_name, args=event.args or {})
-                    elif event.type is EventType.TOOL_RESULT:
-                        text = step_protocol.result_text(calls[event.call_id], Value.of(event.result).text)
-                        await self._intercept(StepMessage("developer", text))
-            return await handle.wait()
-        except asyncio.CancelledError:
-            if handle.is_new:
-                with suppress(PerdureError):
-                    await handle.cancel("Its caller was interrupted.")
-            raise
+        async with aclosing(handle.events()) as events:
+            async for event in events:
+                if event.depth:
+                    continue
+                if event.type is EventType.MESSAGE and (text := event.result or event.content):
+                    await self._intercept(StepMessage("assistant", text))
+                elif event.type is EventType.TOOL_CALL:
+                    calls[event.call_id] = ToolCall(id="", name=event.tool_name, args=event.args or {})
+                elif event.type is EventType.TOOL_RESULT and (call := calls.get(event.call_id)):
+                    text = step_protocol.result_text(call, Value.of(event.result).text)
+                    await self._intercept(StepMessage("developer", text))
 
     async def _intercept(self, message: StepMessage) -> None:
         for interceptor in list(self._interceptors.values()):
