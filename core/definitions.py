@@ -100,6 +100,10 @@ class ToolDef(ToolSpec):
     max_calls: int | None = None
     required: bool = False
     """An answer is sent back until the model has called this tool."""
+    reruns: int = 0
+    """For an `agent`: further runs after one fails. An approved call gets none."""
+    is_vital: bool = False
+    """For an `agent`: its failure ends this run too, instead of being told to the model."""
 
     @property
     def spec(self) -> ToolSpec:

@@ -20,6 +20,7 @@ from perdure.core.messages import Message
 from perdure.core.runs import FORMAT, Lineage, RunInput, RunLabel, RunOptions
 from perdure.core.usage import Budget
 from perdure.core.work import TASK_TIMEOUT_SECONDS, Join
+from perdure.sdk import importing
 from perdure.sdk.handle import AsyncHandle
 from perdure.sdk.history import PATIENCE, refused
 from perdure.sdk.link import AnyAgent, Link, Placed
@@ -56,6 +57,7 @@ class Launch:
 async def prepare(
     link: Link, agent: AnyAgent, prompt: Any, options: StartOptions, *, stream: bool = False
 ) -> Launch:
+    importing.refuse("starts a run")
     if unknown := options.keys() - StartOptions.__annotations__.keys():
         known = ", ".join(StartOptions.__annotations__)
         raise DefinitionError(f"A run has no option {min(unknown)!r}. Its options are {known}.")

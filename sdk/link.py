@@ -137,7 +137,9 @@ class Link:
         placed = []
         for agent in agents:
             placed.append(each := await self.place(agent))
-            await (await self.host()).serve(each.compiled, each.queue, served=True, only=only)
+            host = await self.host()
+            if each.is_local:  # An agent made of another worker's tools runs on that worker.
+                await host.serve(each.compiled, each.queue, served=True, only=only)
             await self.catalog.publish(Entry(definition=portable(each.compiled.definition), queue=each.queue))
         return placed
 

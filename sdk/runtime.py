@@ -11,7 +11,7 @@ from perdure.core.approvals import Approval
 from perdure.core.base import JsonObject
 from perdure.core.errors import DefinitionError, PerdureError
 from perdure.core.events import Event
-from perdure.sdk import forks, launch, listing, schedules
+from perdure.sdk import forks, importing, launch, listing, schedules
 from perdure.sdk.agent import Agent
 from perdure.sdk.catalog import Entry
 from perdure.sdk.forks import ForkOptions
@@ -234,6 +234,7 @@ class AsyncAgentRuntime:
 
     async def serve(self, *agents: Agent, only_queues: Sequence[str] = ()) -> None:
         """Be a worker until SIGTERM, Ctrl-C or `shutdown`, then wait for running tools."""
+        importing.refuse("serves agents")
         stopping, loop = asyncio.Event(), asyncio.get_running_loop()
         with on_termination(lambda: loop.call_soon_threadsafe(stopping.set)):
             await self.register(*agents, only_queues=only_queues)

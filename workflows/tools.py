@@ -13,7 +13,7 @@ from perdure.core.definitions import ToolDef
 from perdure.core.events import EventType
 from perdure.core.loop import Action, Refuse, Stop, Use, not_run, result_for
 from perdure.core.messages import Message, ToolCall, user
-from perdure.core.runs import StopReason, Value
+from perdure.core.runs import Status, StopReason, Value
 from perdure.core.task_tools import NAMES as TASK_TOOLS
 from perdure.core.work import GuardrailResult, merged
 from perdure.workflows.approvals import Desk, refusal
@@ -142,7 +142,7 @@ class ToolTurn:
             if gated:
                 return False
             if not function:
-                self.record(await self._in_workflow(use, args))
+                self.record(await self._in_workflow(use, args, approved=approved_by is not None))
                 return True
         if approved_by is not None:
             function = function.but(effect="once", retries=0)
@@ -165,7 +165,7 @@ class ToolTurn:
             self.results[call.id] = result if args == call.args else result.but(ran_with=args)
         return outcome.is_final
 
-    async def _in_workflow(self, use: Use, args: JsonObject) -> Message:
+    async def _in_workflow(self, use: Use, args: JsonObject, *, approved: bool) -> Message:
         call, tool = use.call.but(args=args), use.tool
         if tool.asks_person:
             decision = await self._desk.ask(
@@ -186,7 +186,13 @@ class ToolTurn:
         self._launches -= bool(tool.agent) or tool.name == "create_task"
         if tool.agent:
             request = args["request"] if list(args) == ["request"] else args
-            outcome = await delegate(self._run, tool.agent, [user(Value.of(request).text)], ways=ways)
+            for _ in range(1 if approved else 1 + tool.reruns):
+                outcome = await delegate(self._run, tool.agent, [user(Value.of(request).text)], ways=ways)
+                reason = outcome.stop_reason
+                if reason.status in (Status.COMPLETED, Status.CANCELLED) or reason is StopReason.REJECTED:
+                    break
+            if tool.is_vital and not outcome.is_success:
+                raise self._run.halt(Stop(reason, failure_of(outcome)))
             value = outcome.output if outcome.is_success else Value(text=failure_of(outcome))
             return result_for(call, value or Value(), is_error=not outcome.is_success, child=outcome.run_id)
         assert self._supervisor and tool.name in TASK_TOOLS

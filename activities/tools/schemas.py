@@ -11,6 +11,8 @@ def schema_checker(schema: JsonObject, owner: str) -> Callable[[Json], str]:
     import jsonschema
     import referencing.exceptions
 
+    if not isinstance(schema.get("$schema", ""), str):
+        raise DefinitionError(f"{owner} is not a valid JSON Schema: its `$schema` must be text.")
     kind = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
     try:
         kind.check_schema(schema)

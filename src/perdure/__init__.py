@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from perdure.core.usage import Budget, Usage
     from perdure.core.work import GuardrailResult
     from perdure.sdk.agent import Agent
+    from perdure.sdk.agent_files import load_agent
     from perdure.sdk.blocking import AgentRuntime, Handle
     from perdure.sdk.builder import AgentBuilder, RunFailedError, string_tool
     from perdure.sdk.guardrails import Guardrail, ModelGuardrail, RegexGuardrail, guardrail
@@ -80,6 +81,7 @@ __all__ = [
     "define_agent",
     "guardrail",
     "http_tool",
+    "load_agent",
     "max_messages",
     "mcp_tool",
     "stop_message",
@@ -118,6 +120,7 @@ _NAMES = {
     "sdk.builder": "AgentBuilder RunFailedError string_tool",
     "sdk.schedules": "Schedule",
     "worker.telemetry": "RunIdFilter",
+    "sdk.agent_files": "load_agent",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 
