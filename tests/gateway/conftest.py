@@ -14,7 +14,7 @@ def gateway(runtime, model_server):
     opened, queue = AsyncExitStack(), f"gateway-{secrets.token_hex(6)}"
 
     def start(**settings):
-        server = serving(runtime.inner, GatewaySettings(port=0, task_queue=queue, **settings))
+        server = serving(runtime.inner, GatewaySettings(**{"port": 0, "task_queue": queue, **settings}))
         return opened.enter_context(Wire(runtime.call(opened.enter_async_context(server))))
 
     yield start

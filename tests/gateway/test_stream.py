@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack, closing
-from itertools import islice
+from itertools import islice, pairwise
 
 import httpx2
 import pytest
@@ -30,7 +30,7 @@ def test_a_stream_resumes_anywhere_on_any_gateway_with_nothing_lost_or_repeated(
     assert sorted(event["type"] for event in seen) == sorted(["handoff", *member] * 2 + ["done"])
     assert [event["id"] for event in seen] == list(range(1, 16))
     assert seen[-1]["output"]["subResults"]["b"] == "Line one\nline\u2028two"
-    for call, result in zip(seen, seen[1:], strict=False):
+    for call, result in pairwise(seen):
         if call["type"] == "tool_call":
             assert (result["result"], result["executionId"]) == (call["args"]["n"] * 10, call["executionId"])
     for after in (None, 1, 6, 14, 15, 99):
