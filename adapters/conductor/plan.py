@@ -7,7 +7,6 @@ one task that carries its config, so that nothing is left out.
 import json
 import math
 
-from perdure.activities.registry import Compiled
 from perdure.adapters.conductor import plan_teams
 from perdure.adapters.conductor.plan_loop import LoopPlan
 from perdure.adapters.conductor.plan_tasks import (
@@ -20,7 +19,7 @@ from perdure.adapters.conductor.plan_tasks import (
     workflow,
 )
 from perdure.adapters.conductor.schema import present
-from perdure.adapters.conductor.writer import Compilable, Writer, compiled_from
+from perdure.adapters.conductor.writer import Compilable, Writer
 from perdure.core import limits
 from perdure.core.base import JsonObject
 from perdure.core.definitions import AgentDef, with_functions
@@ -39,20 +38,20 @@ _KNOWN_OF_TOOLS |= {"approvalRequired", "timeoutSeconds"}
 
 def to_workflow_def(agent: AgentDef | Compilable) -> JsonObject:
     """The agent as a Conductor workflow definition. It holds no credential that was written literally."""
-    compiled = compiled_from(agent)
-    if _copies(compiled.definition) > MAX_COPIES:
+    writer = Writer(agent, with_credentials=False)
+    if _copies(writer.definition) > MAX_COPIES:
         raise DefinitionError(
-            f"The plan of agent {compiled.definition.name!r} would hold more than {MAX_COPIES} workflows. "
+            f"The plan of agent {writer.definition.name!r} would hold more than {MAX_COPIES} workflows. "
             "Nest fewer handoff teams in `agents`."
         )
     # Through JSON, so that no two places in the result share an object.
-    plan: JsonObject = json.loads(json.dumps(_Planner(compiled).workflow(compiled.definition)))
+    plan: JsonObject = json.loads(json.dumps(_Planner(writer).workflow(writer.definition)))
     return plan
 
 
 class _Planner:
-    def __init__(self, compiled: Compiled) -> None:
-        self._writer = Writer(compiled, with_credentials=False)
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
 
     def workflow(self, agent: AgentDef) -> JsonObject:
         tasks, outputs = self._body(agent)

@@ -67,7 +67,7 @@ class ToolReader:
         return readers[config.tool_type](config, tool)
 
     def _worker(self, config: ToolConfig, tool: ToolDef) -> ToolDef:
-        settings = schema.WorkerSettings.read(config.config, config.path_of("config"))
+        settings = schema.ClientToolSettings.read(config.config, config.path_of("config"))
         function = client_function(
             config.name,
             "tool",
@@ -108,19 +108,16 @@ class ToolReader:
 
     def _agent(self, config: ToolConfig, tool: ToolDef) -> ToolDef:
         settings = schema.AgentToolSettings.read(config.config, config.path_of("config"))
-        if not settings.optional:
-            raise settings.fault(
-                "optional", "cannot be false: when an agent tool fails, the model is told and goes on."
-            )
-        if settings.retry_count:
-            raise settings.fault(
-                "retry_count", "must be 0: an agent is not run twice, though its model calls are retried."
-            )
         agent = self.read_agent(settings.agent_config, settings.path_of("agent_config"))
         if config.timeout_seconds:
             limit = min(config.timeout_seconds, agent.timeout_seconds or config.timeout_seconds)
             agent = agent.but(timeout_seconds=limit)
-        return tool.but(agent=agent, input_schema=config.input_schema or REQUEST_SCHEMA)
+        return tool.but(
+            agent=agent,
+            input_schema=config.input_schema or REQUEST_SCHEMA,
+            reruns=settings.retry_count,
+            is_vital=not settings.optional,
+        )
 
     def _person(self, config: ToolConfig, tool: ToolDef) -> ToolDef:
         schema.WorkerSettings.read(config.config, config.path_of("config"))

@@ -213,6 +213,11 @@ class WorkerSettings(Part):
     credentials: list[Name] = []
 
 
+class ClientToolSettings(WorkerSettings):
+    allowed_commands: Json = None
+    """The client enforces this itself."""
+
+
 class HttpSettings(WorkerSettings):
     url: str
     method: str = "GET"

@@ -73,7 +73,8 @@ class ToolWriter:
             else tool.description,
             "inputSchema": REQUEST_SCHEMA if is_usual else tool.input_schema,
             "toolType": "agent_tool",
-            "config": {"agentConfig": self.write_agent(agent)},
+            "config": present(agentConfig=self.write_agent(agent), retryCount=tool.reruns or None)
+            | ({"optional": False} if tool.is_vital else {}),
         }
 
     def _function(self, tool: ToolDef, function: FunctionDef) -> JsonObject:

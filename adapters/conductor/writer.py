@@ -8,6 +8,7 @@ from perdure.activities.providers.endpoint import Endpoint
 from perdure.activities.registry import Compiled
 from perdure.activities.tools.signatures import UNTYPED
 from perdure.adapters.conductor import write_rules
+from perdure.adapters.conductor.originals import Originals
 from perdure.adapters.conductor.schema import present
 from perdure.adapters.conductor.tasks import wire_messages
 from perdure.adapters.conductor.write_rules import NotCarried, number, task_of, write_guardrail
@@ -38,11 +39,11 @@ def to_agent_config(agent: AgentDef | Compilable, *, full_schemas: bool = False)
         full_schemas: Keep Perdure's own schemas of Python tools. The client's have no enums,
             bounds, defaults or nested models.
     """
-    compiled = compiled_from(agent)
-    return copy.deepcopy(Writer(compiled, full_schemas=full_schemas).agent(compiled.definition))
+    writer = Writer(agent, full_schemas=full_schemas)
+    return copy.deepcopy(writer.agent(writer.definition))
 
 
-def compiled_from(agent: AgentDef | Compilable) -> Compiled:
+def _compiled(agent: AgentDef | Compilable) -> Compiled:
     if isinstance(agent, AgentDef):
         validate(agent)
         return Compiled(agent, {})
@@ -53,9 +54,11 @@ def compiled_from(agent: AgentDef | Compilable) -> Compiled:
 
 class Writer:
     def __init__(
-        self, compiled: Compiled, *, full_schemas: bool = False, with_credentials: bool = True
+        self, agent: AgentDef | Compilable, *, full_schemas: bool = False, with_credentials: bool = True
     ) -> None:
-        self._compiled = compiled
+        self._compiled = compiled = _compiled(agent)
+        self.definition = compiled.definition
+        self._originals = Originals(self.definition, agent)
         self._tools = ToolWriter(compiled, self.agent, self.model_name, full_schemas, with_credentials)
 
     def agent(self, agent: AgentDef) -> JsonObject:
@@ -106,7 +109,7 @@ class Writer:
 
     def _loop(self, agent: AgentDef) -> JsonObject:
         return write_rules.write_termination(agent.termination, agent.name) | present(
-            tools=list(map(self._tools.write, (*agent.tools, *agent.toolsets))),
+            tools=list(map(self._tools.write, self._originals.tools(agent))),
             requiredTools=[tool.name for tool in agent.tools if tool.required],
             prefillTools=[{"toolName": call.name, "arguments": call.args} for call in agent.first_calls],
         )
@@ -131,6 +134,9 @@ class Writer:
         _refuse_changed(router, {"name", "function", "model", "instructions"})
         if router.function:
             return task_of(router.function, f"{agent.name}_router_fn")
+        if router.model and hasattr(original := self._originals.router(agent), "compile"):
+            writer = Writer(original, with_credentials=self._tools.with_credentials)
+            return writer.agent(writer.definition)
         chooser = AgentDef(
             name=router.name or f"{agent.name}_router",
             models=(router.model,) if router.model else agent.models,

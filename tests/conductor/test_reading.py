@@ -192,10 +192,7 @@ REFUSED = [
     (".strategy", agent(strategy="plan_execute", planner=agent())),
     (".strategy", team(strategy="vote")),
     (".synthesize", team(synthesize=False)),
-    (
-        ".tools[0].config.retryCount",
-        with_tool(toolType="agent_tool", config={"agentConfig": agent(), "retryCount": 1}),
-    ),
+    (".outputType.schema", agent(outputType={"schema": {"$schema": 7}})),
     (".planSource", agent(planSource={"tool": "plans"})),
     (".maskedFields", agent(maskedFields=["card"])),
     (".cliConfig", agent(cliConfig={"enabled": True})),

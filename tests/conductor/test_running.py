@@ -16,7 +16,7 @@ from perdure import AsyncAgentRuntime, StopReason
 from perdure.adapters.conductor import from_agent_config, task_input, task_name, task_outcome
 from perdure.core import names
 from perdure.core.work import Call, Outcome
-from perdure.testing import calls, scripted
+from perdure.testing import calls, fails, scripted
 
 MODEL = "openai/gpt-4o"
 
@@ -189,3 +189,18 @@ async def test_an_answer_is_sent_back_until_required_tools_are_called(run, model
     script(model_server, "A guess.", calls("tide", port="Hull"), "Sail.")
     result = await run(theirs.Agent(name="pilot", model=MODEL, tools=[tide], required_tools=["tide"]))
     assert (result.output, [call.name for call in result.tool_calls]) == ("Sail.", ["tide"])
+
+
+@pytest.mark.parametrize(("reruns", "reason"), [(1, StopReason.END_TURN), (0, StopReason.BAD_REQUEST)])
+async def test_an_agent_tool_is_run_again_and_ends_the_run_if_it_is_not_optional(
+    run, model_server, reruns, reason
+):
+    script(
+        model_server,
+        desk=scripted(calls("pilot", request="Tide?"), "Sail."),
+        pilot=scripted(fails(400), "High."),
+    )
+    helper = theirs.agent_tool(member("pilot"), retry_count=reruns, optional=False)
+    result = await run(member("desk", tools=[helper]))
+    assert result.stop_reason == reason
+    assert sum(sent.body["model"] == "pilot" for sent in model_server.received) == 1 + reruns

@@ -14,6 +14,7 @@ from perdure import Agent, DefinitionError, tool
 from perdure.adapters.conductor import from_agent_config, to_agent_config
 
 MODEL = "openai/gpt-4o"
+URL = "https://charts.example.com/mcp"
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
 
 
@@ -217,6 +218,16 @@ def test_a_clients_config_is_written_back_as_it_was_read(name):
     assert to_agent_config(from_agent_config(config)) == expected
 
 
+def test_the_order_of_tools_and_a_routers_own_settings_are_kept_at_any_depth():
+    def build(sdk):
+        mixed = sdk.Agent(name="mixed", model=MODEL, tools=[sdk.mcp_tool(URL), sdk.tool(tide)])
+        holder = sdk.Agent(name="holder", model=MODEL, tools=[sdk.mcp_tool(URL), sdk.agent_tool(mixed)])
+        chooser = sdk.Agent(name="chooser", model=MODEL, temperature=0, max_turns=1)
+        return one(sdk, agents=[holder], strategy="router", router=chooser)
+
+    assert to_agent_config(build(ours)) == AgentConfigSerializer().serialize(build(theirs))
+
+
 def test_full_schemas_keep_what_the_client_cannot_describe():
     [written] = to_agent_config(one(ours, tools=[book]), full_schemas=True)["tools"]
     assert written["inputSchema"]["properties"]["side"]["enum"] == ["port", "starboard"]
@@ -247,7 +258,6 @@ def with_tool(made):
     return {"tools": [made]}
 
 
-URL = "https://charts.example.com/mcp"
 UNCARRIED = {
     "supervisor": {"agents": pair(ours), "strategy": "supervisor"},
     "fallback_models": {"fallback_models": ["openai/gpt-4o-mini"]},
