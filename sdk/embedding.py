@@ -35,9 +35,7 @@ if TYPE_CHECKING:
 
 PREPARE_ACTIVITY = "perdure.prepare"
 
-_PREPARE_RETRY = RetryPolicy(
-    maximum_interval=timedelta(seconds=30), non_retryable_error_types=["NotFoundError"]
-)
+_PREPARE_RETRY = RetryPolicy(maximum_interval=timedelta(seconds=30))
 
 
 @dataclass(frozen=True)
@@ -120,12 +118,11 @@ async def _prepare(name: str, request: dict[str, Any]) -> Any:
     except PydanticSerializationError as error:
         problem = f"The prompt or context for agent {name!r} cannot be written as JSON: {error}"
         raise ApplicationError(problem, type="DefinitionError", non_retryable=True) from None
-    except (ActivityError, ApplicationError) as error:
-        cause = error.cause if isinstance(error, ActivityError) else error
-        if isinstance(cause, ApplicationError) and cause.type == "NotFoundError":
-            problem = "run_agent() needs Client.connect(..., plugins=[PerdurePlugin(...)]) for this worker."
-            raise ApplicationError(problem, type="ConfigurationError", non_retryable=True) from None
-        raise cause or error from None
+    except ValueError as error:  # The worker lacks the activity.
+        problem = "run_agent() needs Client.connect(..., plugins=[PerdurePlugin(...)]) for this worker."
+        raise ApplicationError(f"{problem} {error}", type="ConfigurationError", non_retryable=True) from None
+    except ActivityError as error:
+        raise error.cause or error from None
     return from_json(ready.payload.data)
 
 

@@ -77,7 +77,7 @@ def aws(monkeypatch, seaweed):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
 
 
-@pytest.fixture(params=["directory", "s3"])
+@pytest.fixture(params=["directory", pytest.param("s3", marks=pytest.mark.soak)])
 def location(request, tmp_path):
     if request.param == "directory":
         return str(tmp_path / "store")
@@ -121,6 +121,7 @@ async def test_keys_rotate_and_older_blobs_still_open(location):
         await Blobs.at(location, Keyring(NEW)).get(old)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("fault", ["bucket", "credentials", "endpoint"])
 async def test_a_failing_s3_store_is_named(aws, monkeypatch, fault):
     location = "s3://absent/x" if fault == "bucket" else "s3://runs/x"

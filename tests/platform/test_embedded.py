@@ -18,10 +18,11 @@ from perdure.worker.settings import Settings
 from support.relay import Relay, eventually, relay_worker, start
 
 CLIENT = """
-import os, subprocess, sys
+import os, signal, subprocess, sys
 from perdure.worker.embedded import Lease
 from perdure.worker.settings import Settings
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
 lease = Lease(Settings())
 if "children" in sys.argv:
     subprocess.Popen(["cat"], close_fds=False)
@@ -99,6 +100,7 @@ async def test_a_killed_server_or_keeper_comes_back_on_its_port_and_the_run_goes
     await connection.close()
 
 
+@pytest.mark.soak
 async def test_a_client_arriving_during_shutdown_finds_its_runs_even_if_the_port_is_gone(tmp_path):
     settings = Settings(home=tmp_path / "odd ?#% name é")
     first = await connect(settings)

@@ -1,13 +1,16 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
 
 from perdure.activities.secrets import scrub
 from perdure.core.errors import ConfigurationError
+from perdure.gateway.settings import GatewaySettings
 from perdure.worker.settings import Settings
 from perdure.worker.target import find_target
 
+SOURCES = ("activities", "cli", "gateway", "sdk", "worker")
 ROOT = Path(__file__).parents[2]
 
 
@@ -120,4 +123,16 @@ def test_a_broken_profile_file_is_not_quoted(tmp_path):
 
 def test_every_setting_is_documented():
     page = (ROOT / "docs" / "settings.md").read_text()
-    assert [name for name in Settings.model_fields if f"PERDURE_{name.upper()}" not in page] == []
+    fields = [*Settings.model_fields, *(f"gateway_{name}" for name in GatewaySettings.model_fields)]
+    sources = [path.read_text() for folder in SOURCES for path in (ROOT / folder).rglob("*.py")]
+    read_directly = re.findall(r'"(PERDURE_[A-Z_]*[A-Z])"', "".join(sources))
+    variables = {*(f"PERDURE_{name.upper()}" for name in fields), *read_directly}
+    assert [name for name in variables if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize("url", ["localhost:8233", "javascript:alert(1)", "https://me:hunter2@ui.test"])
+def test_the_web_uis_address_is_a_plain_web_address(url):
+    assert Settings(temporal_ui=" http://ui.test:8233/ ").temporal_ui == "http://ui.test:8233"
+    with pytest.raises(ConfigurationError, match="PERDURE_TEMPORAL_UI") as caught:
+        Settings(temporal_ui=url)
+    assert "hunter2" not in str(caught.value)
