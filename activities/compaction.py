@@ -51,4 +51,7 @@ async def compact(
         and all(message.role != "user" for message in messages[cut:])
     ):
         text += f"\n\nThe user's latest message, word for word:\n{asked[-1]}"
-    return Compacted(summary=Summary(upto=(earlier.upto if earlier else 0) + cut, text=text), usage=usage)
+    before = earlier or Summary(upto=0, text="")
+    kept = (*before.kept, *(message for message in messages[:cut] if message.role == "system"))
+    summary = Summary(upto=before.upto + cut, text=text, kept=tuple({m.content: m for m in kept}.values()))
+    return Compacted(summary=summary, usage=usage)

@@ -62,7 +62,7 @@ class Upkeep:
                 line = await _line_of(join.conversation)
                 return await _open(client, join, line, queue, id_conflict_policy=replacing)
             raise attempt.decline(
-                f"Earlier runs of the conversation, on task queue {conversation.task_queue!r}, have not ended."
+                f"Earlier runs of the conversation, on queue {conversation.task_queue!r}, have not ended."
             )
 
     @activity.defn(name=names.AWAIT_CLOSED_ACTIVITY)

@@ -183,6 +183,10 @@ class AgentWorkflow:
         if run.given.conversation and self._has_turn:
             # Messages that came too late for this run are read by the next.
             run.log.add(run.take_inbox())
+            # A team with no model of its own keeps what its members made of the conversation.
+            for made in filter(None, (child.summary for child in run.state.children)):
+                if (run.log.summary.upto if run.log.summary else 0) < made.upto <= run.state.start:
+                    run.log.summary = made
             baton = Baton(run_id=run.id, transcript=await run.seal(), context_tokens=run.state.context_tokens)
             await children.tell(run, run.given.conversation, names.LEAVE_SIGNAL, baton)
         elif not run.is_root and run.log.is_bulky(run.state.start):
@@ -190,7 +194,7 @@ class AgentWorkflow:
 
     def _outcome(self, stop: Stop) -> RunOutcome:
         run, state = self._run, self._run.state
-        transcript, start = run.log.transcript(), state.start
+        transcript, start, summary = run.log.transcript(), state.start, run.log.summary
         if not run.is_root and start >= transcript.length - len(transcript.tail):
             transcript, start = Transcript(tail=run.log.since(start)), 0
         return RunOutcome(
@@ -209,6 +213,7 @@ class AgentWorkflow:
             transfer_to=run.transfer_to,
             results=state.results,
             unread=state.inbox,
+            summary=summary if summary and not run.is_root and summary.upto <= state.start else None,
         )
 
     def _errand(self, work: Coroutine[Any, Any, object]) -> None:
