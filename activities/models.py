@@ -77,7 +77,7 @@ class Models:
             if call.max_messages:
                 messages = window.latest(messages, call.max_messages)
             if call.view.summary:
-                messages.insert(0, window.summary_message(call.view.summary))
+                messages[:0] = (*call.view.summary.kept, window.summary_message(call.view.summary))
             messages += _correction(attempt)
             if call.without_tools:
                 frame = frame.but(tools=())

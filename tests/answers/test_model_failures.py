@@ -7,7 +7,7 @@ import pytest
 from perdure import Agent, Budget, ConfigurationError, tool
 from perdure.activities import models
 from perdure.activities.providers.target import IDLE_VARIABLE
-from perdure.testing import calls, fails, says, scripted, stalls
+from perdure.testing import calls, fails, says, scripted
 from support.answers import of_type, shown
 from support.processes import eventually
 
@@ -36,6 +36,19 @@ def test_a_key_with_a_line_break_is_named_and_the_corrected_one_works(runtime, s
     monkeypatch.setenv("OPENAI_API_KEY", "sk-in-one-piece\n")
     assert runtime.run(clerk(), "Hi").output == "OK"
     assert server.received[0].headers["authorization"] == "Bearer sk-in-one-piece"
+
+
+def test_a_key_that_breaks_during_a_run_is_named_in_its_error(runtime, server, monkeypatch):
+    """Hard case 11, as a separate worker meets it."""
+
+    def rotate() -> str:
+        monkeypatch.setenv("OPENAI_API_KEY", "sk-first-half\nsecond-half")
+        return "Rotated"
+
+    server.script = calls("rotate")
+    result = runtime.run(Agent("clerk", "openai/m", tools=[rotate]), "Hi")
+    assert (result.stop_reason, len(server.requests)) == ("authentication", 1)
+    assert "OPENAI_API_KEY holds a line break" in result.error and "half" not in result.error
 
 
 def test_a_lasting_failure_ends_the_run_after_one_request_and_keeps_its_work(runtime, server, clerk, paid):
@@ -88,8 +101,14 @@ def test_a_broken_stream_is_no_answer_and_its_calls_never_run(
     runtime, server, clerk, paid, monkeypatch, fault
 ):
     """Hard cases 15 and 16. All of the call's arguments arrive, but not the end of the reply."""
+    turns = iter([getattr(says("Paying") + calls("refund", order="A7"), fault)(9), "Not paid."])
     monkeypatch.setenv(IDLE_VARIABLE, "1")
-    server.script = scripted(getattr(says("Paying") + calls("refund", order="A7"), fault)(9), "Not paid.")
+
+    def next_turn(request):
+        monkeypatch.setenv(IDLE_VARIABLE, "60")  # Only the first attempt is hurried.
+        return next(turns)
+
+    server.script = next_turn
     stream = runtime.stream(clerk(), "Refund A7")
     events = list(stream)
     assert shown(events) == stream.handle.wait().output == "Not paid."
@@ -148,12 +167,11 @@ def test_a_model_that_asked_for_a_wait_is_passed_over_until_then(runtime, server
     assert [body["model"] for body in server.requests] == ["first", "second", "second"]
 
 
-def test_when_every_model_fails_the_error_names_each(runtime, server, clerk, monkeypatch):
-    monkeypatch.setenv(IDLE_VARIABLE, "0.3")
-    server.script = {"first": stalls(), "second": fails(401, message="Who?")}
+def test_when_every_model_fails_the_error_names_each(runtime, server, clerk):
+    server.script = {"first": fails(503, message="Down."), "second": fails(401, message="Who?")}
     result = runtime.run(clerk("openai/first", fallback_models=["groq/second"]), "Hi")
     assert result.stop_reason == "authentication"
-    assert "GROQ_API_KEY" in result.error and "no progress for 0.3 s" in result.error
+    assert "GROQ_API_KEY" in result.error and "Down. (gave up after 2 attempts)" in result.error
 
 
 def test_cost_adds_up_and_one_unknown_price_makes_it_unknown(runtime, server):

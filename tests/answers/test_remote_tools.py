@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from perdure import Agent, AsyncAgentRuntime, Endpoint, RegexGuardrail, http_tool, mcp_tool
+from perdure import Agent, AsyncAgentRuntime, Endpoint, Guardrail, RegexGuardrail, http_tool, mcp_tool
 from perdure.activities import secrets
 from perdure.testing import calls, fails, replay, scripted
 from support.mcp_desk import LONG_NAME, PAGES, HttpDesk
@@ -110,6 +110,17 @@ async def test_a_servers_guardrails_and_schemas_apply_to_each_of_its_tools(runti
     result = await runtime.run(Agent("a", model, tools=[server]), "Hi")
     assert "'title' is a required property" in result.tool_calls[0].result
     assert desks[0].calls == [("create_ticket", {"title": "[removed]"})]
+
+
+async def test_a_guardrail_holds_only_the_large_calls_of_an_http_tool_for_approval(runtime, site):
+    small = Guardrail(lambda args: int(args["cents"]) < 100, on_fail="human")
+    pay = http_tool("pay", "Pay.", f"{site.url}/pay/{{cents}}", method="POST", guardrails=[small])
+    model = scripted(calls("pay", cents=5), calls("pay", cents=500), "Done")
+    handle = await runtime.start(Agent("a", model, tools=[pay]), "Hi")
+    assert ((await until_waiting(handle)).args, len(site.seen)) == ({"cents": 500}, 1)
+    await handle.approve()
+    assert (await handle.wait()).is_success
+    assert [seen.target for seen in site.seen] == ["/pay/5", "/pay/500"]
 
 
 async def test_a_model_cannot_leave_an_http_tools_route(runtime, site):
