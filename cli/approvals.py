@@ -21,7 +21,7 @@ By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decides. The d
 
 
 def approvals(
-    run_id: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Only this run's.")] = None,
+    run_id: Annotated[str | None, typer.Argument(metavar="RUN", help="Only this run's.")] = None,
     as_json: Json = False,
 ) -> None:
     """List the approvals and questions that wait, oldest first."""
@@ -84,7 +84,7 @@ def approve(
 
 def reject(
     given: Id,
-    words: Annotated[str, typer.Argument(metavar="[REASON]", help="The model reads it.")] = "",
+    words: Annotated[str, typer.Argument(metavar="REASON", help="The model reads it.")] = "",
     reason: Annotated[str, typer.Option(metavar="TEXT", help="The same, as an option.")] = "",
     by: By = None,
     as_json: Json = False,

@@ -14,7 +14,7 @@ from perdure.core.errors import ConfigurationError, PerdureError
 if TYPE_CHECKING:
     from perdure.sdk.blocking import Handle
 
-RunIds = Annotated[list[str], typer.Argument(metavar="RUN...", help="Ids, from `perdure runs`.")]
+RunIds = Annotated[list[str], typer.Argument(metavar="RUN", help="Ids, from `perdure runs`.")]
 
 
 def send(

@@ -50,7 +50,10 @@ def demo(
             output.say(f"Temporal is at {connection.address}, and worker 1 is process {pid}.", "dim")
             output.say(f"customer: {demo_desk.REQUEST}")
             handle = runtime.start(demo_desk.make_desk(model), demo_desk.REQUEST, stream=output.is_terminal())
-            with workers.watching(runtime.shutdown), _leaving_nothing_open(handle, workers):
+            with (
+                workers.watching(lambda: runtime.call(runtime.inner.shutdown())),
+                _leaving_nothing_open(handle, workers),
+            ):
                 done, approved = _play(handle, workers, ask=not yes and asking.can_ask())
         if done.output is not None:
             output.say(f"{done.agent}: {output.quoted(output.shown(done.output))}")

@@ -14,7 +14,7 @@ _STYLES = {"ok": "", "warn": "yellow", "fail": "red"}
 def doctor(
     ctx: typer.Context,
     target: Annotated[
-        str | None, typer.Argument(metavar="[AGENT]", help="Check this agent and its models' keys too.")
+        str | None, typer.Argument(metavar="AGENT", help="Check this agent and its models' keys too.")
     ] = None,
     call_model: Annotated[
         bool, typer.Option("--call-model", help="Send each model one short request, which may be billed.")

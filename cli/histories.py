@@ -43,9 +43,7 @@ def export(
 def replay(
     sources: Annotated[
         list[str],
-        typer.Argument(
-            metavar="RUN|FILE...", help="Run ids, files from `perdure export`, or folders of them."
-        ),
+        typer.Argument(metavar="RUN|FILE", help="Run ids, files from `perdure export`, or folders of them."),
     ],
     as_json: Json = False,
 ) -> None:

@@ -31,7 +31,7 @@ NoWorker = Annotated[bool, typer.Option("--no-worker", help="Leave the work to `
 def run(
     target: Target,
     prompt: Annotated[
-        list[str] | None, typer.Argument(metavar="[PROMPT]", help="Without one, standard input is read.")
+        list[str] | None, typer.Argument(metavar="PROMPT", help="Without one, standard input is read.")
     ] = None,
     value: Annotated[
         str | None,

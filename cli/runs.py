@@ -62,7 +62,7 @@ def runs(
 
 def show(
     run_id: Annotated[
-        str | None, typer.Argument(metavar="[RUN]", help="The default is the latest run to start.")
+        str | None, typer.Argument(metavar="RUN", help="The default is the latest run to start.")
     ] = None,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Go on until the run ends; exit with 1 unless it succeeds.")
@@ -109,7 +109,8 @@ def show(
         return watch.summarise(done_now)
     output.say(f"\nStatus: {_state(status)}, {wording.spent(usage)} so far", "bold")
     for holdup in status.waiting_for.splitlines():
-        output.say(f"Waits for {holdup}", "yellow")
+        if not any(approval.id in holdup for approval in status.pending_approvals):
+            output.say(f"Waits for {holdup}", "yellow")
     for approval in status.pending_approvals:
         output.say(f"{wording.request(approval)}\n  {wording.how_to_decide(approval)}")
 

@@ -81,7 +81,7 @@ def exit_code(done: Event) -> ExitCode:
 
 @contextmanager
 def owning(handle: Handle) -> Iterator[None]:
-    """Ctrl-C cancels the run, if this command began it. SIGTERM leaves it for another worker."""
+    """Ctrl-C or a closed pipe cancels the run, if this command began it. SIGTERM leaves it open."""
 
     def leave() -> NoReturn:
         signal.signal(signal.SIGTERM, lambda *_: None)
@@ -93,9 +93,10 @@ def owning(handle: Handle) -> Iterator[None]:
     except SystemExit:
         output.note(f"Run {handle.workflow_id} goes on under any other worker.")
         raise
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, BrokenPipeError):
         if handle.inner.is_new:
-            output.note(f"\nCancelling run {handle.workflow_id}.", "yellow")
+            with suppress(BrokenPipeError):
+                output.note(f"\nCancelling run {handle.workflow_id}.", "yellow")
             with suppress(PerdureError, TimeoutError):
                 handle.cancel("Its caller was interrupted.")
                 handle.wait(_CANCEL_SECONDS)

@@ -21,7 +21,7 @@ def worker(
     targets: Annotated[
         list[str],
         typer.Argument(
-            metavar="MODULE[:AGENT]...",
+            metavar="MODULE[:AGENT]",
             help="Modules, .py files, and YAML or JSON agent files. Without :AGENT, all their agents.",
         ),
     ],

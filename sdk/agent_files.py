@@ -83,7 +83,7 @@ class _Files:
 
     def _agent(self, given: Any, where: str) -> Agent:
         read = fields.AgentFields.read(given, where)
-        made = {
+        made: dict[str, Any] = {
             "tools": [self._tool(*each) for each in _numbered(read.tools, f"{where}.tools")],
             "agents": [self._member(*each) for each in _numbered(read.agents, f"{where}.agents")],
             "guardrails": [_guardrail(*each) for each in _numbered(read.guardrails, f"{where}.guardrails")],

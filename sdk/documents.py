@@ -60,7 +60,7 @@ for _kind, _pattern in {
     "float": r"[-+]?([0-9]*\.[0-9]+([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)$",
     "merge": r"<<$",
 }.items():
-    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(_pattern), None)  # type: ignore[no-untyped-call]
+    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(_pattern), None)
 _Loader.add_constructor(f"{_TAG}float", lambda _, node: _float(node.value))
 
 
@@ -103,13 +103,13 @@ def _json(text: str) -> Json:
 
 def _yaml(text: str) -> Json:
     loader, nodes = _Loader(text), []
-    while loader.check_node():  # type: ignore[no-untyped-call]
+    while loader.check_node():
         nodes += [node] if (node := loader.get_node()) and node.value else []
     if len(nodes) > 1:
         raise _at(nodes[1], "a second document begins here. Keep to one, and list a team under `agents`")
     if nodes:
         _measure(nodes[0])  # Before merge keys are expanded.
-    return loader.construct_document(nodes[0]) if nodes else None  # type: ignore[no-untyped-call]
+    return loader.construct_document(nodes[0]) if nodes else None
 
 
 def _at(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:

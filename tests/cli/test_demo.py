@@ -2,12 +2,14 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 from perdure.testing import calls, fails, scripted
+from support.processes import eventually
 
 
 def test_with_no_set_up_and_no_input_the_refund_is_paid_once(cli, write):
@@ -48,6 +50,20 @@ def test_on_a_terminal_it_asks_and_a_rejection_pays_nothing(terminal):
     assert screen.wait() == 0, screen.text
     assert "nothing was paid" in screen.text
     assert "refund ran" not in screen.text
+
+
+def test_ctrl_c_with_no_worker_up_leaves_no_open_run(terminal, runtime):
+    screen = terminal("demo")
+    screen.expect("Approve? [y/n]")
+    (run,) = eventually(lambda: runtime.runs(agent="demo_desk", status="waiting"))
+    screen.type("\x03")
+    assert screen.wait() == 130, screen.text
+    assert runtime.handle(run.workflow_id).get_status().status == "CANCELLED"
+
+
+def test_a_worker_that_dies_by_itself_ends_the_demo(cli, perdure_env, monkeypatch):
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    assert "worker ended by itself" in cli("demo", code=3).stderr
 
 
 def test_it_uses_the_default_model_and_refunds_once_however_often_that_asks(

@@ -131,3 +131,10 @@ def test_an_agent_file_takes_tools_from_a_module(cli, write, model_server):
     missing = cli("run", "agent.yaml", "Go", code=2).stderr
     assert "agent.yaml" in missing
     assert "`tools` names 'double'" in missing
+
+
+@pytest.mark.parametrize("work", ["run(echo, 'Refund A7')", "serve(echo)"])
+def test_importing_a_script_never_does_the_scripts_own_work(cli, write, name, work):
+    write("app.py", f"{ECHO}\nwith AgentRuntime() as runtime:\n    runtime.{work}")
+    assert "app.py, line 5: This s" in cli("plan", "app.py", code=2).stderr
+    assert cli("runs", "--agent", name, "--json").stdout == "[]\n"

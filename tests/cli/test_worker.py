@@ -2,6 +2,8 @@
 
 import json
 import signal
+import subprocess
+import sys
 
 from perdure.testing import calls, scripted
 from support.processes import eventually, pending
@@ -23,6 +25,11 @@ def ship() -> str:
     return "shipped"
 
 agent = Agent("NAME", scripted(calls("ship"), lambda request: request.messages[-1].content), tools=[ship])
+"""
+ENDLESS = """
+from perdure import Agent
+from perdure.testing import says, scripted
+agent = Agent("NAME", scripted(says("word " * 9000, piece_delay=0.05)))
 """
 
 
@@ -86,13 +93,15 @@ def test_agent_files_use_a_workers_tools_with_their_approvals(
     assert listed()[name]["tools"] == ["look_up", "pay"]
     assert f"served{name}" in cli("agents").stdout
     assert "pay" in cli("plan", "other.json", "--mermaid").stdout
-    for paid, target in enumerate((f"served{name}", "other.json")):
+    publisher = started(processes, "worker", "other.json")
+    assert (publisher.wait(), "can now be run by name" in publisher.output) == (0, True)
+    for paid, target in enumerate((f"served{name}", "other.json", f"other{name}")):
         run_id = cli("run", target, "Go", "--detach").stdout.strip()
         pending(runtime.handle(run_id))
         assert len(ledger.entries) == paid
         cli("approve", run_id)
         assert "Answer: Paid." in cli("show", run_id, "--follow").stdout
-    assert ledger.entries == [["A7", 1]] * 2
+    assert ledger.entries == [["A7", 1]] * 3
 
 
 def test_with_no_terminal_a_run_says_how_to_approve_and_outlives_sigterm(processes, cli, shop, ledger):
@@ -104,3 +113,13 @@ def test_with_no_terminal_a_run_says_how_to_approve_and_outlives_sigterm(process
     cli("approve", approval_id)
     assert cli(*args).stdout == "Result: paid 500\n"
     assert ledger.entries == [["007", 500]]
+
+
+def test_closing_the_pipe_cancels_the_run(perdure_env, write, runtime):
+    write("app.py", ENDLESS)
+    command = [sys.executable, "-m", "perdure.cli", "run", "app.py", "Go", "--events"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
+        run_id = json.loads(run.stdout.readline())["workflow_id"]
+        run.stdout.close()
+        assert "Traceback" not in run.stderr.read()
+    assert runtime.handle(run_id).get_status().status == "CANCELLED"
