@@ -19,7 +19,10 @@ export function agentsPage({ signal }) {
       if (!cards.has(agent.name)) cards.set(agent.name, card(agent.name, agents.length <= 3));
       redraw(cards.get(agent.name).firstChild, agent, () => summary(agent));
     }
-    arrange(list, agents.map((agent) => cards.get(agent.name)));
+    arrange(
+      list,
+      agents.map((agent) => cards.get(agent.name)),
+    );
     const how = "Serve one with `perdure worker MODULE`, or with `runtime.serve(agent)`.";
     fill(end, !agents.length && empty("agent", "No agents yet", how));
   }
@@ -30,16 +33,29 @@ export function agentsPage({ signal }) {
   }
 
   poll(load, report, 10000, signal);
-  return h("div.page", heading("Agents", "What workers serve, and how each is built."), problem.element, list, end);
+  return h(
+    "div.page",
+    heading("Agents", "What workers serve, and how each is built."),
+    problem.element,
+    list,
+    end,
+  );
 }
 
 function card(agent, open) {
   const picture = h("div", loading());
   async function ontoggle({ target }) {
     if (!target.open) return;
-    fill(picture, await get("outline", { agent }).then(structure, (error) => notice("bad", sentence(error.message))));
+    fill(
+      picture,
+      await get("outline", { agent }).then(structure, (error) => notice("bad", sentence(error.message))),
+    );
   }
-  return h("article.agent-card", h("header"), h("details", { open, ontoggle }, h("summary", "Structure"), picture));
+  return h(
+    "article.agent-card",
+    h("header"),
+    h("details", { open, ontoggle }, h("summary", "Structure"), picture),
+  );
 }
 
 function summary(agent) {
@@ -48,9 +64,16 @@ function summary(agent) {
     h("span.emblem", icon("agent")),
     h(
       "div.grow",
-      h("h2.row", inline(agent.name), agent.has_worker ? pill("good", "Worker up") : pill("warn", "No worker")),
+      h(
+        "h2.row",
+        inline(agent.name),
+        agent.has_worker ? pill("good", "Worker up") : pill("warn", "No worker"),
+      ),
       agent.description && prose(agent.description),
-      h("div.meta", facts.map((fact) => fact && h("span", inline(fact)))),
+      h(
+        "div.meta",
+        facts.map((fact) => fact && h("span", inline(fact))),
+      ),
     ),
     h(
       "div.row",

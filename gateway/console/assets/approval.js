@@ -65,7 +65,14 @@ export function approvalList({ onSettled, showsRun = false }) {
 
 function approvalCard(approval, showsRun, onSettled) {
   const footer = h("footer");
-  const element = h("article.approval", { tabindex: -1, "data-stop": true }, header(approval), showsRun && origin(approval.root_id), subject(approval), footer);
+  const element = h(
+    "article.approval",
+    { tabindex: -1, "data-stop": true },
+    header(approval),
+    showsRun && origin(approval.root_id),
+    subject(approval),
+    footer,
+  );
   const card = { element, since: new Date(approval.requested_at), isSettled: false, lapse };
   let isSending = false;
   let refusal = "";
@@ -83,7 +90,8 @@ function approvalCard(approval, showsRun, onSettled) {
   function lapse() {
     if (card.isSettled || isSending) return;
     card.hasLapsed = true;
-    if (refusal) settle("bad", "alert", "No longer waiting. Your decision did not apply: ", sentence(refusal));
+    if (refusal)
+      settle("bad", "alert", "No longer waiting. Your decision did not apply: ", sentence(refusal));
     else settle("quiet", "clock", "No longer waiting: it was decided elsewhere, or it expired.");
   }
 
@@ -107,43 +115,83 @@ function approvalCard(approval, showsRun, onSettled) {
       element.focus();
     };
     const buttons = h("div.row", h(`button.button.${kind}`, confirm), button("Back", back));
-    fill(footer, form("form.stack", () => send(box.value), field(label, box), buttons));
+    fill(
+      footer,
+      form("form.stack", () => send(box.value), field(label, box), buttons),
+    );
     box.focus();
   }
 
   function reject() {
-    const send = (reason) => decide({ approved: false, reason }, "Rejected", reason && [": ", inline(reason)]);
+    const send = (reason) =>
+      decide({ approved: false, reason }, "Rejected", reason && [": ", inline(reason)]);
     ask("Reason (the agent reads it)", h("input"), "Confirm rejection", "danger", send);
   }
 
   function editArguments() {
     const text = editable(approval.calls[0].json);
-    const box = h("textarea.mono", { rows: Math.min(text.split("\n").length + 1, 20), spellcheck: "false", dir: "ltr" }, text);
-    const send = (args) => decide({ approved: true, args }, "Approved with these arguments instead:", h("pre", json(args, { strict: true })));
+    const box = h(
+      "textarea.mono",
+      { rows: Math.min(text.split("\n").length + 1, 20), spellcheck: "false", dir: "ltr" },
+      text,
+    );
+    const send = (args) =>
+      decide(
+        { approved: true, args },
+        "Approved with these arguments instead:",
+        h("pre", json(args, { strict: true })),
+      );
     ask("Arguments, as JSON", box, "Approve as edited", "primary", send);
   }
 
   function editText() {
-    const send = (answer) => decide({ approved: true, answer }, "Approved with this text instead:", prose(answer));
-    ask("Text to use instead", h("textarea", { rows: 6 }, approval.content), "Approve as edited", "primary", send);
+    const send = (answer) =>
+      decide({ approved: true, answer }, "Approved with this text instead:", prose(answer));
+    ask(
+      "Text to use instead",
+      h("textarea", { rows: 6 }, approval.content),
+      "Approve as edited",
+      "primary",
+      send,
+    );
   }
 
   function offer() {
     const refuse = button("Reject", reject, { kind: "refuse" });
     if (approval.kind === "tool" || approval.kind === "guardrail") {
       const edit = approval.kind === "guardrail" ? editText : approval.calls.length === 1 && editArguments;
-      const approve = h("button.button.primary", icon("check"), approval.calls.length > 1 ? "Approve all" : "Approve");
+      const approve = h(
+        "button.button.primary",
+        icon("check"),
+        approval.calls.length > 1 ? "Approve all" : "Approve",
+      );
       const buttons = h("div.row", approve, edit && button("Edit", edit), refuse);
       const element = form("form.stack", () => decide({ approved: true }, "Approved"), buttons);
       // Ctrl+Enter sends a form, which must not approve while the focus is on Reject.
-      element.addEventListener("keydown", (event) => event.key === "Enter" && event.stopImmediatePropagation(), { capture: true });
+      element.addEventListener(
+        "keydown",
+        (event) => event.key === "Enter" && event.stopImmediatePropagation(),
+        { capture: true },
+      );
       return fill(footer, element);
     }
     const box = h("input", { required: true, readonly: approval.kind === "speaker" });
-    const choices = approval.options.map((choice) => button(inline(choice), () => (box.value = choice), { kind: "chip" }));
-    const send = async () => box.value && decide({ approved: true, answer: box.value }, "Answered: ", inline(box.value));
+    const choices = approval.options.map((choice) =>
+      button(inline(choice), () => (box.value = choice), { kind: "chip" }),
+    );
+    const send = async () =>
+      box.value && decide({ approved: true, answer: box.value }, "Answered: ", inline(box.value));
     const buttons = h("div.row", h("button.button.primary", "Answer"), refuse);
-    fill(footer, form("form.stack", send, choices.length > 0 && h("div.row", choices), field("Your answer", box), buttons));
+    fill(
+      footer,
+      form(
+        "form.stack",
+        send,
+        choices.length > 0 && h("div.row", choices),
+        field("Your answer", box),
+        buttons,
+      ),
+    );
   }
 
   offer();
@@ -164,7 +212,8 @@ function origin(runId) {
 
 function header(approval) {
   const [glyph, verb] = ASKS[approval.kind];
-  const names = approval.kind === "guardrail" ? [approval.tool_name] : approval.calls.map((call) => call.name);
+  const names =
+    approval.kind === "guardrail" ? [approval.tool_name] : approval.calls.map((call) => call.name);
   const what = names.length > 1 ? `${names.length} tools` : names.map((name) => h("code", exact(name)));
   return h(
     "header",
@@ -182,7 +231,9 @@ function header(approval) {
 }
 
 function subject({ kind, prompt, content, calls }) {
-  const hides = [content, ...calls.flatMap((call) => call.fields.flat())].some((text) => hasUnseen(String(text)));
+  const hides = [content, ...calls.flatMap((call) => call.fields.flat())].some((text) =>
+    hasUnseen(String(text)),
+  );
   return h(
     "div.subject",
     prompt && prose(prompt),

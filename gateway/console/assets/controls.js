@@ -25,16 +25,30 @@ export function controls(runId, { onActed, onProblem }) {
   function cancel() {
     const reason = h("input");
     const gently = h("input", { type: "checkbox", onchange: () => (reason.disabled = gently.checked) });
-    const text = "This ends the run with its model call, tools and sub-agents. What its tools have already done stays done.";
+    const text =
+      "This ends the run with its model call, tools and sub-agents. What its tools have already done stays done.";
     const send = () => (gently.checked ? act("stop") : act("cancel", reason.value));
     dialog(
-      { title: "Cancel this run?", text, confirm: "Cancel the run", kind: "danger", dismiss: "Keep it", send },
+      {
+        title: "Cancel this run?",
+        text,
+        confirm: "Cancel the run",
+        kind: "danger",
+        dismiss: "Keep it",
+        send,
+      },
       field("Reason", reason),
       h("label.row", gently, "Let it finish its current turn first"),
     );
   }
 
-  const message = h("textarea", { rows: 1, required: true, dir: "auto", placeholder: "Send the agent a message", "aria-label": "Message" });
+  const message = h("textarea", {
+    rows: 1,
+    required: true,
+    dir: "auto",
+    placeholder: "Send the agent a message",
+    "aria-label": "Message",
+  });
   async function send() {
     await act("send", message.value);
     message.value = "";
@@ -45,9 +59,16 @@ export function controls(runId, { onActed, onProblem }) {
     buttons: (run, given, fork) => [
       button("Fork", () => fork(), { glyph: "fork" }),
       run.ended_at
-        ? run.session_id && button("Continue", () => startDialog(run.agent, { session: run.session_id, context: given.context }), { glyph: "play" })
+        ? run.session_id &&
+          button(
+            "Continue",
+            () => startDialog(run.agent, { session: run.session_id, context: given.context }),
+            { glyph: "play" },
+          )
         : [
-            run.status === "PAUSED" ? button("Resume", press("resume"), { glyph: "play" }) : button("Pause", press("pause"), { glyph: "pause" }),
+            run.status === "PAUSED"
+              ? button("Resume", press("resume"), { glyph: "play" })
+              : button("Pause", press("pause"), { glyph: "pause" }),
             button("Cancel", cancel, { kind: "refuse", glyph: "stop" }),
           ],
     ],

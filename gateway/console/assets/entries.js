@@ -8,7 +8,11 @@ import { inline, json, prose } from "./text.js";
 import { button, labelOf, outLink, pill, sentence, toneOf } from "./widgets.js";
 
 const ROLES = { user: "Request", system: "System", assistant: "Assistant", tool: "Tool result" };
-const VERDICTS = { approved: ["good", "check", "Approved"], rejected: ["bad", "cross", "Rejected"], expired: ["warn", "clock", "Expired"] };
+const VERDICTS = {
+  approved: ["good", "check", "Approved"],
+  rejected: ["bad", "cross", "Rejected"],
+  expired: ["warn", "clock", "Expired"],
+};
 
 const name = (text) => h("strong", inline(text ?? ""));
 const stamp = ({ time }) => h("time", { datetime: time, title: when(time) }, clock(time));
@@ -16,7 +20,11 @@ const shell = (tone, glyph, ...body) => [h(`span.marker.${tone}`, icon(glyph)), 
 
 const NOTES = {
   handoff: (e) => ["quiet", "arrow", [name(e.agent), " starts ", name(e.target)]],
-  agent_done: (e) => [toneOf(e.status), e.status === "COMPLETED" ? "check" : "cross", [name(e.target), ` ${ending(e).toLowerCase()}`]],
+  agent_done: (e) => [
+    toneOf(e.status),
+    e.status === "COMPLETED" ? "check" : "cross",
+    [name(e.target), ` ${ending(e).toLowerCase()}`],
+  ],
   done: (e) => [toneOf(e.status), e.status === "COMPLETED" ? "check" : "cross", name(ending(e))],
   waiting: (e) => ["warn", "clock", [name(e.agent), " asks a person"]],
   paused: () => ["quiet", "pause", "Paused"],
@@ -38,7 +46,12 @@ export function drawEntry(entry, fork) {
   if (entry.kind === "call") return call(entry);
   const { event } = entry;
   if (event.type === "user_message") {
-    return shell("person", "person", h("div.line", name("Message"), stamp(event)), h("div.said", part(event, "content")));
+    return shell(
+      "person",
+      "person",
+      h("div.line", name("Message"), stamp(event)),
+      h("div.said", part(event, "content")),
+    );
   }
   const [tone, glyph, line] = NOTES[event.type]?.(event) ?? ["quiet", "clock", words(event.type)];
   return shell(
@@ -59,13 +72,24 @@ export function drawMessage(message, whole) {
     isUser ? "person" : "quiet",
     { user: "person", tool: "tool" }[message.role] ?? "agent",
     h("div.line", name(message.agent || message.name || ROLES[message.role])),
-    message.content && h(isUser ? "div.said" : "div", prose(message.content), message.length && cutNote(message.length, whole)),
-    notes.length > 0 && h("div", notes.map((note) => h("span.tag", inline(note)))),
+    message.content &&
+      h(
+        isUser ? "div.said" : "div",
+        prose(message.content),
+        message.length && cutNote(message.length, whole),
+      ),
+    notes.length > 0 &&
+      h(
+        "div",
+        notes.map((note) => h("span.tag", inline(note))),
+      ),
   );
 }
 
 function ending({ status, stop_reason: reason }) {
-  return ["end_turn", "cancelled", "timeout"].includes(reason) ? labelOf(status) : `${labelOf(status)}: ${words(reason)}`;
+  return ["end_turn", "cancelled", "timeout"].includes(reason)
+    ? labelOf(status)
+    : `${labelOf(status)}: ${words(reason)}`;
 }
 
 function verdict(event) {
@@ -77,14 +101,36 @@ function turn({ run, event, text, model, span, turn: position }, fork) {
   const usage = event.usage ?? {};
   const minor = (fact) => h("span.minor", fact);
   const facts = position
-    ? [`Turn ${number(position)}`, minor(inline(model)), count(tokens(usage), "token"), cost(usage), minor(duration(span.end - span.start))]
+    ? [
+        `Turn ${number(position)}`,
+        minor(inline(model)),
+        count(tokens(usage), "token"),
+        cost(usage),
+        minor(duration(span.end - span.start)),
+      ]
     : [minor(inline(model)), span.end ? "no reply" : [h("span.spinner"), "Thinking"]];
   if (event.attempt) facts.push(`attempt ${event.attempt}`);
-  const forker = position && fork && button("Fork", () => fork(position), { kind: "bare.small", glyph: "fork", "aria-label": `Fork from turn ${position}` });
+  const forker =
+    position &&
+    fork &&
+    button("Fork", () => fork(position), {
+      kind: "bare.small",
+      glyph: "fork",
+      "aria-label": `Fork from turn ${position}`,
+    });
   return shell(
     "model",
     "agent",
-    h("div.line", name(run.agent), h("span.meta", facts.map((fact) => (fact.nodeType ? fact : h("span", fact)))), forker, stamp(event)),
+    h(
+      "div.line",
+      name(run.agent),
+      h(
+        "span.meta",
+        facts.map((fact) => (fact.nodeType ? fact : h("span", fact))),
+      ),
+      forker,
+      stamp(event),
+    ),
     text && [prose(text), rest(event, "content")],
   );
 }
@@ -95,9 +141,15 @@ function call(entry) {
   const drawBody = () =>
     fill(
       body,
-      event.args && [h("h3", decided?.args ? "Arguments from the model" : "Arguments"), h("pre", part(event, "args"))],
+      event.args && [
+        h("h3", decided?.args ? "Arguments from the model" : "Arguments"),
+        h("pre", part(event, "args")),
+      ],
       decided?.args && [h("h3", "Arguments as approved"), h("pre", part(decided, "args"))],
-      outcome && [h("h3", outcome.is_error ? "Error" : "Result"), h("pre", part(outcome, "result") || "Nothing")],
+      outcome && [
+        h("h3", outcome.is_error ? "Error" : "Result"),
+        h("pre", part(outcome, "result") || "Nothing"),
+      ],
     );
   function ontoggle({ target }) {
     entry.isOpen = target.open;
@@ -119,7 +171,12 @@ function call(entry) {
     entry.isHeld ? "warn" : outcome?.is_error ? "bad" : "tool",
     "tool",
     h("details.call", { open, ontoggle }, summary, body),
-    decided && h(`div.verdict.${tone}`, icon(glyph), h("span", line, decided.args && ", with edits", decided.content && [": ", inline(decided.content)])),
+    decided &&
+      h(
+        `div.verdict.${tone}`,
+        icon(glyph),
+        h("span", line, decided.args && ", with edits", decided.content && [": ", inline(decided.content)]),
+      ),
   );
 }
 
@@ -127,7 +184,8 @@ function callState({ isHeld, isAbandoned, outcome, verdict: decided }) {
   if (isHeld) return pill("warn", "Needs a decision");
   if (isAbandoned) return pill("quiet", "No result");
   if (!outcome) return pill("busy", "Running");
-  if (outcome.is_error) return decided && decided.type !== "approved" ? pill("quiet", "Not run") : pill("bad", "Error");
+  if (outcome.is_error)
+    return decided && decided.type !== "approved" ? pill("quiet", "Not run") : pill("bad", "Error");
 }
 
 function part(event, field) {

@@ -18,21 +18,39 @@ export function figures(story, run, budget) {
   const unpriced = usage.unpriced_requests > 0 && `no price for ${count(usage.unpriced_requests, "call")}`;
   return [
     ["Cost", cost(usage), unpriced || limit || count(usage.requests ?? 0, "model call")],
-    ["Tokens", number(tokens(usage)), `${number(usage.input_tokens ?? 0)} in, ${number(usage.output_tokens ?? 0)} out`],
+    [
+      "Tokens",
+      number(tokens(usage)),
+      `${number(usage.input_tokens ?? 0)} in, ${number(usage.output_tokens ?? 0)} out`,
+    ],
     ["Tool calls", number(calls.length), failed ? `${number(failed)} failed or not run` : "none failed"],
-    ["Duration", run.ended_at || ms >= 10000 ? duration(ms) : `${Math.max(0, Math.floor(ms / 1000))} s`, run.ended_at ? "start to end" : "so far"],
+    [
+      "Duration",
+      run.ended_at || ms >= 10000 ? duration(ms) : `${Math.max(0, Math.floor(ms / 1000))} s`,
+      run.ended_at ? "start to end" : "so far",
+    ],
   ];
 }
 
-export const drawFigure = ([label, value, note]) => h("div.figure", h("dt", label), h("dd", value), h("dd.note", note));
+export const drawFigure = ([label, value, note]) =>
+  h("div.figure", h("dt", label), h("dd", value), h("dd.note", note));
 
 /** Each run of the tree as plain data, so that a change can be noticed. */
 export function branches(story, scope) {
-  return inTreeOrder(story.root).slice(0, MOST_RUNS).map((run) => {
-    const usage = story.usage(run);
-    const spent = `${count(tokens(usage), "token")} · ${cost(usage)}`;
-    return { id: run.id, agent: run.agent, depth: run.depth, state: stateOf(run), spent, isChosen: run === scope };
-  });
+  return inTreeOrder(story.root)
+    .slice(0, MOST_RUNS)
+    .map((run) => {
+      const usage = story.usage(run);
+      const spent = `${count(tokens(usage), "token")} · ${cost(usage)}`;
+      return {
+        id: run.id,
+        agent: run.agent,
+        depth: run.depth,
+        state: stateOf(run),
+        spent,
+        isChosen: run === scope,
+      };
+    });
 }
 
 export function drawTree(rows, total, choose) {
@@ -48,12 +66,17 @@ export function drawTree(rows, total, choose) {
       ),
       depth > 0 && h("a", { href: runLink(id) }, "Open"),
     );
-  return [h("h2", "Agents"), h("ul.tree", rows.map(row)), total > rows.length && h("p.muted", `and ${number(total - rows.length)} more`)];
+  return [
+    h("h2", "Agents"),
+    h("ul.tree", rows.map(row)),
+    total > rows.length && h("p.muted", `and ${number(total - rows.length)} more`),
+  ];
 }
 
 export function drawDetails(run, given, temporalUi) {
   const root = run.workflow_id.split(".")[0];
-  const filterBy = (name) => run[name] && h("a", { href: listLink({ [name]: run[name] }) }, inline(run[name]));
+  const filterBy = (name) =>
+    run[name] && h("a", { href: listLink({ [name]: run[name] }) }, inline(run[name]));
   const facts = [
     ["Part of", root !== run.workflow_id && h("a.id", { href: runLink(root) }, inline(root))],
     ["Fork of", run.forked_from && h("a.id", { href: runLink(run.forked_from) }, inline(run.forked_from))],
@@ -67,7 +90,10 @@ export function drawDetails(run, given, temporalUi) {
   ];
   return [
     h("h2", "Details"),
-    h("dl.facts", facts.map(([label, value]) => value && [h("dt", label), h("dd", value)])),
+    h(
+      "dl.facts",
+      facts.map(([label, value]) => value && [h("dt", label), h("dd", value)]),
+    ),
     temporalUi && outLink("Open in Temporal", `${temporalUi}/${encodeURIComponent(run.workflow_id)}`, "out"),
   ];
 }

@@ -44,5 +44,6 @@ function relative(time) {
 }
 
 setInterval(() => {
-  for (const element of document.querySelectorAll("time.ago")) element.textContent = relative(element.dateTime);
+  for (const element of document.querySelectorAll("time.ago"))
+    element.textContent = relative(element.dateTime);
 }, 15000);

@@ -30,10 +30,12 @@ export function inboxPage({ signal }) {
     const isEmpty = !cards.element.children.length;
     redraw(end, [isEmpty, settled, latest.more], () => {
       if (isEmpty) {
-        const how = "Calls to tools with `approval_required=True` wait here, as do questions and held answers.";
+        const how =
+          "Calls to tools with `approval_required=True` wait here, as do questions and held answers.";
         return empty("check", "Nothing waits for you", how);
       }
-      const more = latest.more > 0 && h("span.muted", `${number(latest.more)} more will follow as you decide these.`);
+      const more =
+        latest.more > 0 && h("span.muted", `${number(latest.more)} more will follow as you decide these.`);
       return [more, settled > 0 && button(`Clear ${number(settled)} settled`, sweep)];
     });
   }
@@ -57,8 +59,19 @@ export function inboxPage({ signal }) {
   signal.addEventListener("abort", () => (page = null));
   refreshInbox();
 
-  const name = h("input", { value: remembered("name"), maxlength: 100, placeholder: "Your name", autocomplete: "name" });
+  const name = h("input", {
+    value: remembered("name"),
+    maxlength: 100,
+    placeholder: "Your name",
+    autocomplete: "name",
+  });
   name.addEventListener("input", () => remembered("name", name.value));
   const about = "Oldest first. A decision is kept even while no worker is up.";
-  return h("div.page.narrow", heading("Approvals", about, field("Decide as", name)), problem.element, cards.element, end);
+  return h(
+    "div.page.narrow",
+    heading("Approvals", about, field("Decide as", name)),
+    problem.element,
+    cards.element,
+    end,
+  );
 }

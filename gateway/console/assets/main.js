@@ -58,7 +58,13 @@ function step(by) {
 
 function showKeys() {
   const rows = [...Object.entries(KEYS).map(([key, [what]]) => [key, what]), ["Ctrl+Enter", "Send a form"]];
-  dialog({ title: "Keyboard shortcuts" }, h("dl.facts", rows.map(([key, what]) => [h("dt", h("kbd", key)), h("dd", what)])));
+  dialog(
+    { title: "Keyboard shortcuts" },
+    h(
+      "dl.facts",
+      rows.map(([key, what]) => [h("dt", h("kbd", key)), h("dd", what)]),
+    ),
+  );
 }
 
 function decoded(part = "") {
@@ -76,7 +82,11 @@ function route() {
   leaving?.abort();
   leaving = new AbortController();
   const page = { id: decoded(id), query: new URLSearchParams(search), signal: leaving.signal, setTitle };
-  const make = new Map([["runs", id ? runPage : runsPage], ["approvals", inboxPage], ["agents", agentsPage]]).get(section);
+  const make = new Map([
+    ["runs", id ? runPage : runsPage],
+    ["approvals", inboxPage],
+    ["agents", agentsPage],
+  ]).get(section);
   for (const link of links) link.ariaCurrent = link.hash === `#/${section}` ? "page" : null;
   setTitle(make ? SECTIONS[section][0] : "Not found");
   const home = h("a.button", { href: "#/runs" }, "See all runs");
@@ -97,7 +107,12 @@ fill(
   button("Skip to the content", () => main.focus(), { kind: "skip" }),
   h(
     "header.rail",
-    h("a.brand", { href: "#/runs" }, h("img", { src: "assets/logo.svg", alt: "", width: 26, height: 26 }), "Perdure"),
+    h(
+      "a.brand",
+      { href: "#/runs" },
+      h("img", { src: "assets/logo.svg", alt: "", width: 26, height: 26 }),
+      "Perdure",
+    ),
     button("New run", () => startDialog(), { kind: "primary", glyph: "plus" }),
     h("nav", { "aria-label": "Sections" }, links),
     h(
@@ -118,4 +133,6 @@ watchInbox((total) => {
   fill(badge, total > 0 && number(total));
   setTitle();
 });
-server().then((about) => fill(temporal, about.temporal_ui && outLink("Temporal UI", about.temporal_ui, "button.bare.wide.out")));
+server().then((about) =>
+  fill(temporal, about.temporal_ui && outLink("Temporal UI", about.temporal_ui, "button.bare.wide.out")),
+);

@@ -13,7 +13,17 @@ import { structure } from "./structure.js";
 import { inline } from "./text.js";
 import { timeline } from "./timeline.js";
 import { transcript } from "./transcript.js";
-import { button, empty, loading, notice, problemBox, sentence, statusPill, toast, toneOf } from "./widgets.js";
+import {
+  button,
+  empty,
+  loading,
+  notice,
+  problemBox,
+  sentence,
+  statusPill,
+  toast,
+  toneOf,
+} from "./widgets.js";
 
 const CHANGES_STATUS = new Set(["waiting", "approved", "rejected", "expired", "paused", "resumed", "done"]);
 const LOOPS = new Set(["loop", "handoff", "supervisor"]);
@@ -25,7 +35,10 @@ export function runPage({ id, signal, setTitle }) {
 
   async function load() {
     try {
-      const [run, given] = await Promise.all([get(runPath(id), {}, signal), view || get(`${runPath(id)}/input`, {}, signal)]);
+      const [run, given] = await Promise.all([
+        get(runPath(id), {}, signal),
+        view || get(`${runPath(id)}/input`, {}, signal),
+      ]);
       if (!view) {
         view = runView(run, given, () => refresh(), signal);
         fill(body, view.parts);
@@ -36,7 +49,10 @@ export function runPage({ id, signal, setTitle }) {
     } catch (error) {
       if (error.status !== 404) throw error;
       const why = "It may have been deleted, or have passed out of Temporal's retention.";
-      fill(body, empty("search", "There is no such run", why, h("a.button", { href: "#/runs" }, "See all runs")));
+      fill(
+        body,
+        empty("search", "There is no such run", why, h("a.button", { href: "#/runs" }, "See all runs")),
+      );
       view = null;
       return false;
     }
@@ -54,7 +70,12 @@ export function runPage({ id, signal, setTitle }) {
 function runView(run, given, refresh, signal) {
   const id = run.workflow_id;
   const story = new Story(id, given.first_turn);
-  const [title, buttons, holdups, totals] = [h("div.row"), h("div.row"), h("div.stack.problem"), h("dl.figures")];
+  const [title, buttons, holdups, totals] = [
+    h("div.row"),
+    h("div.row"),
+    h("div.stack.problem"),
+    h("dl.figures"),
+  ];
   const [tree, details, reading] = [h("section"), h("section"), loading("Reading the run's history…")];
   const [actProblem, streamProblem] = [problemBox(), problemBox(" Trying again.")];
   const actions = controls(id, { onActed: refresh, onProblem: actProblem.show });
@@ -110,7 +131,9 @@ function runView(run, given, refresh, signal) {
     timer = null;
     drawFigures();
     drawNotices();
-    redraw(tree, [rows, story.runs.size], () => drawTree(rows, story.runs.size, (chosen) => onScope(story.runs.get(chosen))));
+    redraw(tree, [rows, story.runs.size], () =>
+      drawTree(rows, story.runs.size, (chosen) => onScope(story.runs.get(chosen))),
+    );
     views.draw();
     reading.hidden = story.isDone || !run.ended_at;
     if (isAtEnd && views.current === "Transcript") scrollTo(0, page.scrollHeight);
@@ -143,9 +166,18 @@ function runView(run, given, refresh, signal) {
     show(run);
   });
 
-  const copy = () => navigator.clipboard.writeText(id).then(() => toast("Copied the run's id."), actProblem.show);
-  const copier = navigator.clipboard && button("", copy, { kind: "bare.small", glyph: "copy", "aria-label": "Copy the run's id" });
-  const crumbs = h("div.crumbs", h("a", { href: "#/runs" }, "Runs"), icon("chevron"), h("span.id", inline(id)), copier);
+  const copy = () =>
+    navigator.clipboard.writeText(id).then(() => toast("Copied the run's id."), actProblem.show);
+  const copier =
+    navigator.clipboard &&
+    button("", copy, { kind: "bare.small", glyph: "copy", "aria-label": "Copy the run's id" });
+  const crumbs = h(
+    "div.crumbs",
+    h("a", { href: "#/runs" }, "Runs"),
+    icon("chevron"),
+    h("span.id", inline(id)),
+    copier,
+  );
   return {
     show,
     parts: [

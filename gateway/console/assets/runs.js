@@ -6,7 +6,17 @@ import { ago, count, duration } from "./format.js";
 import { icon } from "./icons.js";
 import { startDialog } from "./start.js";
 import { inline, plain } from "./text.js";
-import { button, empty, heading, loading, option, problemBox, runLink, states, statusPill } from "./widgets.js";
+import {
+  button,
+  empty,
+  heading,
+  loading,
+  option,
+  problemBox,
+  runLink,
+  states,
+  statusPill,
+} from "./widgets.js";
 
 const PAGE = 50;
 const FILTERS = ["text", "status", "agent", "session_id", "tenant"];
@@ -15,7 +25,11 @@ const COLUMNS = ["Request", "Agent", "Status", "Started", "Took"];
 export function runsPage({ query, signal }) {
   const filter = Object.fromEntries(FILTERS.map((name) => [name, query.get(name) ?? ""]));
   const known = new Set(filter.agent ? [filter.agent] : []);
-  const [controls, results, agents] = [h("div.stack"), h("div.stack"), h("select", { "aria-label": "Agent" })];
+  const [controls, results, agents] = [
+    h("div.stack"),
+    h("div.stack"),
+    h("select", { "aria-label": "Agent" }),
+  ];
   let listing, typing;
 
   function change(changes) {
@@ -37,7 +51,10 @@ export function runsPage({ query, signal }) {
   function addAgents(names) {
     for (const name of names) known.add(name);
     const sorted = [...known].sort();
-    redraw(agents, sorted, () => [option("", "All agents"), sorted.map((name) => option(name, name, name === filter.agent))]);
+    redraw(agents, sorted, () => [
+      option("", "All agents"),
+      sorted.map((name) => option(name, name, name === filter.agent)),
+    ]);
   }
 
   function drawChips() {
@@ -46,10 +63,21 @@ export function runsPage({ query, signal }) {
         "div.chips",
         { role: "group", "aria-label": "Status" },
         [["", "All"], ...states].map(([status, label]) =>
-          button(label, () => change({ status }), { kind: "chip", "aria-pressed": String(filter.status.toUpperCase() === status) }),
+          button(label, () => change({ status }), {
+            kind: "chip",
+            "aria-pressed": String(filter.status.toUpperCase() === status),
+          }),
         ),
-        [["session_id", "Session"], ["tenant", "Tenant"]].map(([name, label]) =>
-          filter[name] && button([`${label}: `, inline(filter[name]), icon("cross")], () => change({ [name]: "" }), { kind: "chip", "aria-pressed": "true" }),
+        [
+          ["session_id", "Session"],
+          ["tenant", "Tenant"],
+        ].map(
+          ([name, label]) =>
+            filter[name] &&
+            button([`${label}: `, inline(filter[name]), icon("cross")], () => change({ [name]: "" }), {
+              kind: "chip",
+              "aria-pressed": "true",
+            }),
         ),
       ),
     );
@@ -68,7 +96,10 @@ export function runsPage({ query, signal }) {
   agents.addEventListener("change", () => change({ agent: agents.value }));
   addAgents([]);
   // The list works without these names, and reports for itself if the gateway is down.
-  get("agents", {}, signal).then((found) => addAgents(found.map((agent) => agent.name)), () => {});
+  get("agents", {}, signal).then(
+    (found) => addAgents(found.map((agent) => agent.name)),
+    () => {},
+  );
   change({});
   return h(
     "div.page",
@@ -82,7 +113,18 @@ export function runsPage({ query, signal }) {
 /** The first page keeps itself current, until the reader asks for more. */
 function list(filter, { seen, clear }, signal) {
   const [body, footer, problem] = [h("tbody"), h("div.list-end", loading()), problemBox(" Trying again.")];
-  const table = h("table.runs", { hidden: true }, h("thead", h("tr", COLUMNS.map((name) => h("th", name)))), body);
+  const table = h(
+    "table.runs",
+    { hidden: true },
+    h(
+      "thead",
+      h(
+        "tr",
+        COLUMNS.map((name) => h("th", name)),
+      ),
+    ),
+    body,
+  );
   let rows = new Map();
   let next = "";
   let wanted = PAGE;
@@ -92,9 +134,10 @@ function list(filter, { seen, clear }, signal) {
     const found = new Map(isLive ? [] : rows);
     let after = isLive ? "" : next;
     if (!isLive && (!next || rows.size >= wanted)) return false;
-    for (const isFirst = !rows.size; ; ) {
+    for (const isFirst = !rows.size; ;) {
       const page = await get("runs", { ...filter, after, limit: PAGE }, signal);
-      for (const run of page.runs) found.set(run.workflow_id, drawRow(rows.get(run.workflow_id) ?? h("tr"), run));
+      for (const run of page.runs)
+        found.set(run.workflow_id, drawRow(rows.get(run.workflow_id) ?? h("tr"), run));
       seen(page.runs);
       after = page.next;
       const isWhole = !after || found.size >= wanted;
@@ -109,7 +152,9 @@ function list(filter, { seen, clear }, signal) {
     arrange(body, [...rows.values()]);
     redraw(footer, [rows.size, Boolean(next), isWhole], () => {
       if (!isWhole) return loading("Searching older runs…");
-      return rows.size ? [h("span.muted", count(rows.size, "run")), next && button("Show more", more)] : nothing(filter, clear);
+      return rows.size
+        ? [h("span.muted", count(rows.size, "run")), next && button("Show more", more)]
+        : nothing(filter, clear);
     });
   }
 
@@ -131,8 +176,18 @@ function drawRow(row, run) {
   return redraw(row, run, () => [
     h(
       "td.request",
-      h("a", { href: runLink(run.workflow_id), "data-stop": true, title: plain(run.prompt) }, inline(run.prompt || "No request text")),
-      h("div.id", inline(run.workflow_id), [run.session_id, run.tenant, run.forked_from && "fork"].map((tag) => tag && h("span.tag", inline(tag)))),
+      h(
+        "a",
+        { href: runLink(run.workflow_id), "data-stop": true, title: plain(run.prompt) },
+        inline(run.prompt || "No request text"),
+      ),
+      h(
+        "div.id",
+        inline(run.workflow_id),
+        [run.session_id, run.tenant, run.forked_from && "fork"].map(
+          (tag) => tag && h("span.tag", inline(tag)),
+        ),
+      ),
     ),
     h("td.agent", inline(run.agent)),
     h("td.state", statusPill(run)),
@@ -144,8 +199,18 @@ function drawRow(row, run) {
 function nothing(filter, clear) {
   if (Object.values(filter).some(Boolean)) {
     const why = "A search covers the first 200 characters of each request.";
-    return empty("search", "No run matches", filter.text ? why : "Try fewer filters.", button("Clear the filters", clear));
+    return empty(
+      "search",
+      "No run matches",
+      filter.text ? why : "Try fewer filters.",
+      button("Clear the filters", clear),
+    );
   }
   const how = "Start one here, from your code, or with `perdure demo`. It will appear by itself.";
-  return empty("runs", "No runs yet", how, button("Start a run", () => startDialog(), { kind: "primary" }));
+  return empty(
+    "runs",
+    "No runs yet",
+    how,
+    button("Start a run", () => startDialog(), { kind: "primary" }),
+  );
 }

@@ -13,18 +13,29 @@ export async function startDialog(chosen = remembered("agent"), given = {}) {
   if (agents instanceof Error) return dialog({ title: TITLE }, notice("bad", sentence(agents.message)));
   if (!agents.some(({ name }) => name === chosen || !given.session)) {
     const which = given.session ? "this agent" : "an agent";
-    return dialog({ title: TITLE, text: `No worker has served ${which} yet. Start one with \`perdure worker MODULE\`.` });
+    return dialog({
+      title: TITLE,
+      text: `No worker has served ${which} yet. Start one with \`perdure worker MODULE\`.`,
+    });
   }
-  const agent = h("select", agents.map(({ name }) => option(name, name, name === chosen)));
+  const agent = h(
+    "select",
+    agents.map(({ name }) => option(name, name, name === chosen)),
+  );
   const prompt = h("textarea", { rows: 5, autofocus: true, placeholder: "What should it do?", dir: "auto" });
   const isJson = h("input", { type: "checkbox" });
   const session = h("input", { value: given.session });
-  const context = h("textarea.mono", { rows: 3, placeholder: '{"tenant": "acme"}', spellcheck: "false" }, given.context);
+  const context = h(
+    "textarea.mono",
+    { rows: 3, placeholder: '{"tenant": "acme"}', spellcheck: "false" },
+    given.context,
+  );
   const limit = h("input", { type: "number", min: 0, step: "any" });
   const warning = h("div.problem");
 
   function checkWorker() {
-    const absent = "No worker is up for this agent. The run will wait until you start one with `perdure worker`.";
+    const absent =
+      "No worker is up for this agent. The run will wait until you start one with `perdure worker`.";
     fill(warning, !agents[agent.selectedIndex].has_worker && notice("warn", sentence(absent)));
   }
 
@@ -52,7 +63,13 @@ export async function startDialog(chosen = remembered("agent"), given = {}) {
     h("label.row", isJson, "The request is JSON, for a pipeline's first step"),
   );
   const more = h("details", { open: Boolean(given.session) }, h("summary", "More options"), options);
-  dialog({ title: TITLE, confirm: "Start", send }, field("Agent", agent), warning, field("Request", prompt), more);
+  dialog(
+    { title: TITLE, confirm: "Start", send },
+    field("Agent", agent),
+    warning,
+    field("Request", prompt),
+    more,
+  );
 }
 
 const TURNS = { sequential: "From member", pipeline: "From step" };
@@ -80,7 +97,8 @@ export function forkDialog(runId, given, from) {
     location.hash = runLink(id);
   }
 
-  const text = "A new run keeps the turns before this one, without running their tools again. Tools that it calls from there on run for real.";
+  const text =
+    "A new run keeps the turns before this one, without running their tools again. Tools that it calls from there on run for real.";
   dialog(
     { title: "Fork this run", text, confirm: "Fork", send },
     h("div.pair", field(TURNS[given.shape] ?? "From turn", turn), field("Most turns", most)),

@@ -1,6 +1,13 @@
 // Fold a run's events into what its page shows: transcript entries, a tree of runs, and timed spans.
 
-const USAGE = ["input_tokens", "output_tokens", "cached_tokens", "requests", "priced_usd", "unpriced_requests"];
+const USAGE = [
+  "input_tokens",
+  "output_tokens",
+  "cached_tokens",
+  "requests",
+  "priced_usd",
+  "unpriced_requests",
+];
 
 export class Story {
   /** Each has a `kind`, its `run`, and a `version` that changes when it does. */
@@ -29,7 +36,11 @@ export class Story {
     switch (event.type) {
       case "thinking":
         this.#dropDraft(run, at);
-        run.draft = this.#add("turn", run, event, { text: "", model: event.name, span: this.#span("model", run, event.name, at) });
+        run.draft = this.#add("turn", run, event, {
+          text: "",
+          model: event.name,
+          span: this.#span("model", run, event.name, at),
+        });
         return (run.draft.span.entry = run.draft);
       case "text_delta":
         return run.draft && change(run.draft, { text: run.draft.text + (event.content ?? "") });

@@ -9,7 +9,9 @@ const [WIDTH, HEIGHT, COLUMN, ROW] = [196, 50, 260, 62];
 const MOST_NODES = 600;
 
 export function structure(outline) {
-  const nodes = new Map(outline.nodes.slice(0, MOST_NODES).map((node) => [node.id, { ...node, held: [], passes: [] }]));
+  const nodes = new Map(
+    outline.nodes.slice(0, MOST_NODES).map((node) => [node.id, { ...node, held: [], passes: [] }]),
+  );
   const edges = outline.edges.filter((edge) => nodes.has(edge.source) && nodes.has(edge.target));
   for (const { source, target, kind, label } of edges) {
     if (kind === "holds") nodes.get(source).held.push(Object.assign(nodes.get(target), { role: label }));
@@ -26,7 +28,9 @@ export function structure(outline) {
   })(nodes.get(outline.nodes[0].id), 0);
 
   const [width, height] = [columns * COLUMN + WIDTH, (rows - 1) * ROW + HEIGHT];
-  const lines = edges.filter((edge) => edge.kind === "holds").map((edge) => line(nodes.get(edge.source), nodes.get(edge.target)));
+  const lines = edges
+    .filter((edge) => edge.kind === "holds")
+    .map((edge) => line(nodes.get(edge.source), nodes.get(edge.target)));
   const left = outline.nodes.length - nodes.size;
   return h(
     "div.structure",
@@ -37,7 +41,8 @@ export function structure(outline) {
       svg("svg", { width, height, "aria-hidden": "true" }, lines),
       [...nodes.values()].map(box),
     ),
-    left > 0 && h("p.muted", `${count(left, "more part")} not drawn. The perdure plan command lists them all.`),
+    left > 0 &&
+      h("p.muted", `${count(left, "more part")} not drawn. The perdure plan command lists them all.`),
   );
 }
 
@@ -49,12 +54,18 @@ function line(from, to) {
 function box(node) {
   const detail = node.passes.length ? `passes to ${node.passes.join(", ")}` : node.detail;
   const style = { left: `${node.x}px`, top: `${node.y}px`, width: `${WIDTH}px`, height: `${HEIGHT}px` };
-  const title = plain([...new Set([node.label, node.detail, detail, node.description])].filter(Boolean).join("\n"));
+  const title = plain(
+    [...new Set([node.label, node.detail, detail, node.description])].filter(Boolean).join("\n"),
+  );
   return h(
     `div.node.is-${node.kind}.${node.needs_approval ? "gated" : ""}`,
     { style, title },
     node.role && h("span.role", node.role),
     icon(node.kind),
-    h("div", h("strong", inline(node.label)), h("small", node.needs_approval ? "needs approval" : inline(detail))),
+    h(
+      "div",
+      h("strong", inline(node.label)),
+      h("small", node.needs_approval ? "needs approval" : inline(detail)),
+    ),
   );
 }

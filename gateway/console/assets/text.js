@@ -27,7 +27,11 @@ export function json(text, { strict = false } = {}) {
     const kind = colon ? "key" : token[0] === '"' ? "string" : "literal";
     return h(`bdi.${kind}`, { dir: "ltr" }, marked(token, strict ? UNSEEN : COMMANDS));
   });
-  return h("span.json", { dir: "ltr" }, parts.map((part) => (part.nodeType ? part : marked(part, UNSEEN))));
+  return h(
+    "span.json",
+    { dir: "ltr" },
+    parts.map((part) => (part.nodeType ? part : marked(part, UNSEEN))),
+  );
 }
 
 /** The same JSON value, with unseen characters as escapes, for a text box. */

@@ -14,7 +14,9 @@ const KINDS = { model: "Model", tool: "Tool", person: "Waiting for a person" };
 export function timeline(story, reveal) {
   const lanes = h("div.lanes");
   const shorten = h("input", { type: "checkbox", checked: true, onchange: draw });
-  const legend = Object.entries(KINDS).map(([kind, label]) => h("span.legend", h(`span.swatch.${kind}`), label));
+  const legend = Object.entries(KINDS).map(([kind, label]) =>
+    h("span.legend", h(`span.swatch.${kind}`), label),
+  );
 
   function draw() {
     const { root } = story;
@@ -22,7 +24,9 @@ export function timeline(story, reveal) {
       return fill(lanes, empty("clock", "Nothing to time", "Model calls, tool calls and waits appear here."));
     }
     const end = root.end ?? Math.max(Date.now(), story.spans.at(-1)?.start ?? 0);
-    const spans = story.spans.map((span) => ({ ...span, end: span.end ?? end })).filter((span) => span.end > span.start);
+    const spans = story.spans
+      .map((span) => ({ ...span, end: span.end ?? end }))
+      .filter((span) => span.end > span.start);
     const scale = scaleOf(root.start, end, shorten.checked ? idleWaits(spans, root.start, end) : []);
     const byRun = Map.groupBy(spans, (span) => span.run);
     const runs = inTreeOrder(root);
@@ -30,13 +34,28 @@ export function timeline(story, reveal) {
     const rows = runs.slice(0, MOST_RUNS).map((run) => {
       const whole = { kind: "whole", name: run.agent, start: run.start, end: run.end ?? end };
       const groups = Map.groupBy(byRun.get(run) ?? [], (span) => `${span.kind} ${span.name}`);
-      return [lane([whole], run.depth, scale), [...groups.values()].map((group) => lane(group, run.depth + 1, scale, reveal))];
+      return [
+        lane([whole], run.depth, scale),
+        [...groups.values()].map((group) => lane(group, run.depth + 1, scale, reveal)),
+      ];
     });
     const left = runs.length - MOST_RUNS;
-    fill(lanes, h("div.lane.axis", h("span"), h("div.track", ticks)), rows, left > 0 && h("p.muted", `${number(left)} more sub-agents are not drawn.`));
+    fill(
+      lanes,
+      h("div.lane.axis", h("span"), h("div.track", ticks)),
+      rows,
+      left > 0 && h("p.muted", `${number(left)} more sub-agents are not drawn.`),
+    );
   }
 
-  return { element: h("div.timeline", h("div.row", legend, h("span.grow"), h("label.row", shorten, "Shorten long waits")), lanes), draw };
+  return {
+    element: h(
+      "div.timeline",
+      h("div.row", legend, h("span.grow"), h("label.row", shorten, "Shorten long waits")),
+      lanes,
+    ),
+    draw,
+  };
 }
 
 function lane(spans, depth, scale, reveal) {
@@ -44,13 +63,22 @@ function lane(spans, depth, scale, reveal) {
   const bars = [];
   for (const span of spans.toSorted((one, other) => one.start - other.start)) {
     const [from, to, last] = [scale.partAt(span.start), scale.partAt(span.end), bars.at(-1)];
-    if (last && from - last.from < GRAIN) Object.assign(last, { to: Math.max(to, last.to), failed: last.failed || span.failed, count: last.count + 1 });
+    if (last && from - last.from < GRAIN)
+      Object.assign(last, {
+        to: Math.max(to, last.to),
+        failed: last.failed || span.failed,
+        count: last.count + 1,
+      });
     else bars.push({ from, to, span, failed: span.failed, count: 1 });
   }
   const label = [inline(name), spans.length > 1 && h("span.muted", ` ×${number(spans.length)}`)];
   return h(
     `div.lane.of-${kind}`,
-    h("div.name", { style: { "--depth": Math.min(depth, 5) } }, reveal ? h("button", { onclick: () => reveal(spans[0].entry) }, label) : label),
+    h(
+      "div.name",
+      { style: { "--depth": Math.min(depth, 5) } },
+      reveal ? h("button", { onclick: () => reveal(spans[0].entry) }, label) : label,
+    ),
     h(
       "div.track",
       bars.map(({ from, to, span, failed, count }) =>

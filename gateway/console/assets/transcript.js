@@ -15,7 +15,11 @@ const SEARCHED = ["content", "tool_name", "args", "result", "output", "error", "
 
 export function transcript(story, given, { fork, onScope }) {
   const [before, list, after, scopeChip] = [h("div.gap"), h("ol.entries"), h("div.gap"), h("span")];
-  const search = h("input", { type: "search", placeholder: "Find in this run", "aria-label": "Find in this run" });
+  const search = h("input", {
+    type: "search",
+    placeholder: "Find in this run",
+    "aria-label": "Find in this run",
+  });
   const opening = openingOf(story.root.id, given);
   let drawn = new Map();
   let scope = story.root;
@@ -26,11 +30,15 @@ export function transcript(story, given, { fork, onScope }) {
     const wanted = search.value.trim().toLowerCase();
     if (!wanted && scope === story.root) return story.entries;
     const holds = (event) => event && SEARCHED.some((field) => event[field]?.toLowerCase().includes(wanted));
-    return story.entries.filter((entry) => isWithin(entry.run, scope) && (!wanted || holds(entry.event) || holds(entry.outcome)));
+    return story.entries.filter(
+      (entry) => isWithin(entry.run, scope) && (!wanted || holds(entry.event) || holds(entry.outcome)),
+    );
   }
 
   function item(entry) {
-    const known = drawn.get(entry) ?? { element: h("li.entry", { tabindex: -1, style: { "--depth": Math.min(entry.run.depth, 4) } }) };
+    const known = drawn.get(entry) ?? {
+      element: h("li.entry", { tabindex: -1, style: { "--depth": Math.min(entry.run.depth, 4) } }),
+    };
     redraw(known.element, entry.version, () => drawEntry(entry, entry.run === story.root && fork));
     return known;
   }
@@ -44,10 +52,14 @@ export function transcript(story, given, { fork, onScope }) {
     const all = matching();
     const [start, end] = range ?? [Math.max(0, all.length - STEP), all.length];
     drawn = new Map(all.slice(start, end).map((entry) => [entry, item(entry)]));
-    arrange(list, [...drawn.values()].map(({ element }) => element));
+    arrange(
+      list,
+      [...drawn.values()].map(({ element }) => element),
+    );
     opening.hidden = all !== story.entries;
     redraw(before, [start, end, all.length > 0 || !opening.hidden], () => {
-      if (!all.length && opening.hidden) return empty("search", "Nothing matches", "Long values are searched as far as they are shown.");
+      if (!all.length && opening.hidden)
+        return empty("search", "Nothing matches", "Long values are searched as far as they are shown.");
       if (!start) return null;
       const from = Math.max(0, start - STEP);
       return [
@@ -57,13 +69,25 @@ export function transcript(story, given, { fork, onScope }) {
       ];
     });
     const later = all.length - end;
-    redraw(after, [start, end, later], () => later > 0 && [
-      h("span.muted", `${number(later)} later ${later === 1 ? "entry" : "entries"}`),
-      button("Show later", () => move(Math.max(start, end + STEP - MOST), end + STEP)),
-      button("Go to the end", toEnd),
-    ]);
-    redraw(scopeChip, scope.id, () =>
-      scope !== story.root && button(["Only ", inline(scope.agent), icon("cross")], () => onScope(story.root), { kind: "chip", "aria-pressed": "true" }),
+    redraw(
+      after,
+      [start, end, later],
+      () =>
+        later > 0 && [
+          h("span.muted", `${number(later)} later ${later === 1 ? "entry" : "entries"}`),
+          button("Show later", () => move(Math.max(start, end + STEP - MOST), end + STEP)),
+          button("Go to the end", toEnd),
+        ],
+    );
+    redraw(
+      scopeChip,
+      scope.id,
+      () =>
+        scope !== story.root &&
+        button(["Only ", inline(scope.agent), icon("cross")], () => onScope(story.root), {
+          kind: "chip",
+          "aria-pressed": "true",
+        }),
     );
   }
 
@@ -77,7 +101,12 @@ export function transcript(story, given, { fork, onScope }) {
     range = null;
     draw();
   });
-  const tools = h("div.row", h("div.search.grow", icon("search"), search), scopeChip, button("Latest", toEnd));
+  const tools = h(
+    "div.row",
+    h("div.search.grow", icon("search"), search),
+    scopeChip,
+    button("Latest", toEnd),
+  );
   return {
     element: h("div.transcript", tools, opening, before, list, after),
     draw,
@@ -106,7 +135,10 @@ function openingOf(runId, { earlier, prompt, kept, first_turn: firstTurn }) {
 }
 
 function messageList(messages, wholeAt) {
-  return h("ol.entries", messages.map((message, index) => h("li.entry", drawMessage(message, wholeAt?.(index)))));
+  return h(
+    "ol.entries",
+    messages.map((message, index) => h("li.entry", drawMessage(message, wholeAt?.(index)))),
+  );
 }
 
 function folded(title, messages) {

@@ -38,7 +38,9 @@ export function outLink(label, href, kind = "") {
 
 /** One of the engine's messages, which put commands in backticks. */
 export function sentence(text) {
-  return text.split(/`([^`\n]{1,80})`/).map((part, index) => (index % 2 ? h("code", inline(part)) : inline(part)));
+  return text
+    .split(/`([^`\n]{1,80})`/)
+    .map((part, index) => (index % 2 ? h("code", inline(part)) : inline(part)));
 }
 
 export function notice(tone, ...children) {
@@ -48,18 +50,29 @@ export function notice(tone, ...children) {
 /** A place for the latest failure. `show(null)` empties it. */
 export function problemBox(suffix = "") {
   const element = h("div.problem", { role: "alert" });
-  const show = (error) => redraw(element, error?.message ?? "", () => error && notice("bad", sentence(error.message + suffix)));
+  const show = (error) =>
+    redraw(element, error?.message ?? "", () => error && notice("bad", sentence(error.message + suffix)));
   return { element, show };
 }
 
 export function empty(glyph, title, text, ...actions) {
-  return h("div.empty", h("div.emblem", icon(glyph)), h("h2", title), h("p", sentence(text)), h("div.row", actions));
+  return h(
+    "div.empty",
+    h("div.emblem", icon(glyph)),
+    h("h2", title),
+    h("p", sentence(text)),
+    h("div.row", actions),
+  );
 }
 
 export const loading = (text = "Loading…") => h("div.loading", { role: "status" }, h("span.spinner"), text);
 
 export function heading(title, subtitle, ...actions) {
-  return h("header.heading", h("div", h("h1", { tabindex: -1 }, title), h("p.muted", subtitle)), h("div.row", actions));
+  return h(
+    "header.heading",
+    h("div", h("h1", { tabindex: -1 }, title), h("p.muted", subtitle)),
+    h("div.row", actions),
+  );
 }
 
 export function field(label, control, hint) {
@@ -67,7 +80,8 @@ export function field(label, control, hint) {
   return h("label.field", h("span.label", label), control, hint && h("span.hint", hint));
 }
 
-export const option = (value, label, selected) => h("option", { value, selected: Boolean(selected) }, plain(label));
+export const option = (value, label, selected) =>
+  h("option", { value, selected: Boolean(selected) }, plain(label));
 
 export function toast(text) {
   const note = h("div.toast", icon("check"), text);
@@ -105,7 +119,10 @@ export function dialog({ title, text, confirm, kind = "primary", dismiss = "Clos
     await send();
     element.close();
   };
-  fill(element, form("form.stack", sent, h("h2", title), text && h("p.muted", sentence(text)), fields, buttons));
+  fill(
+    element,
+    form("form.stack", sent, h("h2", title), text && h("p.muted", sentence(text)), fields, buttons),
+  );
   document.body.append(element);
   element.showModal();
 }
