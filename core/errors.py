@@ -27,3 +27,7 @@ class RunFinishedError(PerdureError):
 
 class ApprovalError(PerdureError):
     """A decision was refused: the approval is unknown, decided, expired or ambiguous."""
+
+
+class UnreadableError(ConfigurationError):
+    """Data was written with a key or a codec that this process lacks."""

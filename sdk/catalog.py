@@ -6,7 +6,7 @@ An entry is the input of a workflow on a queue that nobody polls. It stays open,
 import asyncio
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Literal
 
 from temporalio.api.enums.v1 import TaskQueueType, WorkflowExecutionStatus
@@ -16,10 +16,12 @@ from temporalio.client import Client
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
+from perdure.activities.attempts import logger
+from perdure.activities.stores.keyring import Keyring
 from perdure.core import names
 from perdure.core.base import Frozen, JsonObject, digest
 from perdure.core.definitions import AgentDef, ToolDef, functions_in, with_functions
-from perdure.core.errors import DefinitionError
+from perdure.core.errors import DefinitionError, UnreadableError
 from perdure.sdk.history import PATIENCE, Reader, refused
 from perdure.sdk.listing import listed
 
@@ -38,16 +40,20 @@ class Entry(Frozen):
 
 
 class Catalog:
-    def __init__(self, client: Client) -> None:
-        self._client, self._reader = client, Reader(client)
+    def __init__(self, client: Client, keyring: Keyring | None = None) -> None:
+        self._client, self._reader, self._keyring = client, Reader(client), keyring
         self._read: dict[str, tuple[str, Entry]] = {}
         """By workflow id, with its digest."""
 
     async def publish(self, entry: Entry) -> None:
         """Add an entry, in place of any with its name and source."""
         workflow_id = names.catalog_id(entry.source, entry.definition.name)
-        fingerprint = digest(entry.encoded().decode())
-        if await self._current(workflow_id) != fingerprint:
+        # With a new first key the fingerprint changes too, so that the entry is written under that key.
+        encoded, current = entry.encoded(), None
+        fingerprint = self._keyring.fingerprint(encoded) if self._keyring else digest(encoded.decode())
+        with suppress(UnreadableError) if self._keyring else nullcontext():
+            current = await self._current(workflow_id)
+        if current != fingerprint:
             try:
                 await self._client.start_workflow(
                     names.CATALOG_WORKFLOW,
@@ -72,7 +78,7 @@ class Catalog:
         query = f"WorkflowType = '{names.CATALOG_WORKFLOW}' AND ExecutionStatus = 'Running'"
         # The list lags, so what this process has published or read is asked for too.
         ids = {info.execution.workflow_id async for info in listed(self._reader, query)} | self._read.keys()
-        return list(filter(None, await asyncio.gather(*map(self._entry, sorted(ids)))))
+        return list(filter(None, await asyncio.gather(*map(self._readable, sorted(ids)))))
 
     async def is_polled(self, queue: str) -> bool:
         request = DescribeTaskQueueRequest(
@@ -102,6 +108,13 @@ class Catalog:
         info = described.raw_info
         is_open = info.status == WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_RUNNING
         return await self._reader.memo(info.memo, names.DIGEST_MEMO, str) if is_open else None
+
+    async def _readable(self, workflow_id: str) -> Entry | None:
+        try:
+            return await self._entry(workflow_id)
+        except UnreadableError as error:
+            logger.warning("Left out %s: %s", workflow_id, error)
+            return None
 
     async def _entry(self, workflow_id: str) -> Entry | None:
         if not (fingerprint := await self._current(workflow_id)):

@@ -268,6 +268,9 @@ class _Compiler:
         if isinstance(chooser := agent.router, Agent):
             if not isinstance(chooser.instructions, str):
                 raise DefinitionError("the `instructions` of its `router` must be text.")
+            for field in ("tools", "agents", "guardrails", "output_type"):
+                if getattr(chooser, field):
+                    raise DefinitionError(f"its `router` only chooses, so it takes no `{field}`.")
             model = next(map(self._model, _models_of(chooser)), None)
             fields = {"name": chooser.name, "model": model, "instructions": chooser.instructions}
         elif callable(chooser):

@@ -162,7 +162,12 @@ class AsyncHandle:
         reader = await self._known()
         try:
             run = reader.client.get_workflow_handle(self.workflow_id)
-            await run.cancel(reason=encodable(reason or "")[:1000], rpc_timeout=PATIENCE)
+            reason = encodable(reason or "")[:1000]
+            if reason and reader.client.data_converter.payload_codec:
+                # No codec sees a cancellation's reason, so it goes ahead as a payload.
+                await run.signal(names.REASON_SIGNAL, reason, rpc_timeout=PATIENCE)
+                reason = ""
+            await run.cancel(reason=reason, rpc_timeout=PATIENCE)
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise refused(reader.client, error) from None

@@ -87,7 +87,8 @@ class Link:
             async with self._connecting:
                 if self._connection is None:
                     connection = await connect(self.settings, client=self._client, worker=self.has_worker)
-                    self.archive, self.catalog = Archive(connection.blobs), Catalog(connection.client)
+                    self.archive = Archive(connection.blobs)
+                    self.catalog = Catalog(connection.client, connection.blobs.keyring)
                     self._connection = connection
         if agents := self.first_agents:
             self.first_agents = ()

@@ -36,7 +36,7 @@ from temporalio.converter._extstore import ExternalStorageError
 from perdure.activities.stores.blobs import Blobs
 from perdure.activities.stores.keyring import Keyring
 from perdure.core.base import Frozen
-from perdure.core.errors import StoreError
+from perdure.core.errors import StoreError, UnreadableError
 from perdure.core.limits import EXTERNAL_PAYLOAD_BYTES
 from perdure.core.messages import BlobRef
 from perdure.core.names import root_of
@@ -107,6 +107,11 @@ def _from_payload(payload: Payload, hint: Any) -> Any:
     elif hint is not RawValue:
         # A payload that is still encrypted here had no codec: this raises, naming its key.
         opened(payload, _NO_KEYS)
+        if payload.metadata.get("encoding") not in _GENERAL.converters:
+            raise UnreadableError(
+                "This data was written with a codec that Perdure lacks. "
+                "Pass the runtime your own Temporal client, as client=."
+            )
     return _GENERAL.from_payload(payload, hint)
 
 

@@ -43,6 +43,12 @@ WRONG = {
     "an unknown strategy": (lambda: Agent("a", MODEL, strategy="relay"), "'a'.*`strategy`.*handoff"),
     "an untyped parameter": (lambda: Agent("a", MODEL, tools=[untyped]), "'a'.*'untyped'.*'order'"),
     "a tool that is a number": (lambda: Agent("a", MODEL, tools=[3]), "'a'.*`tools`"),
+    "a router with tools": (
+        lambda: Agent(
+            "a", agents=[Agent("b", MODEL)], strategy="router", router=Agent("r", MODEL, tools=[find])
+        ),
+        "'a'.*`router`.*`tools`",
+    ),
     "no name": (lambda: Agent(" ", MODEL), "`name`"),
     "no turns": (lambda: Agent("a", MODEL, max_turns=0), "'a'.*`max_turns`"),
     "turns in words": (lambda: Agent("a", MODEL, max_turns="many"), "'a'.*max_turns"),
