@@ -118,6 +118,9 @@ class Models:
             except asyncio.CancelledError:
                 if self._leaving:
                     raise attempt.decline("The worker shut down during the model call.") from None
+                if (why := activity.cancellation_details()) and (why.not_found or why.timed_out):
+                    # Nobody waits for this attempt, and Temporal would log any other error as a crash.
+                    raise failure("The model call is no longer wanted.", "abandoned", retry_in=0) from None
                 raise
             except (Missing, StoreError) as reason:
                 raise attempt.decline(str(reason)) from None

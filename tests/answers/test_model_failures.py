@@ -7,7 +7,7 @@ import pytest
 from perdure import Agent, Budget, ConfigurationError, tool
 from perdure.activities import models
 from perdure.activities.providers.target import IDLE_VARIABLE
-from perdure.testing import calls, fails, says, scripted
+from perdure.testing import calls, fails, says, scripted, stalls
 from support.answers import of_type, shown
 from support.processes import eventually
 
@@ -181,3 +181,15 @@ def test_cost_adds_up_and_one_unknown_price_makes_it_unknown(runtime, server):
     usage = runtime.run(known >> unknown, "Hi").usage
     assert (usage.cost_usd, usage.priced_usd, usage.total_tokens) == (None, 2.5, 2_000_000)
     assert runtime.run(unknown, "Hi", budget=Budget(cost_usd=1)).stop_reason == "cost_unmeasurable"
+
+
+def test_cancelling_closes_the_models_connection_and_logs_no_traceback(runtime, server, clerk, caplog):
+    """Hard case 19."""
+    server.script = stalls()
+    handle = runtime.start(clerk(), "Hi")
+    eventually(lambda: server.open_streams)
+    handle.cancel()
+    assert handle.wait().status == "CANCELLED"
+    eventually(lambda: server.disconnects)
+    runtime.shutdown()
+    assert [record.getMessage() for record in caplog.records if record.exc_info] == []
