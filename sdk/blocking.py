@@ -171,6 +171,7 @@ class AgentRuntime(Blocking[AsyncAgentRuntime]):
     plan = blocking(AsyncAgentRuntime.plan)
     runs = blocking(AsyncAgentRuntime.runs)
     approvals = blocking(AsyncAgentRuntime.approvals)
+    delete_conversation = blocking(AsyncAgentRuntime.delete_conversation)
     agents = blocking(AsyncAgentRuntime.agents)
     schedule = blocking(AsyncAgentRuntime.schedule)
     schedules = blocking(AsyncAgentRuntime.schedules)

@@ -19,6 +19,7 @@ from perdure.sdk.handle import AsyncHandle
 from perdure.sdk.history import Reader
 from perdure.sdk.launch import StartOptions
 from perdure.sdk.link import AnyAgent, Link
+from perdure.sdk.recordings import delete_conversation
 from perdure.sdk.result import Result
 from perdure.sdk.schedules import Schedule
 from perdure.sdk.signals import on_termination
@@ -181,6 +182,12 @@ class AsyncAgentRuntime:
         """What waits for a person in any run, oldest first. Decide one with `handle(approval.run_id)`."""
         connection = await self.link.connect()
         return await listing.inbox(Reader(connection.client), indexed=connection.indexed)
+
+    async def delete_conversation(self, agent: Agent | str, session_id: str, *, tenant: str = "") -> int:
+        """Remove a conversation with its runs and files, and return how many runs. None may be open."""
+        reader = Reader((await self.link.connect()).client)
+        name = agent.name if isinstance(agent, Agent) else agent
+        return await delete_conversation(reader, self.link.archive.blobs, name, session_id, tenant)
 
     async def agents(self) -> list[Entry]:
         """The agents that can be started by name."""

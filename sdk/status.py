@@ -20,6 +20,7 @@ from perdure.core.work import Beat
 from perdure.sdk.history import Reader
 
 _UNTAKEN = timedelta(seconds=1)
+_LONG = timedelta(seconds=10)
 _AT_ONCE = 16
 _CLOSED = {
     WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_COMPLETED: StopReason.END_TURN,
@@ -63,7 +64,7 @@ class RunStatus(RunSummary):
 
     pending_approvals: list[Approval] = []
     waiting_for: str = ""
-    """Whatever holds the run up, one thing a line. Empty while it works, and once it has ended."""
+    """Whatever holds the run up, one thing a line. A step counts once it has taken ten seconds."""
     output: Json = None
     error: str = ""
 
@@ -177,6 +178,9 @@ async def _holdups(reader: Reader, described: Described) -> list[str]:
         is_scheduled = activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
         if is_scheduled and _is_overdue(activity.scheduled_time):
             untaken.setdefault(activity.activity_options.task_queue.name or info.task_queue, activity)
+    if long := next(filter(_is_taking_long, described.pending_activities), None):
+        work = await _summary(reader, info, long.activity_id) or long.activity_type.name
+        reasons.append(f"{work}, under way since {_time(long.last_started_time):%Y-%m-%d %H:%M:%S} UTC")
     for queue, activity in untaken.items():
         reasons.append(_no_worker(queue, await _summary(reader, info, activity.activity_id)))
     return list(filter(None, reasons))
@@ -220,6 +224,11 @@ def _no_worker(queue: str, work: str = "") -> str:
         return f"a client of the gateway that polls for {work or queue!r}. Start the program that defines it"
     purpose = f" to run {work!r}" if work else ""
     return f"a worker on task queue {queue!r}{purpose}. Start one with `perdure worker`"
+
+
+def _is_taking_long(activity: PendingActivityInfo) -> bool:
+    is_started = activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED
+    return is_started and datetime.now(UTC) - _time(activity.last_started_time) > _LONG
 
 
 def _is_overdue(scheduled: Timestamp) -> bool:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from perdure import Agent, ToolContext, ToolError, tool, tools_from
 from perdure.testing import calls, says, scripted
+from support.processes import eventually
 
 
 def run_with(runtime, tools, *turns, **options):
@@ -261,5 +262,5 @@ def test_a_blocking_tool_runs_once_and_holds_up_no_other_run(runtime):
     slow = runtime.start(Agent("slow", scripted(calls("block"), "Done."), tools=[block]), "Go")
     assert began.wait(30)
     assert runtime.run(Agent("quick", scripted(says("Hi."))), "Go").output == "Hi."
-    assert slow.get_status().is_running
+    eventually(lambda: "block, under way since" in slow.get_status().waiting_for)
     assert slow.wait().tool_calls[0].result == "woke" and ran == [1]
