@@ -21,6 +21,10 @@ class _Refused(Exception):
     """The model is told this, and nothing is done."""
 
 
+def _number(task: Task) -> int:
+    return int(task.id.rpartition("-")[2])
+
+
 class Supervisor:
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -28,7 +32,7 @@ class Supervisor:
         inherited = run.given.options.task_levels
         self._levels = self._rules.max_depth if inherited is None else min(inherited, self._rules.max_depth)
         self._slots = asyncio.Semaphore(self._rules.max_concurrent)
-        self._created = max((int(task.id.rpartition("-")[2]) for task in run.state.tasks), default=0)
+        self._created = max(map(_number, run.state.tasks), default=0)
         self._failures = 0
         self._watchers: list[asyncio.Task[None]] = []
         self._warned: set[str] = set()
@@ -109,7 +113,8 @@ class Supervisor:
             self._slots.release()
             raise
         task = Task(id=task_id, agent=member.name, run_id=run_id, description=request.description[:200])
-        run.update(tasks=(*run.state.tasks, task))
+        # Temporal may start one turn's children in any order.
+        run.update(tasks=tuple(sorted((*run.state.tasks, task), key=_number)))
         self._watchers.append(asyncio.create_task(self._watch(ending)))
         if self._failures > failures:  # A sibling failed while this one was starting.
             await cancel(run_id)

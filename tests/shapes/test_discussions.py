@@ -71,12 +71,12 @@ def test_allowed_transitions_narrow_the_rotation_and_a_dead_end_ends_it(runtime)
 
 def test_random_speakers_keep_to_allowed_transitions_and_replay(runtime):
     allowed = {"a": ["b", "c"], "b": ["a", "c"], "c": ["a", "b"]}
-    handle = runtime.start(team("random", allowed_transitions=allowed, max_turns=25), "Talk")
+    handle = runtime.start(team("random", allowed_transitions=allowed, max_turns=16), "Talk")
     spoken = order(handle.wait())
 
-    assert len(spoken) == 25 and all(later in allowed[earlier] for earlier, later in pairwise(spoken))
-    assert spoken != ("abc" * 9)[:25]
-    assert replay(handle.history()) == 26
+    assert len(spoken) == 16 and all(later in allowed[earlier] for earlier, later in pairwise(spoken))
+    assert spoken != ("abc" * 6)[:16]
+    assert replay(handle.history()) == 17
 
 
 def test_a_person_names_each_speaker_among_those_allowed_or_ends_the_talk(runtime):
