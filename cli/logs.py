@@ -44,4 +44,5 @@ def log_as_worker(level: str) -> None:
         # At lower levels they log each request's address, which may hold a key.
         for name in ("httpx", "httpx2", "httpcore", "httpcore2", "openai", "botocore", "urllib3", "mcp"):
             logging.getLogger(name).setLevel(max(logging.WARNING, logging.root.level))
+        logging.getLogger("temporalio.worker").setLevel(logging.WARNING if level == "INFO" else level)
     logging.getLogger("perdure").setLevel(level)

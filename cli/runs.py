@@ -117,8 +117,7 @@ def show(
 
 def _latest(runtime: "AgentRuntime") -> str:
     # Open runs come first in a list, however old they are.
-    states = ("running", "paused", "completed", "failed", "cancelled", "timed_out")
-    found = [run for state in states for run in runtime.runs(status=state, limit=5)]
+    found = [run for state in (None, "completed", "failed") for run in runtime.runs(status=state, limit=20)]
     if not found:
         raise RunNotFoundError("There are no runs yet. Start one with `perdure run`.")
     return max(found, key=lambda run: run.started_at.timestamp() if run.started_at else 0).workflow_id
