@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from perdure.activities.tools.function import Function
 from perdure.activities.tools.identity import PLAIN
 from perdure.activities.user_code import Home
+from perdure.core import names
 from perdure.core.definitions import AgentDef, FunctionDef
 from perdure.core.model import Model
 
@@ -53,7 +54,8 @@ class Registry:
         """Sources of functions that no agent here defines, such as a gateway's HTTP tools."""
         self.bound: set[str] = set()
         self._variants: dict[tuple[str, Key], dict[str, Runnable]] = {}
-        self._served: dict[tuple[str, Key], Runnable] = {}
+        self._served: dict[tuple[str, Key], dict[str, tuple[str, Runnable]]] = {}
+        """By place and then by how the ids of a root agent's runs begin: a variant, and its object."""
         self._adopted: dict[str, None] = {}
         self._lock = threading.Lock()
 
@@ -68,7 +70,9 @@ class Registry:
                     if len(variants) > _VARIANTS_KEPT:
                         del variants[next(iter(variants))]
                     if served or (function.variant.startswith(PLAIN) and place not in self._served):
-                        self._served[place] = runnable
+                        owner = names.run_id_for(compiled.definition.name, "")
+                        offers = self._served.get(place, {})
+                        self._served[place] = {**offers, owner: (function.variant, runnable)}
 
     def bind(self, root_id: str, compiled: Compiled) -> bool:
         """Tie a run to the very objects that it is started with, and say whether this call did."""
@@ -96,7 +100,7 @@ class Registry:
         place = (queue, (function.name, function.origin))
         if exact := self._variants.get(place, {}).get(function.variant):
             return exact, self.home
-        if other := self._served.get(place):
+        if other := self._served_for(root_id, place):
             if function.variant and root_id not in self._adopted:
                 if not unclaimed:
                     raise Missing(
@@ -108,6 +112,19 @@ class Registry:
             if built := resolve(function):
                 return built, self.home
         raise Missing(self._why_not(function, queue))
+
+    def _served_for(self, root_id: str, place: tuple[str, Key]) -> Runnable | None:
+        """The version that the run's own agent holds, else the one on which all served agents agree."""
+        offers = self._served.get(place, {})
+        if own := max((owner for owner in offers if root_id.startswith(owner)), key=len, default=None):
+            return offers[own][1]
+        versions = dict(offers.values())
+        if len(versions) > 1:
+            raise Missing(
+                f"Several agents on task queue {place[0]!r} have their own {place[1][0]!r}, and this run is "
+                "of none of them. Serve its agent too, or give each agent its own queue."
+            )
+        return next(iter(versions.values()), None)
 
     def _adopt(self, root_id: str) -> None:
         self._adopted[root_id] = None

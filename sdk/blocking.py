@@ -31,14 +31,16 @@ class Caller:
     def __init__(self) -> None:
         self.thread = LoopThread("perdure-client")
         self.is_closed = False
+        self._gate = threading.RLock()
+
+    def close(self) -> None:
+        """Work that got in before this is cancelled, and any later is refused."""
+        with self._gate:
+            self.is_closed = True
+            self.thread.stop()
 
     def __call__(self, work: Coroutine[Any, Any, T]) -> T:
         """Wait for the work. Ctrl-C cancels it, and a second Ctrl-C stops waiting for that."""
-        if self.is_closed:
-            work.close()
-            raise PerdureError(
-                "This runtime has been shut down. Make another; its runs are still in Temporal."
-            )
         ended = threading.Event()
 
         async def watched() -> T:
@@ -47,7 +49,13 @@ class Caller:
             finally:
                 ended.set()
 
-        future = self.thread.submit(watched())
+        with self._gate:
+            if self.is_closed:
+                work.close()
+                raise PerdureError(
+                    "This runtime has been shut down. Make another; its runs are still in Temporal."
+                )
+            future = self.thread.submit(watched())
         try:
             return future.result()
         except concurrent.futures.CancelledError:
@@ -198,6 +206,5 @@ class AgentRuntime(Blocking[AsyncAgentRuntime]):
             try:
                 self.call.thread.submit(self.inner.shutdown()).result()
             finally:
-                self.call.is_closed = True
-                self.call.thread.stop()
+                self.call.close()
                 self._tools.stop()

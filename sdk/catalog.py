@@ -18,6 +18,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from perdure.activities.attempts import logger
 from perdure.activities.stores.keyring import Keyring
+from perdure.activities.tools.identity import PLAIN
 from perdure.core import names
 from perdure.core.base import Frozen, JsonObject, digest
 from perdure.core.definitions import AgentDef, ToolDef, functions_in, with_functions
@@ -160,10 +161,16 @@ def _on_queue(tool: ToolDef, queue: str) -> ToolDef:
 
 
 def queue_with_functions(definition: AgentDef, entries: Sequence[Entry]) -> str | None:
-    """The queue of a served agent that has every function of this one."""
+    """The queue of a served agent that has every function of this one.
 
-    def keys(agent: AgentDef) -> set[tuple[str, str]]:
-        return {(f.name, f.origin) for f in functions_in(agent) if f.kind != "builtin" and not f.task_queue}
+    A closure, a method or a model object holds values, so another agent's is no substitute for it.
+    """
 
-    needed = keys(definition)
-    return next((entry.queue for entry in entries if needed and needed <= keys(entry.definition)), None)
+    def variants(agent: AgentDef) -> dict[tuple[str, str], str]:
+        own = (f for f in functions_in(agent) if f.kind != "builtin" and not f.task_queue)
+        return {(f.name, f.origin): f.variant for f in own}
+
+    needed = variants(definition)
+    if not needed or not all(variant.startswith(PLAIN) for variant in needed.values()):
+        return None
+    return next((e.queue for e in entries if needed.keys() <= variants(e.definition).keys()), None)

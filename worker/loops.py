@@ -32,4 +32,5 @@ class LoopThread:
         return await asyncio.wrap_future(self.submit(work))
 
     def stop(self) -> None:
-        self.loop.call_soon_threadsafe(self.loop.stop)
+        # One more turn of the loop lets work that was only just submitted begin, so that it is cancelled.
+        self.loop.call_soon_threadsafe(self.loop.call_soon, self.loop.stop)

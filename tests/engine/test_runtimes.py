@@ -133,6 +133,19 @@ def test_agents_of_one_name_never_run_each_others_code(runtime, effect):
     assert [result.output for result in results] == [f"secret {n}" for n in range(16)]
 
 
+def test_agents_served_on_one_queue_keep_their_own_closures_and_models(runtime):
+    def shop(name):
+        model = scripted(calls("whose"), lambda request: f"{name}'s model, {echo(request)}'s tool")
+        return Agent(name, model, tools=[tool(lambda: name, name="whose")])
+
+    runtime.register(shop("shop"), shop("shop-east"))
+    with AgentRuntime(worker=False) as client:
+        for name in ("shop", "shop-east"):
+            assert client.run(name, "Go").output == f"{name}'s model, {name}'s tool"
+        unserved = client.start(shop("shop_west"), "Go")
+        eventually(lambda: "a worker on task queue 'perdure-shop_west'" in unserved.get_status().waiting_for)
+
+
 def test_nor_do_they_across_processes(processes):
     processes.write(
         "app.py",
