@@ -11,6 +11,7 @@ RESULT_MARK = b"result\n"
 """Starts each stored result, so that paging by id cannot reach a segment or a payload."""
 
 _BEGINNING = 1_000
+_MERGED_SEGMENTS, _SMALL_BYTES = 32, 32 * 1024
 
 
 def result_text(data: bytes) -> str:
@@ -25,22 +26,34 @@ class Archive:
         self._segments: Lru[Segment] = Lru(entries=2_000, size=16 * 1024 * 1024)
 
     async def append(self, scope: str, head: SegmentRef | None, messages: Iterable[Message]) -> SegmentRef:
-        segment = Segment(previous=head, messages=tuple(messages))
+        """Add a segment. Many small ones in a row are stored again as one, so a long chat stays quick to read."""
+        new, small, before = tuple(messages), list[Message](), head
+        segment = Segment(previous=head, messages=new)
+        for _ in range(_MERGED_SEGMENTS):
+            if not before or before.blob.size > _SMALL_BYTES:
+                break
+            earlier = await self._segment(before)
+            small[:0], before = earlier.messages, earlier.previous
+        else:
+            segment = Segment(previous=before, messages=(*small, *new))
         blob = await self.blobs.put(scope, segment.encoded())
         self._segments.put(blob.key, segment, blob.size)
-        return SegmentRef(blob=blob, length=(head.length if head else 0) + len(segment.messages))
+        return SegmentRef(blob=blob, length=(head.length if head else 0) + len(new))
 
     async def stored(self, head: SegmentRef | None, start: int = 0) -> list[Message]:
         """The messages up to `head`, from index `start` on."""
         parts: list[tuple[Message, ...]] = []
         while head and head.length > start:
-            segment = self._segments.get(head.blob.key) or Segment.model_validate_json(
-                await self.blobs.get(head.blob)
-            )
-            self._segments.put(head.blob.key, segment, head.blob.size)
+            segment = await self._segment(head)
             parts.append(segment.messages[max(0, start - (head.length - len(segment.messages))) :])
             head = segment.previous
         return [message for part in reversed(parts) for message in part]
+
+    async def _segment(self, ref: SegmentRef) -> Segment:
+        key = ref.blob.key
+        segment = self._segments.get(key) or Segment.model_validate_json(await self.blobs.get(ref.blob))
+        self._segments.put(key, segment, ref.blob.size)
+        return segment
 
     async def messages(self, transcript: Transcript, start: int = 0) -> list[Message]:
         """A transcript from index `start` on, with every message whole."""

@@ -1,24 +1,32 @@
 """A whole tree of runs at once: export it with its payloads, or delete it."""
 
 import base64
+import gzip
 import json
 import os
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
+from temporalio.api.workflowservice.v1 import (
+    DeleteWorkflowExecutionRequest,
+    TerminateWorkflowExecutionRequest,
+)
 from temporalio.client import WorkflowHistory
 
 from perdure.activities.stores.blobs import Blobs
 from perdure.core import names
 from perdure.core.errors import DefinitionError, PerdureError, RunNotFoundError
 from perdure.sdk.history import Reader
+from perdure.sdk.listing import Filter, listed
 from perdure.sdk.status import describe_open, summary_of
 
 FORMAT = 1
+
+_GZIP = b"\x1f\x8b"
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,9 @@ class Recording:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.to_json())
+        """Write `to_json`'s text, compressed if the name ends in `.gz`."""
+        data = self.to_json().encode()
+        Path(path).write_bytes(gzip.compress(data, mtime=0) if Path(path).suffix == ".gz" else data)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -53,6 +63,8 @@ class Recording:
     def from_json(cls, text: str | bytes | dict[str, Any]) -> Self:
         """Read `to_json`'s text, or one history as Temporal's CLI or UI exports it."""
         try:
+            if isinstance(text, bytes) and text.startswith(_GZIP):
+                text = gzip.decompress(text)
             data = text if isinstance(text, dict) else json.loads(text)
             if "events" in data:
                 data = {"format": FORMAT, "histories": [data], "payloads": {}}
@@ -107,12 +119,60 @@ async def delete_run(reader: Reader, blobs: Blobs, run_id: str) -> int:
     await blobs.delete(run_id)
     # The root goes last, so that a deletion which was cut short can be run again.
     for workflow_id, temporal_run in reversed(runs):
-        execution = WorkflowExecution(workflow_id=workflow_id, run_id=temporal_run)
-        request = DeleteWorkflowExecutionRequest(
-            namespace=reader.client.namespace, workflow_execution=execution
-        )
-        await reader.ask(workflow_id, reader.client.workflow_service.delete_workflow_execution, request)
+        await _delete(reader, workflow_id, temporal_run)
     return len(run_ids)
+
+
+async def delete_conversation(reader: Reader, blobs: Blobs, agent: str, session_id: str, tenant: str) -> int:
+    """Remove a conversation, its files and those of its runs that are retained. Returns how many runs."""
+    if not (isinstance(agent, str) and agent and session_id):
+        raise DefinitionError("Name the conversation by its root agent and its session_id.")
+    session_id, tenant = str(session_id), str(tenant or "")
+    conversation = names.conversation_id(agent, tenant, session_id)
+    # The list follows the runs by a moment, so the conversation's own record of them is read too.
+    wanted, run_ids = Filter(agent=agent, session_id=session_id), await _joined(reader, conversation)
+    async for info in listed(reader, wanted.query):
+        label, run_id = await reader.label(info.memo), info.execution.workflow_id
+        if wanted.admits(run_id, label) and label.tenant == tenant:
+            run_ids.add(run_id)
+    if still_open := await describe_open(reader, run_ids):
+        run_id = still_open[0].workflow_execution_info.execution.workflow_id
+        raise PerdureError(f"Run {run_id} of the conversation has not ended. Cancel it first.")
+    deleted = 0
+    for run_id in run_ids:
+        with suppress(RunNotFoundError):
+            deleted += await delete_run(reader, blobs, run_id)
+    earlier = [info.execution.run_id async for info in listed(reader, f"WorkflowId = '{conversation}'")]
+    with suppress(RunNotFoundError):
+        # Deletion takes a while, and a run that began meanwhile must not be handed the old transcript.
+        ending = TerminateWorkflowExecutionRequest(
+            namespace=reader.client.namespace, workflow_execution=WorkflowExecution(workflow_id=conversation)
+        )
+        await reader.ask(conversation, reader.client.workflow_service.terminate_workflow_execution, ending)
+    for temporal_run in ("", *earlier):
+        with suppress(RunNotFoundError):
+            await _delete(reader, conversation, temporal_run)
+    await blobs.delete(conversation)
+    return deleted
+
+
+async def _joined(reader: Reader, conversation: str) -> set[str]:
+    try:
+        events = [event async for page in reader.pages(conversation) for event in page]
+    except RunNotFoundError:
+        return set()
+    signals = (event.workflow_execution_signaled_event_attributes for event in events)
+    return {
+        await reader.decode(signal.input.payloads[0], str)
+        for signal in signals
+        if signal.signal_name == names.ENQUEUE_SIGNAL
+    }
+
+
+async def _delete(reader: Reader, workflow_id: str, temporal_run: str) -> None:
+    execution = WorkflowExecution(workflow_id=workflow_id, run_id=temporal_run)
+    request = DeleteWorkflowExecutionRequest(namespace=reader.client.namespace, workflow_execution=execution)
+    await reader.ask(workflow_id, reader.client.workflow_service.delete_workflow_execution, request)
 
 
 async def _tree(reader: Reader, run_id: str) -> AsyncIterator[tuple[str, WorkflowHistory]]:

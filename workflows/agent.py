@@ -47,6 +47,7 @@ class AgentWorkflow:
         self._desk = Desk(self._run)
         self._has_turn = not self._run.is_fresh
         self._errands = 0
+        self._reason = ""
 
     @workflow.run
     async def run(self, given: RunInput) -> RunOutcome:
@@ -86,7 +87,7 @@ class AgentWorkflow:
                     timeout=timeout,
                 )
             except asyncio.CancelledError:
-                reason = workflow.cancellation_reason()
+                reason = workflow.cancellation_reason() or self._reason
                 run.halt(Stop(StopReason.CANCELLED, f"The run was cancelled. {reason or ''}".strip()))
             except TimeoutError:
                 run.halt(Stop(StopReason.TIMEOUT, f"Agent {run.agent.name!r} ran out of time."))
@@ -129,6 +130,8 @@ class AgentWorkflow:
             stop = replace(overspent, output=stop.output) if overspent else stop
         if stages and not stop.reason.is_success:
             stop = replace(stop, error=f"{stop.error}\n{await stages.roll_back()}".strip())
+        # A message on its way to a child that has just ended comes back to the inbox.
+        await workflow.wait_condition(lambda: not self._errands)
         await self._put_away()
         return stop
 
@@ -212,7 +215,7 @@ class AgentWorkflow:
             route=run.route,
             transfer_to=run.transfer_to,
             results=state.results,
-            unread=state.inbox,
+            unread=(*state.inbox, *(run.unchecked if run.is_root else ())),
             summary=summary if summary and not run.is_root and summary.upto <= state.start else None,
         )
 
@@ -288,6 +291,11 @@ class AgentWorkflow:
     def stop(self, *_: Any) -> None:
         self._run.stop_requested = True
         self._tell_children(names.STOP_SIGNAL)
+
+    @workflow.signal(name=names.REASON_SIGNAL)
+    def reason(self, text: Any = None, *_: Any) -> None:
+        """Why the run is about to be cancelled, as a payload so that it is encrypted."""
+        self._reason = text if isinstance(text, str) else ""
 
     @workflow.signal(name=names.TURN_SIGNAL)
     def turn(self, baton: Baton) -> None:

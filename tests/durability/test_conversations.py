@@ -1,10 +1,11 @@
 """A `session_id` joins runs into one conversation, in which they speak in order."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from perdure import Agent, AgentRuntime, RunNotFoundError, tool
+from perdure import Agent, AgentRuntime, PerdureError, RunNotFoundError, tool
 from perdure.sdk import launch
 from perdure.testing import calls, scripted
 from support.durable import client_of, is_paired, unique
@@ -33,17 +34,17 @@ def chat():
     return Agent(unique("chat"), scripted(reply), tools=[refund, export])
 
 
+def is_gone(runtime, workflow_id):
+    try:
+        runtime.handle(workflow_id).get_status()
+    except RunNotFoundError:
+        return True
+
+
 def forget(runtime, workflow_id):
     """Delete a run, as retention does."""
     runtime.handle(workflow_id).delete()
-
-    def is_gone():
-        try:
-            runtime.handle(workflow_id).get_status()
-        except RunNotFoundError:
-            return True
-
-    eventually(is_gone, seconds=110)
+    eventually(lambda: is_gone(runtime, workflow_id))
 
 
 def test_each_run_reads_its_own_conversation_and_no_other(runtime, chat):
@@ -149,3 +150,24 @@ def test_a_teams_members_read_the_conversation(runtime, chat, strategy):
 
     asked = [message.content for message in chat.model.requests[-1].messages]
     assert (asked[0], len(asked), asked[2]) == ("a", 3, "b")
+
+
+def test_deleting_a_conversation_removes_its_runs_and_files_and_no_others(runtime, chat, perdure_env):
+    def files():
+        return set(Path(perdure_env["PERDURE_PAYLOAD_STORE"]).glob(f"{chat.name}*/*"))
+
+    runtime.run(chat, "kept", session_id="s", context={"tenant": "other"})
+    kept = files()
+    first = runtime.run(chat, "export", session_id="s")
+    waiting = runtime.start(chat, "refund", session_id="s")
+    with pytest.raises(PerdureError, match=f"{waiting.workflow_id} of the conversation has not ended"):
+        runtime.delete_conversation(chat, "s")
+    waiting.cancel()
+    waiting.wait()
+
+    assert runtime.delete_conversation(chat, "s") == 2
+    assert files() == kept
+    assert runtime.run(chat, "anew", session_id="s").output == "anew"
+    assert runtime.run(chat, "b", session_id="s", context={"tenant": "other"}).output == "kept b"
+    assert runtime.delete_conversation(chat, "never") == 0
+    eventually(lambda: is_gone(runtime, first.workflow_id))

@@ -3,7 +3,9 @@
 import runpy
 import textwrap
 
-from perdure import AgentRuntime
+from perdure import Agent, AgentRuntime
+from perdure.sdk import launch
+from perdure.testing import scripted
 from support.durable import unique
 from support.processes import eventually, pending
 
@@ -78,3 +80,12 @@ def test_changed_code_strands_no_waiting_run(perdure_env, tmp_path):
             eventually(lambda: "has 'fax' from shop:fax" in runs["fax"].get_status().waiting_for)
             with AgentRuntime(old, task_queue=queue):
                 assert runs["fax"].wait().output == "old refund: faxed"
+
+
+def test_a_run_from_a_later_version_waits_for_a_worker_that_can_read_it(runtime, monkeypatch):
+    monkeypatch.setattr(launch, "FORMAT", launch.FORMAT + 1)
+    handle = runtime.start(Agent("desk", scripted("done")), "Go")
+    eventually(lambda: "Upgrade Perdure" in handle.get_status().waiting_for)
+
+    monkeypatch.setattr("perdure.workflows.agent.FORMAT", launch.FORMAT)
+    assert handle.wait().output == "done"

@@ -10,7 +10,7 @@ from perdure import Agent, AgentRuntime, AsyncAgentRuntime, mcp_tool, tool
 from perdure.core.work import HEARTBEAT_TIMEOUT_SECONDS
 from perdure.testing import calls, replay, scripted
 from perdure.worker.embedded import running_server
-from support.crash_desk import desk, team
+from support.crash_desk import desk, remote, team
 from support.durable import Gate, recorded, unique
 from support.mcp_desk import HttpDesk
 from support.processes import eventually, pending
@@ -84,6 +84,22 @@ def test_sigterm_hands_a_model_stream_over_and_drains_tools(processes, steps, tm
         assert handed.application_failure_info.type == "declined"
     assert steps("pay: once") == ["turn 0", "once", "turn 1"]
     assert steps("pay: once", "pid")[-1] == os.getpid()
+
+
+def test_a_call_that_reached_a_frozen_worker_is_not_begun_after_it_was_given_up(processes, steps):
+    sleeper = processes.worker("support.crash_desk", "remote", task_queue=unique("unused"))
+    with AgentRuntime(worker=False, task_queue=(queue := unique("frozen"))) as client:
+        with AgentRuntime(task_queue=queue) as runtime:
+            runtime.register(remote, only_queues=[queue])
+            assert client.run(remote, "before: far").output == "far done"
+            sleeper.signal(signal.SIGSTOP)
+            assert client.run(remote, "during: far").output.startswith("Outcome unknown")
+            sleeper.signal(signal.SIGCONT)
+            assert client.run(remote, "after: far").output == "far done"
+    sleeper.signal()
+    sleeper.wait()
+
+    assert steps("during: far") == ["turn 0", "turn 1"]
 
 
 def test_a_killed_program_finds_its_run_again_by_its_key(processes, steps, tmp_path):

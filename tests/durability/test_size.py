@@ -7,6 +7,9 @@ import re
 import pytest
 
 from perdure import Agent, AgentRuntime, tool
+from perdure.activities.stores.blobs import Blobs
+from perdure.activities.transcripts import Archive
+from perdure.core.messages import user
 from perdure.testing import calls, replay, says, scripted
 from support.durable import counting, is_paired, recorded, recorded_bytes, results_in, unique
 from support.processes import eventually, pending
@@ -80,6 +83,41 @@ def test_small_messages_that_together_pass_2_mb_reach_the_model_and_the_next_tem
         assert handle.wait().output == "done"
         assert recorded(handle.history(), "workflow_execution_continued_as_new")
     assert [len(result.content) for result in results_in(model.requests[-1])] == [20_000] * 121
+
+
+def test_a_new_worker_pages_a_large_transcript_from_the_workflow(perdure_env):
+    @tool(approval_required=True)
+    def publish() -> None: ...
+
+    model = scripted(at_once(calls("fetch", n=n) for n in range(3)), calls("publish"), "done")
+    agent, queue = (
+        Agent("long", model, instructions="Be brief.", tools=[pages(50_000), publish]),
+        unique("size"),
+    )
+    prompt = [{"role": "user", "content": str(n) * 600_000} for n in range(5)]
+    with AgentRuntime(task_queue=queue) as runtime:
+        approval = pending(runtime.start(agent, prompt))[0]
+    with AgentRuntime(agent, task_queue=queue) as runtime:
+        handle = runtime.handle(approval.run_id)
+        handle.approve()
+        assert handle.wait().output == "done"
+
+    before, after = model.requests[-2:]
+    assert (after.frame, after.messages[:-2]) == (before.frame, before.messages)
+
+
+async def test_a_transcript_of_hundreds_of_segments_is_read_in_few_steps():
+    blobs, head, reads = Blobs.holding({}), None, []
+    archive, said = Archive(blobs), [user(f"{n}:".ljust(500)) for n in range(500)]
+    for message in said:
+        head = await archive.append("chat", head, [message])
+    get = blobs.get
+    blobs.get = lambda ref: reads.append(ref) or get(ref)
+
+    assert await Archive(blobs).stored(head) == said
+    assert len(reads) < 40
+    assert await archive.stored(head, 123) == said[123:]
+    assert sum(map(len, (await blobs.dump("chat")).values())) < 4 * 500 * 500
 
 
 def test_200_large_calls_in_one_turn_each_run_once_and_keep_their_order(runtime):

@@ -42,6 +42,11 @@ async def once(job: str, context: ToolContext) -> str:
     return await act("once", job, context)
 
 
+@tool(effect="once", task_queue="crash-far")
+async def far(job: str, context: ToolContext) -> str:
+    return await act("far", job, context)
+
+
 @tool(approval_required=True)
 async def gated(job: str, context: ToolContext) -> str:
     return await act("gated", job, context)
@@ -59,4 +64,5 @@ def follow(request):
 
 
 desk = Agent("desk", scripted(follow), tools=[look, read, write, once, gated])
+remote = Agent("remote", scripted(follow), tools=[far])
 team = Agent("team", agents=[desk], strategy="sequential")

@@ -1,0 +1,148 @@
+"""The replay corpus's registry: by name, a function of a runtime that returns a finished run's id."""
+
+from perdure import Agent, AgentRuntime, Budget, RegexGuardrail, ask_person, tool
+from perdure.core import names
+from perdure.testing import calls, fails, says, scripted
+from support.durable import Gate, client_of, counting, recorded
+from support.processes import eventually, pending
+from support.shape_scenarios import SCENARIOS, find_order, refund, scenario
+
+__all__ = ["SCENARIOS"]
+
+
+@tool
+def note(n: int) -> str:
+    return f"noted {n}"
+
+
+@tool(effect="once")
+def export() -> str:
+    return "row\n" * 10_000
+
+
+def instructions() -> str:
+    return "Be brief."
+
+
+def desk(*turns, tools=(), **options):
+    return Agent("desk", scripted(*turns), tools=[find_order, note, export, refund, *tools], **options)
+
+
+def held(gate, **options):
+    @tool(**options)
+    async def hold() -> str:
+        await gate.hold()
+        return "held"
+
+    return hold
+
+
+@scenario("end_turn")
+def tools(runtime):
+    turn = calls("find_order", order_id="A7") + calls("note", n=1) + calls("export") + calls("nonesuch")
+    return runtime.start(desk(turn, calls("note", n="one"), "Done.", instructions=instructions), "Go")
+
+
+@scenario("end_turn")
+def slow_read(runtime):
+    gate = Gate()
+    handle = runtime.start(
+        desk(calls("hold"), calls("hold"), "Done.", tools=[held(gate, effect="read")]), "Go"
+    )
+    eventually(lambda: recorded(handle.history(), "marker_recorded"))
+    gate.open()
+    return handle
+
+
+@scenario("end_turn")
+def approvals(runtime):
+    @tool(approval_required=True, approval_timeout_seconds=0.2)
+    def discount() -> None: ...
+
+    both = calls("refund", order_id="A7") + calls("refund", order_id="B8")
+    turns = (both, calls("ask_person", question="More?"), calls("discount"), "Done.")
+    handle = runtime.start(desk(*turns, tools=[discount, ask_person()]), "Go")
+    first, second = pending(handle, 2)
+    handle.approve(first.id, args={"order_id": "A8"}, by="tests")
+    handle.reject("Too late.", second.id, by="tests")
+    handle.answer("No.", pending(handle)[0].id, by="tests")
+    return handle
+
+
+@scenario("end_turn")
+def guardrails(runtime):
+    rails = [
+        RegexGuardrail("bomb", name="asked", position="input"),
+        RegexGuardrail("secret", on_fail="retry"),
+    ]
+    agent = desk(
+        calls("refund", order_id="A7"), '"secret"', "Prose.", "[1]", guardrails=rails, output_type=list[int]
+    )
+    handle = runtime.start(agent, "Go")
+    approval = pending(handle)[0]
+    handle.send("Quickly.")
+    handle.approve(approval.id, by="tests")
+    return handle
+
+
+@scenario("end_turn")
+def fallback_and_compaction(runtime):
+    def second(request):
+        if request.agent == "compaction" or "summarised" in request.messages[0].content:
+            return "Done."
+        return fails(400, code="context_length_exceeded") if request.messages[1:] else calls("note", n=1)
+
+    return runtime.start(desk(fails(401), fallback_models=[scripted(second)]), "Go")
+
+
+@scenario("stopped")
+def steering(runtime):
+    handle = runtime.start(desk(calls("refund", order_id="A7")), "Go")
+    first = pending(handle)[0]
+    handle.pause()
+    handle.send("In euros.")
+    handle.approve(first.id, by="tests")
+    handle.resume()
+    second = pending(handle)[0]
+    handle.stop()
+    handle.approve(second.id, by="tests")
+    return handle
+
+
+@scenario("cancelled")
+def cancelled(runtime):
+    gate = Gate()
+    handle = runtime.start(desk(calls("hold") + calls("refund", order_id="A7"), tools=[held(gate)]), "Go")
+    gate.wait()
+    pending(handle)
+    # As a client with encryption keys sends it.
+    runtime.call(
+        client_of(runtime).get_workflow_handle(handle.workflow_id).signal(names.REASON_SIGNAL, "Not needed.")
+    )
+    handle.cancel()
+    return handle
+
+
+@scenario("timeout")
+def deadline(runtime):
+    return runtime.start(desk(says("Late.", delay=60)), "Go", budget=Budget(seconds=1))
+
+
+@scenario("end_turn")
+def continue_as_new(runtime):
+    with AgentRuntime(history_events=20) as rolling:
+        return runtime.handle(rolling.run(desk(counting("note", 4)), "Go").workflow_id)
+
+
+@scenario("end_turn")
+def conversation(runtime):
+    """The last run waits in line, behind one that ends and one that is terminated."""
+    agent = desk("Hello.", calls("refund", order_id="A7"))
+    runtime.run(agent, "Hi", session_id="corpus")
+    stuck = runtime.start(agent, "Refund A7", session_id="corpus")
+    last = runtime.start(desk("Bye."), "Thanks", session_id="corpus")
+    pending(stuck)
+    conversation = client_of(runtime).get_workflow_handle(last.input().conversation)
+    eventually(lambda: runtime.call(conversation.describe()).raw_description.pending_activities)
+    runtime.call(client_of(runtime).get_workflow_handle(stuck.workflow_id).terminate())
+    return last
