@@ -10,7 +10,9 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
 from temporalio import activity
+from temporalio.client import AsyncActivityCancelledError
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.service import RPCError
 
 from perdure.activities.secrets import scrub_error
 from perdure.core.base import encodable
@@ -23,6 +25,7 @@ MAX_LOST = 20
 
 _BEAT_SECONDS = 1.0
 _PATIENCE = timedelta(seconds=5)
+_STALE = timedelta(seconds=2)
 
 
 def safe(text: str) -> str:
@@ -75,6 +78,16 @@ class Attempt:
     def is_unclaimed(self) -> bool:
         """Whether workers have declined for so long that the best suited one must be gone."""
         return self.beat.declined >= 10 and datetime.now(UTC) - self.info.scheduled_time > _PATIENCE
+
+    async def confirm(self) -> None:
+        """Decline an attempt that came late and may have been given up, as when this worker was frozen."""
+        if self.info.is_local or datetime.now(UTC) - self.info.started_time < _STALE:
+            return
+        own = activity.client().get_async_activity_handle(task_token=self.info.task_token)
+        try:
+            await own.heartbeat(self.beat, rpc_timeout=_PATIENCE)
+        except (RPCError, AsyncActivityCancelledError):
+            raise self.decline("The call reached its worker too late.") from None
 
     def decline(self, why: str) -> ApplicationError:
         self.send(declined=self.beat.declined + 1, text="", note="")

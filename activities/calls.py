@@ -96,6 +96,7 @@ class Calls:
             services=home.services,
             outputs=await self._loaded(call.outputs),
         )
+        await attempt.confirm()
         user_code.home.set(home)
         user_code.interruptible.set(call.function.effect != "once")
         may_retry = call.function.effect != "once" and attempt.beat.raised < call.function.retries
