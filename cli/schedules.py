@@ -17,12 +17,6 @@ schedules = typer.Typer(help="Start runs on a timetable.", rich_markup_mode=None
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's name.")]
 
 
-@schedules.callback(invoke_without_command=True)
-def _bare(context: typer.Context, as_json: Json = False) -> None:
-    if context.invoked_subcommand is None:
-        listing(as_json)
-
-
 @schedules.command()
 def add(
     name: Name,

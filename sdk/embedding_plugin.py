@@ -1,8 +1,10 @@
 """The plugin that brings agents into a user's own Temporal worker."""
 
+import asyncio
 import json
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 
 from temporalio import activity
@@ -80,6 +82,8 @@ class PerdurePlugin(SimplePlugin):
             return await self._prepare(self._runtimes[client][0], json.loads(request.payload.data))
 
         config["activities"] = [*config.get("activities", ()), prepare]
+        if allowed := config.get("plugin_shutdown_timeout"):
+            config["plugin_shutdown_timeout"] = allowed + timedelta(seconds=self._settings.drain_seconds)
         return super().configure_worker(config)
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
@@ -87,7 +91,12 @@ class PerdurePlugin(SimplePlugin):
         runtime, users = self._runtimes.get(client) or (self._runtime(client), 0)
         self._runtimes[client] = (runtime, users + 1)
         try:
-            await runtime.register(*self._agents.values())
+            try:
+                await runtime.register(*self._agents.values())
+            except BaseException:
+                # A worker that never ran never reports that it has stopped, and `async with` would hang.
+                await asyncio.gather(worker.shutdown(), next(worker), return_exceptions=True)
+                raise
             await next(worker)
         finally:
             if (users := self._runtimes.pop(client)[1]) > 1:

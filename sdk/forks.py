@@ -4,7 +4,7 @@ A fork is a root run with copies of all that it keeps, so either run can be dele
 """
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, TypeVar
 
 from perdure.activities.registry import Compiled
@@ -69,7 +69,7 @@ async def fork(link: Link, run_id: str, options: ForkOptions) -> AsyncHandle:
     if "prompt" in changes:
         prompt, value = read_prompt(agent, changes["prompt"])
         if not before.prompt:  # A member that was handed the conversation finds its request in there.
-            earlier = earlier[: max((i for i, m in enumerate(earlier) if m.role == "user"), default=0)]
+            earlier = earlier[: _request_in(earlier, before.lineage.parents)]
     unchanged = len(earlier) + (0 if "prompt" in changes else len(prompt) + len(kept.messages))
     summary = summary if summary and summary.upto <= unchanged else None
 
@@ -101,8 +101,20 @@ async def fork(link: Link, run_id: str, options: ForkOptions) -> AsyncHandle:
     return await launch.start(link, launch.Launch(fork_id, given, label, placed))
 
 
+def _request_in(messages: Sequence[Message], parents: Sequence[str]) -> int:
+    """Where the user last spoke. Speakers' lines and notes from a handoff have the user's role too."""
+    notes = tuple(f"[{name}]: " for name in parents)
+    asked = (m.role == "user" and not m.agent and not m.content.startswith(notes) for m in messages)
+    return max((index for index, is_request in enumerate(asked) if is_request), default=0)
+
+
 def _turn(past: Past, changes: Mapping[str, Any]) -> int:
     turn = changes.get("turn", 1 if "prompt" in changes else None)
+    if turn is None and (shape := past.given.agent.shape) in ("parallel", "router", "custom"):
+        raise DefinitionError(
+            f"Run {past.run_id} is {shape}, so a fork does all of it again, tools included. "
+            "Give turn=1 to do that, or fork one of its sub-agents by its own id."
+        )
     if turn is None:
         return past.last_turn
     if type(turn) is not int or turn < 1:

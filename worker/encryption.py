@@ -6,6 +6,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.converter import PayloadCodec
 
 from perdure.activities.stores.keyring import Keyring
+from perdure.core.errors import ConfigurationError, UnreadableError
 
 ENCRYPTED = b"binary/perdure-encrypted"
 
@@ -14,7 +15,10 @@ def opened(payload: Payload, keyring: Keyring) -> Payload:
     """Decrypt a payload. One written before encryption was turned on passes through."""
     if payload.metadata.get("encoding") != ENCRYPTED:
         return payload
-    return Payload.FromString(keyring.open(payload.data))
+    try:
+        return Payload.FromString(keyring.open(payload.data))
+    except ConfigurationError as error:
+        raise UnreadableError(str(error)) from None
 
 
 class EncryptionCodec(PayloadCodec):

@@ -19,6 +19,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Tracer, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.id_generator import IdGenerator
+from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.trace import NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode, TraceFlags
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from temporalio import activity, worker, workflow
@@ -136,7 +137,9 @@ class _Run(RunWatcher):
         own = hashlib.sha256(info.first_execution_run_id.encode()).digest()
         trace_id = parent.trace_id if parent.is_valid else int.from_bytes(own[:16])
         sampled = self.tracing.tracer.sampler.should_sample(self._parent, trace_id, self._name)
-        flags = TraceFlags(TraceFlags.SAMPLED if sampled.decision.is_sampled() else TraceFlags.DEFAULT)
+        flags = TraceFlags(
+            TraceFlags.SAMPLED if sampled.decision is Decision.RECORD_AND_SAMPLE else TraceFlags.DEFAULT
+        )
         self._span = SpanContext(trace_id, int.from_bytes(own[16:24]), False, flags, sampled.trace_state)
         below: dict[str, str] = {}
         _W3C.inject(below, trace.set_span_in_context(NonRecordingSpan(self._span), Context()))

@@ -34,9 +34,10 @@ class Comparison:
         self.now: Archive
 
     async def requests(self, then: Request, now: Request) -> str:
-        parts = zip(ASPECTS, _aspects(then), _aspects(now), strict=True)
-        for aspect, before, after in parts:
-            if aspect not in self._ignore and (found := self.texts(f"its {aspect}", before, after)):
+        earlier = _parts(then)
+        for (aspect, what), after in _parts(now).items():
+            before = earlier.get((aspect, what), "")
+            if aspect not in self._ignore and (found := self.texts(what, before, after)):
                 return found
         return await self.transcripts(then.transcript, now.transcript)
 
@@ -78,10 +79,16 @@ def _diff(before: Sequence[str], after: Sequence[str]) -> Iterator[str]:
             yield line[:_WIDTH] + "…" * (len(line) > _WIDTH)
 
 
-def _aspects(request: Request) -> tuple[str, str, str, str]:
+def _parts(request: Request) -> dict[tuple[str, str], str]:
+    """A request's text, by its aspect and its name for a person."""
     frame = request.frame
-    tools = {tool.name: tool.model_dump(exclude={"name"}) for tool in frame.tools}
-    return request.model, frame.system, _value(tools), _value(frame.model_dump(include=_SETTINGS))
+    return {
+        ("model", "its model"): request.model,
+        ("instructions", "its instructions"): frame.system,
+        ("tools", "its tools"): "\n".join(sorted(tool.name for tool in frame.tools)),
+        **{("tools", f"its tool {tool.name!r}"): _value(tool.model_dump()) for tool in frame.tools},
+        ("settings", "its settings"): _value(frame.model_dump(include=_SETTINGS)),
+    }
 
 
 def _named(message: Message) -> str:

@@ -147,6 +147,14 @@ async def test_an_agent_served_elsewhere_is_found_by_name_and_joins_their_trace(
     assert len({span.context.trace_id for span in spans}) == 1
 
 
+async def test_an_agent_that_cannot_be_served_stops_their_worker_with_the_reason(monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(ConfigurationError, match="OPENAI_API_KEY"):
+        async with their_worker(PerdurePlugin(Agent("keyless", "openai/gpt-4o"))):
+            await asyncio.Event().wait()
+
+
 async def test_a_plugin_that_is_missing_or_misplaced_or_would_not_encrypt_says_so():
     async with their_worker() as (client, start):
         with pytest.raises(WorkflowFailureError) as caught:

@@ -126,7 +126,9 @@ def test_limits_on_calls_and_turns_count_what_is_kept(runtime):
 
 def test_a_handoff_keeps_its_members_work_and_a_member_is_forked_by_its_own_id(runtime, shop):
     member = shop.agent()
-    desk = Agent("desk", scripted(calls("transfer_to_support"), "All done."), agents=[member])
+    desk = Agent(
+        "desk", scripted(calls("transfer_to_support", message="Yours"), "All done."), agents=[member]
+    )
     first = runtime.run(desk, "Refund A7")
 
     whole = runtime.fork(first.workflow_id, model=scripted("Goodbye.")).wait()
@@ -181,6 +183,23 @@ def test_a_discussion_goes_on_from_a_speaker(runtime):
     result = runtime.fork(first.workflow_id, turn=2, model=scripted("new")).wait()
     assert result.output == first.output.replace("[b]: B\n\n[a]: A", "[b]: new\n\n[a]: new")
     assert result.usage.requests == 2
+
+
+def test_a_swarm_goes_on_with_the_speaker_whose_turn_it_was(runtime, shop):
+    team = Agent(
+        "swarm", scripted(calls("transfer_to_support"), "Bye."), agents=[shop.agent()], strategy="swarm"
+    )
+    first = runtime.run(team, "Refund A7")
+    result = runtime.fork(first.workflow_id, turn=2).wait()
+    assert [child.agent for child in result.children] == ["swarm", "support"]
+    assert (result.output, result.usage.requests) == (first.output, first.usage.requests - 1)
+
+
+def test_a_parallel_team_is_done_again_only_when_that_is_asked_for(runtime, shop):
+    first = runtime.run(Agent("all", agents=[shop.agent()], strategy="parallel"), "Refund A7")
+    with pytest.raises(DefinitionError, match="tools included"):
+        runtime.fork(first.workflow_id)
+    assert runtime.fork(first.workflow_id, turn=1).wait().output == first.output
 
 
 def test_a_supervisor_keeps_its_background_task(runtime, shop):

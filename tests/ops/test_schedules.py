@@ -47,12 +47,12 @@ def test_scheduled_runs_are_ordinary_runs_until_the_schedule_is_paused_or_delete
 
 def test_runs_start_with_no_worker_up_and_form_one_conversation(perdure_env):
     agent = Agent("diary", scripted(lambda request: str(len(request.messages))))
-    with AgentRuntime(worker=False) as client:
+    with AgentRuntime(worker=False, task_queue="diary") as client:
         client.schedule(agent, "Write", name="diary", every="1s", overlap="allow", session_id="days")
         eventually(lambda: named(client, "diary").started >= 2)
         run_ids = client.pause_schedule("diary").recent_runs
         client.delete_schedule("diary")
-        with AgentRuntime(agent):
+        with AgentRuntime(agent, task_queue="diary"):
             lengths = sorted(int(client.handle(run_id).wait().output) for run_id in run_ids)
     assert len(set(lengths)) == len(run_ids) >= 2
 
