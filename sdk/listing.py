@@ -5,17 +5,18 @@ run's memo, which may be encrypted, so it is checked here.
 """
 
 import base64
-from collections.abc import AsyncGenerator, AsyncIterator, Collection
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator
+from contextlib import aclosing, contextmanager
 from datetime import UTC, datetime
 
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsRequest, ListWorkflowExecutionsResponse
 
+from perdure.activities.attempts import logger
 from perdure.core import names
 from perdure.core.approvals import Approval
 from perdure.core.base import Frozen, digest
-from perdure.core.errors import DefinitionError
+from perdure.core.errors import DefinitionError, UnreadableError
 from perdure.core.runs import RunLabel, Status
 from perdure.sdk.history import Reader
 from perdure.sdk.status import RunSummary, describe_open, pending_in, summary_of
@@ -89,6 +90,30 @@ class Inbox(Frozen):
     """About how many younger ones were left out."""
 
 
+class _Sieve:
+    """Leaves out the runs that were written under a retired key or a foreign codec."""
+
+    def __init__(self) -> None:
+        self._errors: list[UnreadableError] = []
+        self._has_read = False
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except UnreadableError as error:
+            self._errors.append(error)
+        else:
+            self._has_read = True
+
+    def report(self, *, is_all: bool = True) -> None:
+        """If a whole list cannot be read, the key is missing, and an empty answer would mislead."""
+        if self._errors and is_all and not self._has_read:
+            raise self._errors[0]
+        if self._errors:
+            logger.warning("Left out %d runs: %s", len(self._errors), self._errors[0])
+
+
 async def listed(reader: Reader, query: str) -> AsyncIterator[WorkflowExecutionInfo]:
     """Temporal's list, which follows the runs themselves by a moment."""
     token = b""
@@ -121,7 +146,7 @@ async def page(
     waiting_roots = set(map(names.root_of, held or ()))
     if state == WAITING and not held:
         return RunPage(runs=[])
-    last = None
+    last, sieve = None, _Sieve()
     async with aclosing(_from(reader, wanted.query, after, limit)) as rows:
         async for info, token in rows:
             if len(found) >= limit or (scan and looked >= scan):
@@ -131,15 +156,17 @@ async def page(
             # A run that the user's own workflow started has a parent, so only the id tells a root.
             if run_id != names.root_of(run_id) or (state == WAITING and run_id not in waiting_roots):
                 continue
-            if wanted.admits(run_id, await reader.label(info.memo)):
-                summary = await summary_of(reader, info)
-                if state in ("", WAITING, summary.status):
-                    found.append(summary)
+            with sieve.reading():
+                if wanted.admits(run_id, await reader.label(info.memo)):
+                    summary = await summary_of(reader, info)
+                    found += [summary] if state in ("", WAITING, summary.status) else []
         else:
             last = None
+    sieve.report(is_all=not after)
     if open_ones := {run.workflow_id for run in found if not run.is_complete}:
         held = held or await _held(reader, indexed)
-        pending = await _pending(reader, [run_id for run_id in held if names.root_of(run_id) in open_ones])
+        below = [run_id for run_id in held if names.root_of(run_id) in open_ones]
+        pending = await _pending(reader, below, sieve)
         waiting = {names.root_of(approval.run_id) for approval in pending}
         found = [run.but(is_waiting=run.workflow_id in waiting) for run in found]
     following = _cursor(wanted.query, *last) if last else ""
@@ -171,18 +198,24 @@ async def runs(
 
 async def inbox(reader: Reader, *, indexed: bool) -> list[Approval]:
     """Every pending approval, oldest first."""
-    return await _pending(reader, await _held(reader, indexed))
+    sieve = _Sieve()
+    approvals = await _pending(reader, await _held(reader, indexed), sieve)
+    sieve.report()
+    return approvals
 
 
 async def inbox_page(reader: Reader, *, indexed: bool, limit: int) -> Inbox:
     """The oldest pending approvals. Only the runs that hold those are asked about theirs."""
-    held = await _held(reader, indexed)
-    posted = {run_id: await _posted_at(reader, info) for run_id, info in held.items()}
-    queue = sorted(held, key=lambda run_id: min(posted[run_id]))
+    sieve, posted = _Sieve(), dict[str, list[datetime]]()
+    for run_id, info in (await _held(reader, indexed)).items():
+        with sieve.reading():
+            posted[run_id] = await _posted_at(reader, info)
+    queue = sorted(posted, key=lambda run_id: min(posted[run_id]))
     approvals: list[Approval] = []
     while queue and (room := limit - len(approvals)) > 0:
-        approvals += await _pending(reader, queue[:room])
+        approvals += await _pending(reader, queue[:room], sieve)
         del queue[:room]
+    sieve.report()
     approvals.sort(key=_age)
     more = len(approvals[limit:]) + sum(len(posted[run_id]) for run_id in queue)
     return Inbox(approvals=approvals[:limit], more=more)
@@ -242,9 +275,12 @@ async def _held(reader: Reader, indexed: bool) -> dict[str, WorkflowExecutionInf
     }
 
 
-async def _pending(reader: Reader, run_ids: Collection[str]) -> list[Approval]:
-    described = await describe_open(reader, run_ids)
-    return sorted([each for run in described for each in await pending_in(reader, run)], key=_age)
+async def _pending(reader: Reader, run_ids: Collection[str], sieve: _Sieve) -> list[Approval]:
+    approvals: list[Approval] = []
+    for run in await describe_open(reader, run_ids):
+        with sieve.reading():
+            approvals += await pending_in(reader, run)
+    return sorted(approvals, key=_age)
 
 
 async def _posted_at(reader: Reader, info: WorkflowExecutionInfo) -> list[datetime]:
