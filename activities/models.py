@@ -100,14 +100,15 @@ class Models:
     async def _attempt(self, call: ModelCall) -> AsyncIterator[tuple[Attempt, Model]]:
         task = asyncio.current_task()
         assert task
-        self._running.add(task)
         with Attempt() as attempt:
+            await attempt.confirm()
             whose = (names.root_of(attempt.run_id), call.model.encoded())
             if attempt.lost >= MAX_LOST:
                 raise failure(
                     f"{MAX_LOST} workers were lost during one call to {call.model.name}.", StopReason.ERROR
                 )
             try:
+                self._running.add(task)
                 if self._leaving:
                     raise asyncio.CancelledError
                 if call.has_fallback and (rest := (self._resting.get(whose) or 0) - time.monotonic()) > 0:
