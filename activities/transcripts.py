@@ -26,7 +26,7 @@ class Archive:
         self._segments: Lru[Segment] = Lru(entries=2_000, size=16 * 1024 * 1024)
 
     async def append(self, scope: str, head: SegmentRef | None, messages: Iterable[Message]) -> SegmentRef:
-        """Add a segment. Many small ones in a row are stored again as one, so a long chat stays quick to read."""
+        """Add a segment. Many small ones in a row are stored again as one, to keep the chain short."""
         new, small, before = tuple(messages), list[Message](), head
         segment = Segment(previous=head, messages=new)
         for _ in range(_MERGED_SEGMENTS):

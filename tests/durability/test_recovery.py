@@ -88,14 +88,14 @@ def test_sigterm_hands_a_model_stream_over_and_drains_tools(processes, steps, tm
 
 def test_a_call_that_reached_a_frozen_worker_is_not_begun_after_it_was_given_up(processes, steps):
     sleeper = processes.worker("support.crash_desk", "remote", task_queue=unique("unused"))
-    with AgentRuntime(worker=False, task_queue=(queue := unique("frozen"))) as client:
-        with AgentRuntime(task_queue=queue) as runtime:
-            runtime.register(remote, only_queues=[queue])
-            assert client.run(remote, "before: far").output == "far done"
-            sleeper.signal(signal.SIGSTOP)
-            assert client.run(remote, "during: far").output.startswith("Outcome unknown")
-            sleeper.signal(signal.SIGCONT)
-            assert client.run(remote, "after: far").output == "far done"
+    queue = unique("frozen")
+    with AgentRuntime(worker=False, task_queue=queue) as client, AgentRuntime(task_queue=queue) as runtime:
+        runtime.register(remote, only_queues=[queue])
+        assert client.run(remote, "before: far").output == "far done"
+        sleeper.signal(signal.SIGSTOP)
+        assert client.run(remote, "during: far").output.startswith("Outcome unknown")
+        sleeper.signal(signal.SIGCONT)
+        assert client.run(remote, "after: far").output == "far done"
     sleeper.signal()
     sleeper.wait()
 

@@ -1,4 +1,4 @@
-"""Recorded runs replay on today's workflow code. If one does not, read docs/deploys.md before recording again."""
+"""Recorded runs replay on today's workflow code. If one does not, see docs/deploys.md."""
 
 import json
 import re
