@@ -81,7 +81,7 @@ async def summary_of(reader: Reader, info: WorkflowExecutionInfo) -> RunSummary:
         stop_reason=reason,
         is_waiting=not reason and bool(await _posted(reader, info)),
         task_queue=info.task_queue,
-        started_at=_time(info.start_time),
+        started_at=await reader.memo(info.memo, names.STARTED_MEMO, datetime) or _time(info.start_time),
         ended_at=_time(info.close_time) if reason else None,
     )
 
