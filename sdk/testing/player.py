@@ -16,6 +16,7 @@ from perdure.activities.tools.function import Function, ToolContext
 from perdure.core import names
 from perdure.core.approvals import Approval, Decision
 from perdure.core.base import JsonObject
+from perdure.core.definitions import Part, with_functions
 from perdure.core.runs import RunOutcome, StopReason, Value
 from perdure.core.work import Call, Compacted, ModelCall, Outcome, Seal, Turn
 from perdure.sdk.forks import Copier
@@ -50,10 +51,18 @@ class StandIn(Function):
             is_live = self.definition.effect == "read"
         else:
             is_live = self._live if isinstance(self._live, bool) else _name(call) in self._live
-        return await self._real.run(args, context) if is_live or not _acts(call) else _HELD_BACK
+        if _acts(call) and not is_live:
+            return _HELD_BACK
+        result = await self._real.run(args, context)
+        return list(map(on_own_queue, result)) if call.role == "toolset" else result
 
     async def close(self) -> None:
         await self._real.close()
+
+
+def on_own_queue(part: Part) -> Part:
+    """A definition with no function on a queue that real workers poll."""
+    return with_functions(part, lambda function: function.but(task_queue=""))
 
 
 def _acts(call: Call) -> bool:

@@ -15,7 +15,6 @@ from perdure.activities.registry import Compiled
 from perdure.activities.tools.function import Function, Tool, Toolset
 from perdure.activities.transcripts import Archive
 from perdure.core import names
-from perdure.core.definitions import with_functions
 from perdure.core.errors import DefinitionError, PerdureError
 from perdure.core.messages import user
 from perdure.core.runs import FORMAT, RunInput, RunLabel, RunOptions, RunOutcome
@@ -28,7 +27,7 @@ from perdure.sdk.link import Link, Placed
 from perdure.sdk.recordings import Recording
 from perdure.sdk.result import Hydrator, Result
 from perdure.sdk.testing.differences import Comparison
-from perdure.sdk.testing.player import Live, Player, StandIn
+from perdure.sdk.testing.player import Live, Player, StandIn, on_own_queue
 from perdure.sdk.testing.replay import Replayable, as_recording, blobs_of
 from perdure.sdk.testing.tape import Tape, read_tape
 from perdure.worker.converter import data_converter
@@ -87,17 +86,17 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _held_back(compiled: Compiled, live: Live) -> Compiled:
-    """The agent with stand-ins, and with none of its tools on a queue that real workers poll."""
+    """The agent with stand-ins for its functions."""
     pairs = compiled.runnables.values()
     known = {real.tool.name if isinstance(real, Tool) else function.name for function, real in pairs}
     lists_more = any(isinstance(real, Toolset) for _, real in pairs)
     if isinstance(live, Collection) and not lists_more and (unknown := set(live) - known):
         raise DefinitionError(f"`live` names {unknown.pop()!r}, which is no tool or step of this agent.")
     runnables = {
-        key: (function.but(task_queue=""), StandIn(real, live) if isinstance(real, Function) else real)
+        key: (on_own_queue(function), StandIn(real, live) if isinstance(real, Function) else real)
         for key, (function, real) in compiled.runnables.items()
     }
-    return Compiled(with_functions(compiled.definition, lambda f: f.but(task_queue="")), runnables)
+    return Compiled(on_own_queue(compiled.definition), runnables)
 
 
 async def _rerun(

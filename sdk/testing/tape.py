@@ -18,7 +18,7 @@ from perdure.core.conversations import Baton
 from perdure.core.errors import DefinitionError
 from perdure.core.messages import Message, Transcript
 from perdure.core.model import Frame
-from perdure.core.runs import RunInput, RunOutcome, Status, StopReason
+from perdure.core.runs import Fork, Progress, RunInput, RunOutcome, Status, StopReason
 from perdure.core.work import Call, Compacted, ModelCall, Outcome, Seal, Turn
 from perdure.sdk.fork_points import extended
 from perdure.sdk.recordings import Recording
@@ -182,7 +182,9 @@ class _Reader:
                 self.sent.append((at, text))
         elif name == names.TURN_SIGNAL and self.given and self.given.conversation:
             baton = await self._decode(payload, Baton)
-            self.given = self.given.but(transcript=baton.transcript, conversation="")
+            # The size of the conversation's last request decides whether the run begins by compacting.
+            kept = Fork(run_id=baton.run_id, progress=Progress(context_tokens=baton.context_tokens))
+            self.given = self.given.but(transcript=baton.transcript, conversation="", fork=kept)
         elif name == names.DECIDE_SIGNAL:
             try:
                 decision = await self._decode(payload, Decision)

@@ -9,7 +9,8 @@ APP = """
 from perdure import Agent
 from perdure.testing import scripted
 
-digest = Agent("cli_digest", scripted(lambda request: f"New code: {request.frame.system}"), instructions="Sum up.")
+model = scripted(lambda request: f"New code: {request.frame.system}")
+digest = Agent("cli_digest", model, instructions="Sum up.")
 """
 
 

@@ -233,3 +233,15 @@ def test_bad_requests_start_nothing_and_a_key_gives_one_fork(runtime, shop):
     first, second = (runtime.fork(run_id, idempotency_key="once") for _ in range(2))
     assert first.workflow_id == second.workflow_id
     assert second.wait().is_success
+
+
+def test_a_terminated_run_is_forked_from_what_its_history_holds(runtime, shop):
+    run = runtime.start(shop.agent(approval=True), "Refund A7", session_id="terminated")
+    pending(run)
+    client = runtime.call(runtime.inner.link.connect()).client
+    runtime.call(client.get_workflow_handle(run.workflow_id).terminate())
+
+    assert pending(fork := runtime.fork(run.workflow_id))[0].tool_name == "refund"
+    fork.approve()
+    assert fork.wait().output == "Refunded."
+    assert shop.ran == ["find_order", "refund"]

@@ -1,8 +1,21 @@
+import asyncio
+
 import pytest
 from pydantic import BaseModel
 
-from perdure import Agent, AgentRuntime, DefinitionError, Pipeline, RegexGuardrail, Step, ask_person, tool
+from perdure import (
+    Agent,
+    AgentRuntime,
+    DefinitionError,
+    Pipeline,
+    RegexGuardrail,
+    Step,
+    ask_person,
+    mcp_tool,
+    tool,
+)
 from perdure.testing import Divergence, calls, fails, rerun, says, scripted
+from support.mcp_desk import HttpDesk
 from support.processes import pending
 from support.shop import Shop
 
@@ -149,3 +162,26 @@ def test_a_run_that_did_not_end_by_itself_is_refused(runtime, shop):
     with pytest.raises(DefinitionError, match="ended by itself"):
         rerun(agent, run.history())
     run.cancel()
+
+
+async def test_an_mcp_server_is_listed_but_its_tools_are_not_called(runtime):
+    desk = await HttpDesk().start()
+    agent = Agent(
+        "mcp", scripted(calls("totals"), "Three."), tools=[mcp_tool(desk.url, task_queue="recorded-mcp")]
+    )
+    recording = await asyncio.to_thread(record, runtime, agent, "Go")
+    result = await asyncio.to_thread(rerun, agent, recording)
+    await desk.stop()
+    assert (result.tool_calls[0].result, len(desk.calls)) == ({"open": 3}, 1)
+
+
+def test_a_conversation_that_was_compacted_is_repeated_and_so_is_its_fork(runtime):
+    model = scripted(lambda request: says(f"Read {len(request.messages)}.", input_tokens=900))
+    agent = Agent("long", model, context_tokens=500)
+    for _ in range(4):
+        last = runtime.handle(runtime.run(agent, "word " * 400, session_id="compacted").workflow_id)
+    assert "compaction" in [event.type for event in last.events()]
+    fork = runtime.fork(last.workflow_id)
+
+    assert fork.wait().output == last.wait().output
+    assert rerun(agent, last.history()).output == rerun(agent, fork.history()).output == last.wait().output
