@@ -6,6 +6,7 @@ the function again is what its effect or its `retries` ask for.
 
 import asyncio
 import json
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -29,7 +30,7 @@ from perdure.core import limits, names
 from perdure.core.base import JsonObject, encodable
 from perdure.core.errors import StoreError
 from perdure.core.runs import Value
-from perdure.core.work import LOCAL_SECONDS, Call, Outcome, unknown_outcome
+from perdure.core.work import LOCAL_SECONDS, TASK_TIMEOUT_SECONDS, Call, Outcome, unknown_outcome
 
 _STRICTNESS = {"read": 0, "write": 1, "once": 2}
 _GRACE_SECONDS = 2.0
@@ -50,6 +51,9 @@ class Calls:
     @activity.defn(name=names.CALL_ACTIVITY)
     async def call(self, call: Call) -> Outcome:
         with Attempt() as attempt:
+            if attempt.info.is_local and time.time() - call.issued > TASK_TIMEOUT_SECONDS:
+                # This worker stalled, so another has probably been given the workflow task.
+                return Outcome(status="elsewhere")
             if (
                 call.function.effect == "once" and attempt.spent and not call.gated
             ) or attempt.lost >= MAX_LOST:

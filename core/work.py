@@ -100,6 +100,8 @@ class Call(Frozen):
     lineage: Lineage = Lineage()
     call_id: str = ""
     tool_name: str = ""
+    issued: float = 0.0
+    """When the workflow task that made the call began, in seconds since the epoch."""
     gated: bool = False
     """The definition wants approval, so check the arguments and run nothing."""
     approved_by: str | None = None

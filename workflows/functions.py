@@ -32,6 +32,7 @@ _STRICTER: dict[Effect, Effect] = {"read": "write", "write": "once", "once": "on
 def new_call(run: Run, function: FunctionDef, role: Role, **fields: Any) -> Call:
     run.update(calls=run.state.calls + 1)
     key = f"{workflow.info().first_execution_run_id}-{run.state.calls}"
+    fields["issued"] = workflow.time()
     return Call(
         function=function, key=key, agent=run.agent.name, role=role, lineage=run.given.lineage, **fields
     )
