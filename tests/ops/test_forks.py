@@ -241,7 +241,8 @@ def test_a_terminated_run_is_forked_from_what_its_history_holds(runtime, shop):
     client = runtime.call(runtime.inner.link.connect()).client
     runtime.call(client.get_workflow_handle(run.workflow_id).terminate())
 
-    assert pending(fork := runtime.fork(run.workflow_id))[0].tool_name == "refund"
+    fork = runtime.fork(run.workflow_id)
+    assert pending(fork)[0].tool_name == "refund"
     fork.approve()
     assert fork.wait().output == "Refunded."
     assert shop.ran == ["find_order", "refund"]
