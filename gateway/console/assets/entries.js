@@ -142,12 +142,12 @@ function call(entry) {
     fill(
       body,
       event.args && [
-        h("h3", decided?.args ? "Arguments from the model" : "Arguments"),
+        h("h2", decided?.args ? "Arguments from the model" : "Arguments"),
         h("pre", part(event, "args")),
       ],
-      decided?.args && [h("h3", "Arguments as approved"), h("pre", part(decided, "args"))],
+      decided?.args && [h("h2", "Arguments as approved"), h("pre", part(decided, "args"))],
       outcome && [
-        h("h3", outcome.is_error ? "Error" : "Result"),
+        h("h2", outcome.is_error ? "Error" : "Result"),
         h("pre", part(outcome, "result") || "Nothing"),
       ],
     );
@@ -171,6 +171,8 @@ function call(entry) {
     entry.isHeld ? "warn" : outcome?.is_error ? "bad" : "tool",
     "tool",
     h("details.call", { open, ontoggle }, summary, body),
+    entry.isHeld &&
+      h("div", button("Go to the decision", toDecision, { kind: "bare.small", glyph: "inbox" })),
     decided &&
       h(
         `div.verdict.${tone}`,
@@ -178,6 +180,10 @@ function call(entry) {
         h("span", line, decided.args && ", with edits", decided.content && [": ", inline(decided.content)]),
       ),
   );
+}
+
+function toDecision() {
+  document.querySelector(".approval:not(.settled)")?.focus();
 }
 
 function callState({ isHeld, isAbandoned, outcome, verdict: decided }) {

@@ -35,13 +35,7 @@ export class Story {
     run.start ??= at;
     switch (event.type) {
       case "thinking":
-        this.#dropDraft(run, at);
-        run.draft = this.#add("turn", run, event, {
-          text: "",
-          model: event.name,
-          span: this.#span("model", run, event.name, at),
-        });
-        return (run.draft.span.entry = run.draft);
+        return this.#think(run, event, at);
       case "text_delta":
         return run.draft && change(run.draft, { text: run.draft.text + (event.content ?? "") });
       case "reset":
@@ -106,7 +100,14 @@ export class Story {
     run.draft = null;
   }
 
+  #think(run, event, at) {
+    this.#dropDraft(run, at);
+    run.draft = this.#add("turn", run, event, { text: "", model: event.name });
+    run.draft.span = this.#span("model", run, event.name, at, run.draft);
+  }
+
   #reply(run, event, at) {
+    if (!run.draft) this.#think(run, event, at);
     run.spent = sum(run.spent, event.usage);
     run.turns += 1;
     if (event.content) this.lastSaid = event.content;
