@@ -25,7 +25,7 @@ def check(entries) -> Report:
     for step in kinds["step"]:
         executions[_place(step)].append(step)
     report.problems += _executions(executions, decisions, report.counts)
-    report.problems += _order(kinds["step"])
+    report.problems += _order(entries, report.counts)
     ends, failures = ({entry["job"]: entry for entry in kinds[kind]} for kind in ("end", "failure"))
     for job in kinds["job"]:
         report.counts["runs"] += 1
@@ -64,14 +64,27 @@ def _executions(executions, decisions, counts):
                 yield f"idempotency key changed or was shared: {place}"
 
 
-def _order(steps):
-    """Once an agent has begun a step, no step before it may begin."""
-    furthest = {}
-    for step in steps:
-        lane = step["job"], step["agent"]
-        if step["position"] < furthest.setdefault(lane, step["position"]):
-            yield f"earlier step ran again: {_place(step)} after {furthest[lane]}, in process {step['pid']}"
-        furthest[lane] = max(furthest[lane], step["position"])
+def _order(entries, counts):
+    """Once an agent has begun a step, no step before it may begin.
+
+    A worker that freezes just as it calls a function makes that call when it thaws, and nothing can
+    prevent it. That is excused only for the step that was next, in a run that this very worker had.
+    """
+    latest, excused = {}, set()
+    for entry in entries:
+        if entry.get("fault") == "freeze worker":
+            own = (step for step in latest.values() if step["pid"] == entry["target"])
+            excused |= {(step["job"], step["agent"], step["position"] + 1, step["pid"]) for step in own}
+        if entry["kind"] != "step":
+            continue
+        lane, begun = (entry["job"], entry["agent"]), (*_place(entry), entry["pid"])
+        if entry["position"] >= latest.setdefault(lane, entry)["position"]:
+            latest[lane] = entry
+        elif begun in excused:
+            counts["steps that a frozen worker was beginning, and began late"] += 1
+        else:
+            yield f"earlier step ran again: {_place(entry)} in process {entry['pid']}"
+        excused.discard(begun)
 
 
 def _answer(job, end, executions, decisions, counts):

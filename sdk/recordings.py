@@ -20,7 +20,8 @@ from temporalio.client import WorkflowHistory
 from perdure.activities.stores.blobs import Blobs
 from perdure.core import names
 from perdure.core.errors import DefinitionError, PerdureError, RunNotFoundError
-from perdure.sdk.history import Reader
+from perdure.core.runs import RunInput
+from perdure.sdk.history import Reader, not_found
 from perdure.sdk.listing import Filter, listed
 from perdure.sdk.status import describe_open, summary_of
 
@@ -89,18 +90,16 @@ def _history(data: dict[str, Any]) -> WorkflowHistory:
 
 
 async def record(reader: Reader, blobs: Blobs, run_id: str) -> Recording:
-    given = await reader.input(run_id)
     histories = [history async for _, history in _tree(reader, run_id)]
+    if not histories:
+        raise not_found(run_id)
+    given = histories[0].events[0].workflow_execution_started_event_attributes.input.payloads[0]
     payloads = await blobs.dump(names.root_of(run_id))
-    if given.lineage.scope:
-        payloads |= await blobs.dump(given.lineage.scope)
+    if scope := (await reader.decode(given, RunInput)).lineage.scope:
+        payloads |= await blobs.dump(scope)
     # The input of a scheduled run is filed under its schedule.
-    for payload in histories[0].events[0].workflow_execution_started_event_attributes.input.payloads:
-        if (
-            payload.external_payloads
-            and (key := json.loads(payload.data)["claimData"]["key"]) not in payloads
-        ):
-            payloads[key] = await blobs.as_stored(key)
+    if given.external_payloads and (key := json.loads(given.data)["claimData"]["key"]) not in payloads:
+        payloads[key] = await blobs.as_stored(key)
     return Recording(run_id, histories, payloads)
 
 
@@ -177,16 +176,21 @@ async def _delete(reader: Reader, workflow_id: str, temporal_run: str) -> None:
 
 async def _tree(reader: Reader, run_id: str) -> AsyncIterator[tuple[str, WorkflowHistory]]:
     """Each Temporal run of a tree that is still retained, with its id."""
-    waiting = [(run_id, (await reader.describe(run_id)).workflow_execution_info.first_run_id)]
-    for workflow_id, temporal_run in waiting:
-        try:
-            events = [event async for page in reader.pages(workflow_id, temporal_run) for event in page]
-        except RunNotFoundError:
-            continue
-        yield temporal_run, WorkflowHistory(workflow_id, events)
-        if following := events[-1].workflow_execution_continued_as_new_event_attributes.new_execution_run_id:
-            waiting.append((workflow_id, following))
-        children = (
-            event.child_workflow_execution_started_event_attributes.workflow_execution for event in events
-        )
-        waiting += [(child.workflow_id, child.run_id) for child in children if child.workflow_id]
+    waiting = [run_id]
+    for workflow_id in waiting:
+        for temporal_run, history in await _chain(reader, workflow_id):
+            yield temporal_run, history
+            started = (event.child_workflow_execution_started_event_attributes for event in history.events)
+            waiting += filter(None, (child.workflow_execution.workflow_id for child in started))
+
+
+async def _chain(reader: Reader, run_id: str) -> list[tuple[str, WorkflowHistory]]:
+    """One run's Temporal runs in order. They are found from the last, since retention takes the first."""
+    chain = []
+    with suppress(RunNotFoundError):
+        temporal_run = (await reader.describe(run_id)).workflow_execution_info.execution.run_id
+        while temporal_run:
+            events = [event async for page in reader.pages(run_id, temporal_run) for event in page]
+            chain.append((temporal_run, WorkflowHistory(run_id, events)))
+            temporal_run = events[0].workflow_execution_started_event_attributes.continued_execution_run_id
+    return chain[::-1]

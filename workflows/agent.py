@@ -57,6 +57,7 @@ class AgentWorkflow:
             carried = {"transcript": run.log.transcript(), "progress": run.state, "deadline": run.deadline}
             # By default the next Temporal run gets the memo as this one began with it.
             memo = {key: value for key, value in workflow.memo().items() if key != names.EVENT_MEMO}
+            memo.setdefault(names.STARTED_MEMO, workflow.info().workflow_start_time.isoformat())
             workflow.continue_as_new(given.but(prompt=(), fork=None, **carried), memo=memo)
         stop = stop or run.halted
         assert stop

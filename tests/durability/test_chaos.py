@@ -99,3 +99,15 @@ def test_the_checker_names_each_broken_guarantee(checker, entries, damage, probl
     damage(entries)
 
     assert any(problem in found for found in checker.check(entries.values()).problems)
+
+
+@pytest.mark.parametrize(("frozen", "late", "problems"), [(1, 1, 0), (2, 1, 1), (1, 0, 1)])
+def test_a_freeze_excuses_only_the_step_that_its_worker_was_beginning(checker, frozen, late, problems):
+    def step(position, pid):
+        return {"kind": "step", "job": "j", "agent": "a", "position": position, "pid": pid}
+
+    freeze = {"kind": "fault", "fault": "freeze worker", "target": frozen}
+
+    assert (
+        len(checker.check([step(0, 1), freeze, step(1, 3), step(2, 3), step(late, 1)]).problems) == problems
+    )

@@ -1,10 +1,12 @@
 """A long run moves to a new Temporal run between turns, and nobody outside can tell."""
 
 import pytest
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 
 from perdure import Agent, AgentRuntime, Budget, ToolContext, tool
 from perdure.testing import calls, replay, says, scripted
-from support.durable import Gate, counting, recorded, recorded_bytes, results_in, unique
+from support.durable import Gate, client_of, counting, recorded, recorded_bytes, results_in, unique
 from support.processes import eventually, pending
 
 
@@ -123,6 +125,22 @@ def test_a_pause_carries_over(runtime):
     assert (handle.get_status().status, len(model.requests)) == ("PAUSED", 1)
     handle.resume()
     assert handle.wait().output == "done"
+
+
+def test_a_run_outlives_the_retention_of_its_first_temporal_run(runtime):
+    model = scripted(calls("step", n=0), calls("refund", order="A7"), "done")
+    handle = runtime.start(Agent("long", model, tools=[step, refund]), "Go")
+    pending(handle)
+    client, started = client_of(runtime), recorded(handle.history(), "workflow_execution_started")
+    first = WorkflowExecution(workflow_id=handle.workflow_id, run_id=started[0].original_execution_run_id)
+    request = DeleteWorkflowExecutionRequest(namespace=client.namespace, workflow_execution=first)
+    runtime.call(client.workflow_service.delete_workflow_execution(request))
+    eventually(lambda: rollovers(handle) == 0)
+    handle = runtime.handle(handle.workflow_id)
+    handle.approve()
+
+    assert (handle.wait().output, handle.wait().messages[0].content) == ("done", "Go")
+    assert (replay(handle.history()), handle.delete()) == (2, 1)
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,18 @@ def test_a_conversation_outlives_its_runs_and_its_worker(perdure_env, chat):
     assert result.messages[2].content == chat.model.requests[-1].messages[2].content == "e" * 50_000
 
 
+def test_a_large_summary_outlives_the_run_that_made_it(perdure_env):
+    model = scripted(lambda request: "s" * 40_000 if request.agent == "compaction" else "OK")
+    agent = Agent(unique("chat"), model, context_tokens=1)
+    with AgentRuntime() as runtime:
+        for result in [runtime.run(agent, text, session_id="s") for text in "ab"]:
+            runtime.handle(result.workflow_id).delete()
+    with AgentRuntime() as runtime:
+        runtime.run(Agent(agent.name, model), "c", session_id="s")
+
+    assert model.requests[-1].messages[0].content.endswith("s" * 40_000)
+
+
 def test_a_conversation_follows_its_runs_to_another_task_queue(perdure_env, chat):
     with AgentRuntime(task_queue=unique("old")) as runtime:
         runtime.run(chat, "a", session_id="s")
