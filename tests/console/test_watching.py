@@ -10,6 +10,7 @@ from perdure import Agent, Pipeline, tool
 from perdure.testing import calls, fails, says, scripted
 from support.console import figure, open_run, press, refunder, tab
 from support.processes import pending
+from support.shape_scenarios import SCENARIOS
 
 MARKUP = '<img src=x onerror="alert(1)"><script>alert(2)</script>[a](javascript:alert(3))'
 REFUND = calls("refund", order_id="A7", cents=500)
@@ -233,3 +234,19 @@ def test_the_theme_follows_the_system_until_one_is_chosen(page):
     press(page, "Theme: system")
     page.reload()
     assert not is_dark()
+
+
+def test_every_shape_of_agent_is_drawn_with_its_true_totals(site, page):
+    def size(result):
+        return 1 + sum(map(size, result.children))
+
+    for play in SCENARIOS.values():
+        result = site.runtime.handle(play(site.runtime)).wait()
+        open_run(page, result)
+        expect(page.locator(".crumbs")).to_contain_text(result.workflow_id)
+        expect(page.locator(".run > .columns .loading")).to_be_hidden()
+        expect(figure(page, "Tokens")).to_have_text(f"{result.usage.total_tokens:,}")
+        expect(page.locator(".tree li")).to_have_count(size(result))
+        for name in ("Transcript", "Timeline", "Structure"):
+            page.get_by_role("tab", name=name).dispatch_event("click")
+            assert not re.search("undefined|NaN|Running|Thinking", page.locator("main").inner_text())
