@@ -86,7 +86,9 @@ class Access:
             with suppress(ValueError):
                 if scope.get("client") and not is_loopback(str(ip_address(scope["client"][0]))):
                     return refusal(403, "This gateway has no credentials, so it serves only its own machine.")
-        elif scope["path"] not in _OPEN_PATHS:
+        elif scope["path"] in _OPEN_PATHS:
+            return None
+        else:
             caller = self._credentials.caller(headers)
         if caller is None:
             message = "Credentials are missing, wrong or expired. Send the key and secret, or a token."

@@ -25,7 +25,7 @@ def create_app(runtime: AsyncAgentRuntime, settings: GatewaySettings | None = No
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with service.running(runtime, chosen) as app.state.service:
+        async with service.running(runtime, chosen, app.state.closing) as app.state.service:
             yield
 
     app = FastAPIOffline(

@@ -11,7 +11,11 @@ from perdure.gateway.errors import refusal
 
 MAX_DEPTH = 160
 """Room for the deepest team of agents with the deepest schema at its bottom."""
+MAX_CONTAINERS = 500_000
+"""Parsing millions would hold up every other request for seconds."""
 
+_STRANGERS_BYTES = 16 * 1024
+"""For the paths that need no credentials."""
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
@@ -40,32 +44,38 @@ class BodyLimits:
 
     async def _read(self, request: Request) -> bytes | Response:
         declared, body = request.headers.get("content-length", ""), bytearray()
-        if declared.isdecimal() and int(declared) > self._max_bytes:
-            return self._too_large()
+        limit = self._max_bytes if "caller" in request.scope.get("state", {}) else _STRANGERS_BYTES
+        if declared.isdecimal() and int(declared) > limit:
+            return _too_large(limit)
         async for chunk in request.stream():
             body += chunk
-            if len(body) > self._max_bytes:
-                return self._too_large()
+            if len(body) > limit:
+                return _too_large(limit)
         if body and not _is_json(request.headers):
             return refusal(415, "Send the body as JSON, with the header Content-Type: application/json.")
         if b"\0" in body[:4]:  # Python would parse UTF-16 too, and its depth cannot be read from bytes.
             return refusal(400, "The body must be JSON in UTF-8.")
-        if is_too_deep(whole := bytes(body)):
-            return refusal(400, f"The body is nested more than {MAX_DEPTH} levels deep.")
-        return whole
-
-    def _too_large(self) -> Response:
-        limit = f"{self._max_bytes / 2**20:g} MB"
-        return refusal(413, f"The body is over the limit of {limit}. See PERDURE_GATEWAY_MAX_BODY_MB.")
+        problem = excess(whole := bytes(body))
+        return refusal(400, f"The body {problem}.") if problem else whole
 
 
-def is_too_deep(text: bytes) -> bool:
-    """Measure JSON's nesting in one pass and with no recursion."""
+def _too_large(limit: int) -> Response:
+    if limit == _STRANGERS_BYTES:
+        return refusal(413, f"Without credentials, a body may have {limit >> 10} KB.")
+    return refusal(
+        413, f"The body is over the limit of {limit / 2**20:g} MB. See PERDURE_GATEWAY_MAX_BODY_MB."
+    )
+
+
+def excess(text: bytes) -> str:
+    """Say which limit JSON's structure passes, if any. This takes one pass and no recursion."""
     if text.count(b"[") + text.count(b"{") <= MAX_DEPTH:
-        return False
+        return ""
     outside_strings = b"".join(text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
     steps = memoryview(outside_strings.translate(_STEPS, _NOT_BRACKETS)).cast("b")
-    return MAX_DEPTH + 1 in accumulate(steps)
+    if len(steps) > 2 * MAX_CONTAINERS:
+        return f"has more than {MAX_CONTAINERS:,} objects and arrays"
+    return f"is nested more than {MAX_DEPTH} levels deep" if MAX_DEPTH + 1 in accumulate(steps) else ""
 
 
 def _is_json(headers: Headers) -> bool:

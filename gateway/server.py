@@ -42,6 +42,7 @@ async def serving(runtime: AsyncAgentRuntime, settings: GatewaySettings | None =
             lifespan="off",
             ws="none",
             log_config=None,
+            log_level="warning",
             access_log=False,
             server_header=False,
             proxy_headers=False,

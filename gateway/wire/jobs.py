@@ -23,7 +23,9 @@ from perdure.core.errors import RunNotFoundError
 from perdure.core.work import Beat, Call, Outcome
 from perdure.sdk.history import PATIENCE, Reader
 
-_ID = re.compile(r"([\w.-]{1,255})~([0-9a-f-]{36})~([0-9]{1,9})~([0-9]{1,9})", re.ASCII)
+_ID = re.compile(
+    r"([\w.-]{1,255})~([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})~([0-9]{1,9})~([0-9]{1,9})", re.ASCII
+)
 
 
 class Lease(Beat):

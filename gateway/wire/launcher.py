@@ -38,11 +38,17 @@ class Launcher:
             )
         if (config := submission.agent_config) is None:
             raise DefinitionError("agentConfig: is required.")
-        found = {name: await self._find(name) for name in external_names(config)}
-        definition = from_agent_config(
+        members: dict[str, AgentDef] = {}
+        for name in external_names(config):
+            if not (entry := await self._find(name)):
+                break  # Reading the config refuses it, and says where it stands.
+            members[name] = _as_member(entry)
+        # The largest teams take seconds to check, in which clients must still be able to renew their leases.
+        definition = await asyncio.to_thread(
+            from_agent_config,
             config,
             queue_for=lambda task: client_queue(self._settings, task),
-            external={name: _as_member(entry) for name, entry in found.items() if entry}.get,
+            external=members.get,
             policy=self._policy,
         )
         for function in functions_in(definition):

@@ -5,6 +5,7 @@ for each queue while clients ask for it. A task that no client comes for in time
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -34,6 +35,7 @@ class _Line(Generic[T]):
     waiters: list["asyncio.Future[T]"] = field(default_factory=list)
     joined: asyncio.Event = field(default_factory=asyncio.Event)
     last_asked: float = 0.0
+    has_task: bool = False
 
 
 class Polls(Generic[T]):
@@ -47,9 +49,13 @@ class Polls(Generic[T]):
         self._client, self._prepare, self._give_back = client, prepare, give_back
         self._lines: dict[str, _Line[T]] = {}
         self._pumps: dict[str, asyncio.Task[None]] = {}
+        self._is_closed = False
 
     async def take(self, queues: Sequence[str], seconds: float) -> T | None:
         """The first task that any of the queues has within this time."""
+        if self._is_closed:
+            await asyncio.sleep(min(seconds, _PAUSE_SECONDS))
+            return None
         waiter: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         lines = [self._line(queue) for queue in queues]
         for line in lines:
@@ -61,13 +67,17 @@ class Polls(Generic[T]):
             for line in lines:
                 line.waiters.remove(waiter)
                 line.last_asked = time.monotonic()
-        return waiter.result() if waiter.done() else None
+        return waiter.result() if waiter.done() and not waiter.cancelled() else None
 
     async def close(self) -> None:
-        pumps = list(self._pumps.values())
-        for pump in pumps:
-            pump.cancel()
-        await asyncio.gather(*pumps, return_exceptions=True)
+        """Send waiting clients away with nothing, and give back the tasks that are held."""
+        self._is_closed = True
+        for queue, line in self._lines.items():
+            for waiter in line.waiters:
+                waiter.cancel()
+            if not line.has_task:
+                self._pumps[queue].cancel()
+        await asyncio.gather(*self._pumps.values(), return_exceptions=True)
 
     def _line(self, queue: str) -> _Line[T]:
         if queue not in self._lines:
@@ -85,12 +95,15 @@ class Polls(Generic[T]):
         try:
             while any(not waiter.done() for waiter in line.waiters):
                 try:
+                    line.has_task = False
                     polled = await poll(request, timeout=_LONG_POLL)
-                    if polled.task_token and (task := await self._prepare(polled)):
+                    line.has_task = bool(polled.task_token)
+                    if line.has_task and (task := await self._prepare(polled)):
                         await self._hand_over(task, line)
                 except Exception as error:
-                    level = "debug" if isinstance(error, RPCError) else "warning"
-                    getattr(logger, level)("Could not take a task from %s: %s", queue, safe(str(error)))
+                    # The worker already reports an outage of Temporal, once and not for every queue.
+                    level = logging.DEBUG if isinstance(error, RPCError) else logging.WARNING
+                    logger.log(level, "Could not take a task from %s: %s", queue, safe(str(error)))
                     await asyncio.sleep(_PAUSE_SECONDS)
         finally:
             del self._lines[queue], self._pumps[queue]

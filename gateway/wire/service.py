@@ -1,5 +1,6 @@
 """The parts behind the wire's routes, for as long as the gateway runs."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -25,7 +26,9 @@ class Service:
 
 
 @asynccontextmanager
-async def running(runtime: AsyncAgentRuntime, settings: GatewaySettings) -> AsyncIterator[Service]:
+async def running(
+    runtime: AsyncAgentRuntime, settings: GatewaySettings, closing: asyncio.Event
+) -> AsyncIterator[Service]:
     """Connect, and work on submitted definitions' runs until the runtime is shut down."""
     link = runtime.link
     connection, host = await link.connect(), await link.host()
@@ -34,10 +37,17 @@ async def running(runtime: AsyncAgentRuntime, settings: GatewaySettings) -> Asyn
     await host.poll(settings.task_queue)
     reader = Reader(connection.client)
     launcher, bridge = Launcher(link, settings, policy), Bridge(connection.client, link.archive, settings)
+
+    async def end_polls() -> None:
+        await closing.wait()
+        await bridge.close()
+
+    ending = asyncio.create_task(end_polls())
     try:
         yield Service(runtime, reader, launcher, Reports(link, reader), bridge)
     finally:
-        await bridge.close()
+        closing.set()
+        await ending
         await launcher.close()
 
 

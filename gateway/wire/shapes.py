@@ -61,7 +61,7 @@ class Start(Submission, Request):
     timeout_seconds: Seconds | None = None
     idempotency_key: str = Field(default="", max_length=1_000)
     run_id: str = Field(default="", max_length=500, description="The domain in which stateful tools poll.")
-    credentials: list[Name] = []
+    credentials: list[Name] = Field(default=[], max_length=1_000)
     static_plan: Json = Field(default=None, description="Refused: plan_execute is not supported.")
 
 

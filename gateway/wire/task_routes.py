@@ -27,9 +27,8 @@ async def poll(
     domain: str = "",
 ) -> list[Task]:
     """Take up to `count` calls of one function. Report on each within its `responseTimeoutSeconds`."""
-    seconds, closing = min(timeout, 1000 * _LONGEST_POLL_SECONDS) / 1000, request.app.state.closing
-    count = 0 if closing.is_set() else min(count, _LARGEST_BATCH)
-    return await wire.bridge.poll(name, domain, count, seconds, request.is_disconnected)
+    seconds = min(timeout, 1000 * _LONGEST_POLL_SECONDS) / 1000
+    return await wire.bridge.poll(name, domain, min(count, _LARGEST_BATCH), seconds, request.is_disconnected)
 
 
 @router.get("/tasks/poll/{name:path}", response_model=Task, response_model_exclude_none=True)

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from perdure.adapters.conductor import from_agent_config
 from perdure.core.errors import ConfigurationError, DefinitionError
 from perdure.gateway import access
-from perdure.gateway.bodies import MAX_DEPTH, is_too_deep
+from perdure.gateway.bodies import MAX_CONTAINERS, MAX_DEPTH, excess
 from perdure.gateway.settings import GatewaySettings
 from perdure.testing import calls, scripted
 from support.web import Site, reply
@@ -108,6 +108,7 @@ def test_with_credentials_every_path_needs_them_in_any_clients_form(gateway):
     for path in (POLL, "/", "/console/", "/docs", "/openapi.json", "/api/agent/executions", "/missing"):
         assert (wire.get(path).status_code, wire.get(path).json()["error"]) == (401, "INVALID_TOKEN")
     assert "wrong" in wire.refused("/token", {"keyId": "id", "keySecret": "guess"}, status=401)
+    assert "16 KB" in wire.refused("/token", {"keyId": "x" * 20_000}, status=413)
 
     token = other.ok("POST", "/token", {"keyId": "id", "keySecret": SECRET})["token"]
     for options, status in [
@@ -157,10 +158,11 @@ def test_bodies_that_are_too_large_too_deep_or_not_json_get_a_4xx(gateway):
         assert (response.status_code, said in response.json()["error"]) == (status, True), response.text
 
 
-def test_brackets_in_text_are_no_depth():
-    assert not is_too_deep(json.dumps(['\\"[' * 500, "\\", "{" * 500, [[]] * 500]).encode())
-    assert not is_too_deep(b"[" * MAX_DEPTH + b"]" * MAX_DEPTH + b"[]")
-    assert is_too_deep(b'["\\\\",' + b"[" * MAX_DEPTH)
+def test_only_brackets_outside_text_count_as_structure():
+    assert not excess(json.dumps(['\\"[' * 500, "\\", "{" * 500, [[]] * 500]).encode())
+    assert not excess(b"[" * MAX_DEPTH + b"]" * MAX_DEPTH + b"[]")
+    assert "deep" in excess(b'["\\\\",' + b"[" * MAX_DEPTH)
+    assert "objects and arrays" in excess(b"[" + b"[]," * MAX_CONTAINERS + b"1]")
 
 
 def test_the_openapi_page_covers_the_api_and_loads_nothing_from_other_hosts(wire):

@@ -1,6 +1,7 @@
 """The event stream."""
 
 import asyncio
+import socket
 from contextlib import AsyncExitStack, closing
 from itertools import islice, pairwise
 
@@ -63,7 +64,13 @@ def test_a_stopping_gateway_drops_its_streams_since_clients_take_a_clean_end_for
     with Wire(runtime.call(opened.enter_async_context(serving))) as wire:
         events = wire.events(wire.start(agent("desk", "look")))
         assert next(events)["type"] == "thinking"
-        runtime.call(opened.aclose())
+        with socket.create_connection((wire.base_url.host, wire.base_url.port)) as poller:
+            poller.sendall(
+                b"GET /api/tasks/poll/batch/idle?timeout=30000 HTTP/1.1\r\nHost: localhost\r\n\r\n"
+            )
+            assert wire.poll("idle") == []
+            runtime.call(opened.aclose())
+            assert poller.makefile().read().endswith("[]")
         with pytest.raises(httpx2.TransportError):
             next(events)
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
