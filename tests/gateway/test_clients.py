@@ -205,3 +205,31 @@ def test_a_second_gateway_finishes_what_a_killed_one_handed_out(processes, gatew
     rest = list(second.events(run, after=seen["id"]))
     assert [event["result"] for event in rest if event["type"] == "tool_result"] == ["seen", "paid"]
     assert (rest[0]["id"], rest[-1]["output"]["result"]) == (2, "Paid.")
+
+
+@pytest.mark.soak
+def test_temporals_lease_ends_what_a_killed_gateway_watched_and_spares_a_longer_lease(
+    processes, gateway, model_server
+):
+    model_server.script = lambda asked: (
+        asked.messages[-1].content if asked.messages[1:] else calls(asked.messages[0].content)
+    )
+    queue = unique("gateway")
+    config = agent("desk", "slow", "look", tool("pay", approvalRequired=True))
+    second = gateway(task_queue=queue)
+    second.register("slow", responseTimeoutSeconds=600)
+    runs = {name: second.start(config, name) for name in ("slow", "look", "pay")}
+    second.waiting(runs["pay"])
+    second.ok("POST", f"/agent/{runs['pay']}/respond", {"approved": True})
+    slow = second.take("slow")
+    process = start_gateway(processes, PERDURE_GATEWAY_TASK_QUEUE=queue)
+    with connect(process) as first:
+        first.take("look"), first.take("pay")
+    process.kill()
+
+    (again,) = eventually(lambda: second.poll("look", timeout=5000), 150)
+    second.finish(again, {"result": "seen"})
+    assert second.ended(runs["pay"])["output"]["result"].startswith("Outcome unknown")
+    assert second.poll("slow", timeout=1000) == second.poll("pay", timeout=1000) == []
+    second.finish(slow, {"result": "at last"})
+    assert [second.ended(runs[name])["output"]["result"] for name in ("look", "slow")] == ["seen", "at last"]

@@ -113,3 +113,13 @@ def test_a_person_picks_the_speaker_and_answers_a_question(wire, model_server):
     assert wire.waiting(run)["prompt"] == "Which port?"
     wire.ok("POST", path, {"message": "Brest"})
     assert wire.ended(run)["output"]["result"].endswith("[b]: Brest")
+
+
+def test_a_person_mends_an_answer_that_a_guardrail_held(wire, model_server):
+    model_server.script = "Call 555-0100"
+    rail = {"name": "phone", "guardrailType": "regex", "patterns": ["555"], "onFail": "human"}
+    run = wire.start(agent(guardrails=[rail]))
+    assert wire.waiting(run)["parameters"] == {"content": "Call 555-0100"}
+    wire.ok("POST", f"/agent/{run}/respond", {"edited_output": "Call us"})
+    assert wire.ended(run)["output"]["result"] == "Call us"
+    assert [event["type"] for event in wire.events(run)] == ["thinking", "guardrail_fail", "waiting", "done"]
