@@ -39,10 +39,6 @@ _DISCUSSIONS = ("swarm", "round_robin", "random", "manual")
 class AgentWorkflow:
     @workflow.init
     def __init__(self, given: RunInput) -> None:
-        if given.format > FORMAT:
-            raise RuntimeError(
-                f"This run has format {given.format}, and this worker reads {FORMAT}. Upgrade Perdure."
-            )
         self._run = Run(given)
         self._desk = Desk(self._run)
         self._has_turn = not self._run.is_fresh
@@ -51,6 +47,10 @@ class AgentWorkflow:
 
     @workflow.run
     async def run(self, given: RunInput) -> RunOutcome:
+        if given.format > FORMAT:
+            raise RuntimeError(
+                f"This run has format {given.format}, and this worker reads {FORMAT}. Upgrade Perdure."
+            )
         run = self._run
         stop = await self._supervise(self._work())
         if stop is None and not run.halted:

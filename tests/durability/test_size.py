@@ -34,7 +34,8 @@ def test_200_turns_record_under_5_mb(runtime):
     handle = runtime.start(agent, "Go")
 
     assert handle.wait().output == "saw 200"
-    assert recorded_bytes(handle.history()) < 5 * MB
+    print(size := recorded_bytes(handle.history()), "bytes")
+    assert size < 5 * MB
 
 
 def test_a_large_conversation_is_not_recorded_again_each_turn(runtime):
