@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from perdure import Agent, AgentRuntime, tool
+from perdure import Agent, AgentRuntime, PerdureError, tool
 from perdure.activities.stores.blobs import Blobs
 from perdure.activities.transcripts import Archive
 from perdure.core.messages import user
@@ -223,3 +223,20 @@ def test_a_worker_with_another_store_says_which_and_the_right_worker_carries_on(
             eventually(lambda: f"payload store {tmp_path} has no" in handle.get_status().waiting_for)
         with AgentRuntime(agent, task_queue=queue):
             assert handle.wait().output == "done"
+
+
+@pytest.mark.soak
+def test_a_flood_of_messages_is_refused_before_it_can_end_a_waiting_run(runtime):
+    @tool(approval_required=True)
+    def publish() -> None: ...
+
+    handle = runtime.start(Agent("desk", scripted(calls("publish"), "done"), tools=[publish]), "Go")
+    approval, sent = pending(handle)[0], 0
+    with pytest.raises(PerdureError, match="too many unread messages"):
+        while sent < 2000:
+            handle.send("m" * 31_000)
+            sent += 1
+    handle.approve(approval.id)
+    result = handle.wait()
+
+    assert (result.output, len(result.messages)) == ("done", 4 + sent) and sent > 500
