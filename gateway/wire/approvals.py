@@ -1,7 +1,8 @@
 """Show what waits for a person, and take the answer.
 
 The wire's answer names no approval. It goes to the one that the run waits for as the request
-arrives, and is refused if there is none or several. It is never kept for a later one.
+arrives, and is refused if there is none or several, or if nobody has seen it. It is
+never kept for a later one.
 """
 
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from perdure.core.base import JsonObject
 from perdure.core.errors import ApprovalError
 from perdure.core.runs import Value
 from perdure.gateway.wire.shapes import Reply
+from perdure.gateway.wire.sightings import Sightings
 from perdure.sdk import decisions
 from perdure.sdk.history import Reader
 from perdure.sdk.status import status_of
@@ -45,7 +47,7 @@ def answerable(run_id: str, pending: Sequence[Approval]) -> Sequence[Approval]:
     return [approval for approval in pending if approval.run_id == run_id][:1] or pending
 
 
-async def respond(reader: Reader, run_id: str, reply: Reply, by: str) -> None:
+async def respond(reader: Reader, sightings: Sightings, run_id: str, reply: Reply, by: str) -> None:
     pending = (await status_of(reader, run_id))[0].pending_approvals
     if reply.approval_id and not names.is_within(names.run_of(reply.approval_id), run_id):
         raise ApprovalError(f"approvalId: {reply.approval_id[:300]!r} is not an approval of run {run_id}.")
@@ -53,7 +55,11 @@ async def respond(reader: Reader, run_id: str, reply: Reply, by: str) -> None:
     approval = next((each for each in pending if each.id == wanted), None)
     if approval is None:
         raise ApprovalError(f"Approval {wanted[:300]!r} is not pending: it is unknown, decided or expired.")
-    await decisions.decide(reader, wanted, by=by, **_verdict(approval, reply))
+    verdict = _verdict(approval, reply)
+    if verdict["approved"] and not reply.approval_id:
+        await sightings.require(wanted)
+    await sightings.note(approval)
+    await decisions.decide(reader, wanted, by=by, **verdict)
 
 
 def _verdict(approval: Approval, reply: Reply) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from perdure.gateway.wire.calls import Pairing, call_task, ran
 from perdure.gateway.wire.endings import ending_of, wire_status
 from perdure.gateway.wire.launcher import session_prefix
 from perdure.gateway.wire.shapes import Execution, Listing, Report, Summary, Task, TokenUsage, epoch_ms
+from perdure.gateway.wire.sightings import Sightings
 from perdure.sdk.history import Reader
 from perdure.sdk.link import Link
 from perdure.sdk.listing import listed
@@ -33,8 +34,8 @@ _CLOSED_AS = {
 
 
 class Reports:
-    def __init__(self, link: Link, reader: Reader) -> None:
-        self._link, self._reader = link, reader
+    def __init__(self, link: Link, reader: Reader, sightings: Sightings) -> None:
+        self._link, self._reader, self._sightings = link, reader, sightings
 
     async def status(self, run_id: str) -> Report:
         run, _ = await status_of(self._reader, run_id)
@@ -42,6 +43,7 @@ class Reports:
         fields = _about(run) | flags
         if not run.is_complete:
             pending = answerable(run_id, run.pending_approvals)
+            await self._sightings.note(*pending[:1])
             shown = pending_tool(pending[0]) if pending else None
             return Report(**fields, pending_tool=shown, waiting_for=run.waiting_for or None)
         ending = await ending_of(self._link, run_id)
@@ -78,7 +80,9 @@ class Reports:
         if not run.is_complete:
             first_run = described.workflow_execution_info.first_run_id
             tasks, usage = await self._so_far(run_id, first_run) if with_tasks else ([], Usage())
-            tasks += [_human_task(run_id, approval) for approval in run.pending_approvals if with_tasks]
+            shown = run.pending_approvals if with_tasks else []
+            await self._sightings.note(*shown)
+            tasks += [_human_task(run_id, approval) for approval in shown]
             return Execution(**fields, output={}, variables={}, token_usage=TokenUsage.of(usage), tasks=tasks)
         ending = await ending_of(self._link, run_id)
         result = ending.result

@@ -67,7 +67,7 @@ async def stream(
 ) -> Response:
     """The run's events from the first, or after `Last-Event-ID`, until `done` or `error`."""
     await wire.reader.describe(run_id)
-    return EventStream(frames(wire.runtime, run_id, last_event_id), request.app.state.closing)
+    return EventStream(frames(wire.runtime, wire.sightings, run_id, last_event_id), request.app.state.closing)
 
 
 @router.get("/agent/execution/{run_id}", response_model_exclude_none=True)
@@ -95,7 +95,9 @@ async def executions(
 @router.post("/agent/{run_id}/respond", response_class=Response)
 async def respond(run_id: str, body: shapes.Reply, request: Request, wire: Wire) -> None:
     """Decide what the run waits for. One decision covers a turn's calls, and a rejection ends the run."""
-    await approvals.respond(wire.reader, run_id, body, by=request.state.caller or "a gateway client")
+    await approvals.respond(
+        wire.reader, wire.sightings, run_id, body, by=request.state.caller or "a gateway client"
+    )
 
 
 @router.put("/agent/{run_id}/pause", response_class=Response)

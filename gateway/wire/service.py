@@ -12,6 +12,7 @@ from perdure.gateway.settings import GatewaySettings
 from perdure.gateway.wire.bridge import Bridge
 from perdure.gateway.wire.launcher import Launcher
 from perdure.gateway.wire.reports import Reports
+from perdure.gateway.wire.sightings import Sightings
 from perdure.sdk.history import Reader
 from perdure.sdk.runtime import AsyncAgentRuntime
 
@@ -23,6 +24,7 @@ class Service:
     launcher: Launcher
     reports: Reports
     bridge: Bridge
+    sightings: Sightings
 
 
 @asynccontextmanager
@@ -36,6 +38,7 @@ async def running(
     host.add_resolver(policy.resolve, policy.close)
     await host.poll(settings.task_queue)
     reader = Reader(connection.client)
+    sightings = Sightings(reader)
     launcher, bridge = Launcher(link, settings, policy), Bridge(connection.client, link.archive, settings)
 
     async def end_polls() -> None:
@@ -44,7 +47,7 @@ async def running(
 
     ending = asyncio.create_task(end_polls())
     try:
-        yield Service(runtime, reader, launcher, Reports(link, reader), bridge)
+        yield Service(runtime, reader, launcher, Reports(link, reader, sightings), bridge, sightings)
     finally:
         closing.set()
         await ending

@@ -20,6 +20,7 @@ from perdure.gateway.wire.approvals import pending_tool
 from perdure.gateway.wire.calls import Pairing
 from perdure.gateway.wire.endings import ending_of
 from perdure.gateway.wire.shapes import epoch_ms
+from perdure.gateway.wire.sightings import Sightings
 from perdure.sdk.runtime import AsyncAgentRuntime
 
 HEARTBEAT_SECONDS = 10.0
@@ -31,7 +32,9 @@ _HEADERS = [
 ]
 
 
-async def frames(runtime: AsyncAgentRuntime, run_id: str, after: int) -> AsyncGenerator[bytes, None]:
+async def frames(
+    runtime: AsyncAgentRuntime, sightings: Sightings, run_id: str, after: int
+) -> AsyncGenerator[bytes, None]:
     """The frames whose ids follow `after`. The last is `done`, or `error` if the run did not complete."""
     number, pairing = 0, Pairing()
     async with aclosing(runtime.handle(run_id).events(tokens=False, ordered=True)) as events:
@@ -40,6 +43,8 @@ async def frames(runtime: AsyncAgentRuntime, run_id: str, after: int) -> AsyncGe
             for fields in found:
                 number += 1
                 if number > after:
+                    if event.approval:
+                        await sightings.note(event.approval)
                     ids = {"executionId": event.workflow_id, "workflowId": event.workflow_id}
                     data = {"id": number, **ids, "timestamp": epoch_ms(event.time), **fields}
                     yield b"id:%d\nevent:%b\ndata:%b\n\n" % (number, fields["type"].encode(), _encoded(data))

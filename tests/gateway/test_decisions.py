@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from perdure import Agent
 from perdure import tool as python_tool
 from perdure.testing import calls, scripted
-from support.processes import eventually
+from support.processes import eventually, pending
 from support.wire import agent, tool, unique
 
 PAY = tool("pay", approvalRequired=True)
@@ -41,6 +41,22 @@ def test_a_rejection_completes_the_run_and_neither_tool_nor_model_runs_again(wir
     assert ended["output"] == {"result": None, "finishReason": "rejected", "rejectionReason": "Too risky"}
     assert (ended["status"], ended["toolCalls"], len(model_server.requests)) == ("COMPLETED", [], 1)
     assert [event["type"] for event in wire.events(run)] == ["thinking", "waiting", "done"]
+
+
+def test_a_repeated_approval_does_not_approve_a_later_call_that_nobody_saw(gateway, model_server, runtime):
+    model_server.script = scripted(calls("pay", n=1), calls("pay", n=2), "Done")
+    wire, other = gateway(), gateway()
+    run = wire.start(agent("desk", PAY))
+    respond = ("POST", f"/agent/{run}/respond", {"approved": True})
+    pending(runtime.handle(run))
+    wire.ok(*respond)
+    wire.finish(wire.take("pay"), {})
+    pending(runtime.handle(run))
+    for each in (wire, other):
+        assert "no client has been shown" in str(each.refused(*respond[1:]))
+    assert other.waiting(run)["parameters"] == {"n": 2}
+    wire.ok(*respond)
+    assert wire.take("pay")["inputData"]["n"] == 2
 
 
 def test_only_one_valid_decision_applies_and_none_is_saved(gateway, model_server):

@@ -8,14 +8,14 @@ from support.shapes import chaired, echo, route, speaker, step
 SCENARIOS = {}
 
 
-def scenario(stop_reason):
+def scenario(stop_reason, among=SCENARIOS):
     def register(start):
         def finished(runtime):
             result = start(runtime).wait(90)
             assert result.stop_reason == stop_reason, result
             return result.workflow_id
 
-        SCENARIOS[start.__name__] = finished
+        among[start.__name__] = finished
         return start
 
     return register
