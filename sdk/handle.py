@@ -144,6 +144,15 @@ class AsyncHandle:
             raise DefinitionError(
                 f"A message must be text, not empty, and under {limits.MAX_INPUT_BYTES >> 20} MB."
             )
+        info = (await (await self._reader()).describe(self.workflow_id)).workflow_execution_info
+        if not info.HasField("close_time") and (
+            info.history_size_bytes > limits.MAX_BACKLOG_BYTES
+            or info.history_length > limits.MAX_BACKLOG_EVENTS
+        ):
+            raise PerdureError(
+                f"Run {self.workflow_id} holds too many unread messages, so this one was not sent. "
+                "Send it once the run has taken its next turn."
+            )
         await self._signal(names.SEND_SIGNAL, encodable(text))
 
     async def pause(self) -> None:
