@@ -1,13 +1,17 @@
 """The replay corpus's registry: by name, a function of a runtime that returns a finished run's id."""
 
+from functools import partial
+
 from perdure import Agent, AgentRuntime, Budget, RegexGuardrail, ask_person, tool
 from perdure.core import names
 from perdure.testing import calls, fails, says, scripted
+from support import shape_scenarios
 from support.durable import Gate, client_of, counting, recorded
 from support.processes import eventually, pending
-from support.shape_scenarios import SCENARIOS, find_order, refund, scenario
+from support.shape_scenarios import find_order, refund
 
-__all__ = ["SCENARIOS"]
+SCENARIOS = dict(shape_scenarios.SCENARIOS)
+scenario = partial(shape_scenarios.scenario, among=SCENARIOS)
 
 
 @tool
