@@ -67,6 +67,10 @@ def approvals(runtime):
     turns = (both, calls("ask_person", question="More?"), calls("discount"), "Done.")
     handle = runtime.start(desk(*turns, tools=[discount, ask_person()]), "Go")
     first, second = pending(handle, 2)
+    # As the gateway notes that a client has been shown one.
+    runtime.call(
+        client_of(runtime).get_workflow_handle(handle.workflow_id).signal(names.SEEN_SIGNAL, first.id)
+    )
     handle.approve(first.id, args={"order_id": "A8"}, by="tests")
     handle.reject("Too late.", second.id, by="tests")
     handle.answer("No.", pending(handle)[0].id, by="tests")
