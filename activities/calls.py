@@ -7,6 +7,8 @@ the function again is what its effect or its `retries` ask for.
 import asyncio
 import json
 import time
+import traceback
+from collections.abc import Sequence, Set, ValuesView
 from contextlib import suppress
 from typing import Any
 
@@ -182,7 +184,7 @@ async def _execute(
     except InvalidArguments as error:
         return Outcome.of(call, "error", safe(f"Not run: invalid arguments. {error}"))
     except ToolError as error:
-        return Outcome.of(call, "error", safe(str(error)))
+        return Outcome.of(call, "error", safe(_text_of(error)))
     except asyncio.CancelledError:
         context.cancelled.set()
         raise
@@ -194,7 +196,9 @@ async def _execute(
             if deadline.expired()
             else _described(error)
         )
-        logger.warning("Run %s: %r failed: %s", context.run_id, definition.name, safe(cause))
+        logger.warning(
+            "Run %s: %r failed: %s%s", context.run_id, definition.name, safe(cause), _place_of(error)
+        )
         if may_retry and started:
             raise _Again(f"{definition.name!r} failed: {cause}.") from None
         if unsure and started and definition.effect != "read":
@@ -205,8 +209,29 @@ async def _execute(
     return _returned(call, result)
 
 
-def _described(error: Exception) -> str:
-    return str(error) if isinstance(error, OutcomeUnknown) else f"{type(error).__name__}: {error}"
+def _described(error: BaseException) -> str:
+    if isinstance(error, BaseExceptionGroup):
+        return "; ".join(map(_described, error.exceptions[:10]))
+    text = _text_of(error)
+    return text if isinstance(error, OutcomeUnknown) else f"{type(error).__name__}: {text}".removesuffix(": ")
+
+
+def _text_of(error: BaseException) -> str:
+    """An error's `__str__` may itself raise, and that must not fail the activity and repeat the call."""
+    try:
+        return str(error)
+    except Exception:
+        return ""
+
+
+def _place_of(error: Exception) -> str:
+    """The outermost and innermost lines of user code. A whole traceback could show secrets."""
+    lines = [
+        f"{frame.f_code.co_filename}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("perdure", "asyncio")
+    ]
+    return f" (at {', in '.join(dict.fromkeys((lines[0], lines[-1])))})" if lines else ""
 
 
 def _listed_by(call: Call, tool: Any) -> Any:
@@ -218,7 +243,7 @@ def _listed_by(call: Call, tool: Any) -> Any:
 def _returned(call: Call, result: Any) -> Outcome:
     ran = f"{call.function.name!r} ran, but its result"
     try:
-        text = result if isinstance(result, str) else to_json(result, inf_nan_mode="null").decode()
+        text = result if isinstance(result, str) else _json_of(result)
     except (PydanticSerializationError, ValueError) as error:
         return Outcome.of(call, "error", safe(f"Error: {ran} cannot be written as JSON: {error}"))
     if len(text) > limits.MAX_RESULT_BYTES:
@@ -229,6 +254,21 @@ def _returned(call: Call, result: Any) -> Outcome:
     return Outcome.of(
         call, "ok", Value(text=masked, is_json=not isinstance(result, str) and _still_json(text, masked))
     )
+
+
+def _json_of(result: Any) -> str:
+    return to_json(result, inf_nan_mode="null", fallback=_plain).decode()
+
+
+def _plain(value: Any) -> Any:
+    """Database rows, arrays and other containers that pydantic does not know."""
+    if hasattr(value, "keys") and hasattr(value, "__getitem__"):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Sequence | Set | ValuesView):
+        return list(value)
+    raise ValueError(f"it holds a {type(value).__name__}. Return text, JSON types, dataclasses or models.")
 
 
 def _still_json(text: str, masked: str) -> bool:

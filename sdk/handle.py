@@ -132,6 +132,8 @@ class AsyncHandle:
         self, reason: str = "", approval_id: str | None = None, *, by: str | None = None
     ) -> Approval:
         """Refuse one call. The model reads the reason."""
+        if approval_id is None and self._names_approval(reason):  # Written as for `approve`.
+            reason, approval_id = "", reason
         return await self._decide(approval_id, approved=False, reason=reason or "", by=by)
 
     async def answer(self, text: str, approval_id: str | None = None, *, by: str | None = None) -> Approval:
@@ -251,6 +253,12 @@ class AsyncHandle:
         self._answered.add(approval_id)
         self._seen = self._seen or [approval]
         return approval
+
+    def _names_approval(self, given: object) -> bool:
+        if not isinstance(given, str):
+            return isinstance(given, Approval)
+        run_id = names.run_of(given)
+        return run_id != given and names.is_within(run_id, self.workflow_id)
 
     async def _holdups(self, reader: Reader, *, approvals: bool = True) -> str:
         with suppress(PerdureError):

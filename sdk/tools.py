@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from perdure.activities.tools.function import Tool, Toolset
 from perdure.activities.tools.python import FunctionTool, MethodTool
+from perdure.activities.tools.signatures import declared_by, wraps_tool
 from perdure.core.base import JsonObject
 from perdure.core.definitions import Effect, ToolDef
 from perdure.core.errors import DefinitionError
@@ -58,6 +59,11 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
         raise DefinitionError(f"@tool has no option {min(unknown)!r}. Its options are {known}.")
 
     def make(target: Any) -> Any:
+        if isinstance(target, _TOOLS):
+            raise DefinitionError(
+                "This is a tool already, and making another of it would drop its approval and other "
+                "settings. Make a tool of its `.function`, with all the settings that it should have."
+            )
         if isinstance(target, classmethod | staticmethod) or _is_method(target):
             return MethodTool(target, dict(options))
         if not callable(target):
@@ -72,7 +78,7 @@ def _is_method(function: Any) -> bool:
     if not inspect.isfunction(function):
         return False
     *outer, _ = function.__qualname__.split(".")
-    first = list(inspect.signature(function).parameters.values())[:1]
+    first = list(declared_by(function).parameters.values())[:1]
     in_class = bool(outer) and outer[-1] != "<locals>"
     return in_class and any(p.name in ("self", "cls") or p.annotation is p.empty for p in first)
 
@@ -85,6 +91,7 @@ def tools_from(holder: object) -> list[Any]:
         name
         for name, value in members.items()
         if isinstance(getattr(value, "__func__", None) if type(value) is staticmethod else value, _TOOLS)
+        or (inspect.isfunction(value) and wraps_tool(value))
     ]
     found = [getattr(holder, name) for name in names]
     if any(isinstance(item, MethodTool) for item in found):

@@ -85,6 +85,10 @@ class Tool(Function):
     """How the tool appears in a definition. `tool.function` is `definition`."""
 
 
+class UnboundTool:
+    """A method that becomes a `Tool` once it is read from an instance."""
+
+
 class Toolset(Function):
     """A source of tools, listed once per run.
 

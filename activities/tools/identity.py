@@ -17,6 +17,7 @@ PLAIN = "code-"
 
 _DEPTH = 5
 _FACTS = 500
+_LAYERS = 100
 
 
 def innermost(function: Callable[..., Any]) -> Any:
@@ -27,6 +28,24 @@ def innermost(function: Callable[..., Any]) -> Any:
     if inspect.ismethod(inner):
         return innermost(inner.__func__)
     return inner if inspect.isroutine(inner) or inspect.isclass(inner) else innermost(type(inner).__call__)
+
+
+def layers(function: Any) -> Iterator[Any]:
+    """The function, and then each thing that it wraps, binds or partly applies."""
+    for _ in range(_LAYERS):
+        yield function
+        if isinstance(function, functools.partial):
+            function = function.func
+        elif inspect.ismethod(function):
+            function = function.__func__
+        elif (function := getattr(function, "__wrapped__", None)) is None:
+            return
+
+
+def namesake(function: Callable[..., Any]) -> Any:
+    """What gives a tool its name and description: the function, or the class of a callable object."""
+    *_, last = layers(function)
+    return last if inspect.isroutine(last) or inspect.isclass(last) else type(last)
 
 
 def origin_of(function: Callable[..., Any]) -> str:

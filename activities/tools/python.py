@@ -2,21 +2,21 @@
 
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import to_json
 
-from perdure.activities.tools.function import Function, InvalidArguments, Tool, ToolContext
-from perdure.activities.tools.identity import innermost, origin_of, variant_of
+from perdure.activities.tools.function import Function, InvalidArguments, Tool, ToolContext, UnboundTool
+from perdure.activities.tools.identity import namesake, origin_of, variant_of
 from perdure.activities.tools.schemas import schema_checker
 from perdure.activities.tools.signatures import (
     UNTYPED,
     arguments_model,
     caller_names,
     docs_of,
-    flags_read_as_numbers,
+    false_numbers,
     problems_in,
     signature_of,
     values_of,
@@ -28,6 +28,9 @@ from perdure.core.errors import DefinitionError
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_ALL_ARGUMENTS = ("args", "arguments", "_")
+"""Names under which an approval function takes all of a call's arguments as one dict."""
 
 
 class FunctionTool(Tool, Generic[P, R]):
@@ -52,7 +55,7 @@ class FunctionTool(Tool, Generic[P, R]):
         doc: str | None = None,
     ) -> None:
         self.function = function
-        self.name = name or innermost(function).__name__
+        self.name = name or namesake(function).__name__
         self.guardrails = guardrails
         self.formerly = (formerly,) if isinstance(formerly, str) else tuple(formerly)
         self.__doc__, self.__name__, self.__wrapped__ = function.__doc__, self.name, function
@@ -92,6 +95,21 @@ class FunctionTool(Tool, Generic[P, R]):
             )
         except ValidationError as error:
             raise DefinitionError(f"{owner}: {problems_in(error)}") from None
+        self._check_gate(owner)
+
+    def _check_gate(self, owner: str) -> None:
+        """Refuse a misspelt parameter, which would leave every call unapproved or none."""
+        if not self._gate_signature:
+            return
+        own = [parameter.name for parameter in self.signature.parameters]
+        known = dict.fromkeys((*own, *self._declared, *self.signature.fixed))
+        taken = self._gate_signature.parameters
+        strays = [p for p in taken if p.name not in (*known, *_ALL_ARGUMENTS)]
+        if wrong := [p.name for p in strays if p.default is UNTYPED or p is taken[0]]:
+            raise DefinitionError(
+                f"{owner}: `approval_required` takes {wrong[0]!r}, which is not one of the tool's parameters "
+                f"({', '.join(known)}). Use their names, or `args` for a dict of them all."
+            )
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -101,21 +119,32 @@ class FunctionTool(Tool, Generic[P, R]):
 
     def check(self, args: JsonObject) -> dict[str, Any]:
         if self._problems is None:
+            # `note: str = None` shows the model a default of null, which it may send back.
+            unset = [p.name for p in self.signature.parameters if p.default is None]
+            args = {name: value for name, value in args.items() if value is not None or name not in unset}
             try:
                 arguments = self._model.model_validate_json(to_json(args))
             except ValidationError as error:
                 raise InvalidArguments(problems_in(error)) from None
-            for path in flags_read_as_numbers(args, arguments):
-                raise InvalidArguments(f"{path}: Input should be a number, not true or false")
+            for problem in false_numbers(args, arguments):
+                raise InvalidArguments(problem)
             return values_of(self.signature, arguments)
         if problems := self._problems(args):
             raise InvalidArguments(problems)
         names = [parameter.name for parameter in self.signature.parameters]
-        if len(names) == 1 and not self.signature.is_variadic and names[0] not in (*args, *self._declared):
-            return {names[0]: args}
-        if not self.signature.is_variadic and (extra := [name for name in args if name not in names]):
+        if self._takes_all and self._takes_all not in args:
+            return {self._takes_all: args}
+        is_closed = not self.signature.is_variadic
+        if extra := [n for n in args if n in self.signature.fixed or (is_closed and n not in names)]:
             raise InvalidArguments(f"there is no parameter {extra[0][:100]!r}")
         return args
+
+    @property
+    def _takes_all(self) -> str:
+        """The name of a lone parameter that a raw schema does not mention. It gets all the arguments."""
+        names = [parameter.name for parameter in self.signature.parameters]
+        is_lone = self._problems and len(names) == 1 and not self.signature.is_variadic
+        return names[0] if is_lone and names[0] not in self._declared else ""
 
     @property
     def _declared(self) -> JsonObject:
@@ -127,30 +156,36 @@ class FunctionTool(Tool, Generic[P, R]):
         if not (callable(gate) and signature):
             return bool(gate)
         defaults = {p.name: p.default for p in self.signature.parameters if p.default is not UNTYPED}
-        known = {**defaults, **args}
-        names = [parameter.name for parameter in signature.parameters]
-        if signature.is_variadic:
-            values = known
-        elif len(names) == 1 and names[0] not in (*known, *self._declared):
-            values = {names[0]: known}
-        else:
-            values = {name: known[name] for name in names if name in known}
+        whole = args[self._takes_all] if self._takes_all in args else {}
+        known = {**defaults, **self.signature.fixed, **args, **(whole if isinstance(whole, dict) else {})}
+        offered = {**{name: known for name in _ALL_ARGUMENTS if name not in self._declared}, **known}
+        values = {p.name: offered[p.name] for p in signature.parameters if p.name in offered}
+        values |= known if signature.is_variadic else {}
         return bool(
             await run_user(lambda: signature.call(gate, values, context), is_async=signature.is_async)
         )
 
     async def run(self, args: dict[str, Any], context: ToolContext) -> Any:
-        return await run_user(
-            lambda: self.signature.call(self.function, args, context), is_async=self.signature.is_async
+        signature = self.signature
+        result = await run_user(
+            lambda: _drawn(signature.call(self.function, args, context)), is_async=signature.is_async
         )
+        if isinstance(result, Iterator):
+            return await run_user(lambda: _drawn(result), is_async=False)
+        return result
 
 
-class MethodTool(Generic[P, R]):
+def _drawn(result: Any) -> Any:
+    """A lazy result, such as a cursor, does its work as it is read: on the tool's thread and in its time."""
+    return list(result) if isinstance(result, Iterator) else result
+
+
+class MethodTool(UnboundTool, Generic[P, R]):
     """`@tool` on a method. It becomes a `FunctionTool` when it is read from an instance."""
 
     def __init__(self, method: Callable[Concatenate[Any, P], R], options: dict[str, Any]) -> None:
         self._method, self._options = method, options
-        self._attribute = ""
+        self._attribute, self.__wrapped__ = "", method
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name

@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import math
 import operator
+import re
 import sys
 import typing
 from collections.abc import Callable, Iterator
@@ -15,13 +17,14 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, Validation
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
-from perdure.activities.tools.function import ToolContext
-from perdure.activities.tools.identity import innermost
+from perdure.activities.tools.function import Tool, ToolContext, UnboundTool
+from perdure.activities.tools.identity import innermost, layers, namesake
 from perdure.core.base import Json, JsonObject
 from perdure.core.errors import DefinitionError
 
 UNTYPED = inspect.Parameter.empty
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_NOT_FINITE = re.compile(r"\s*[+-]?(nan|inf(inity)?|[\d_.]+e\+?\d{3,})\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Signature:
     is_async: bool
     is_variadic: bool
     positional: tuple[inspect.Parameter, ...]
+    fixed: dict[str, Any]
+    """Keywords that `functools.partial` has filled. A model neither sees nor sets them."""
 
     def call(self, function: Callable[..., Any], values: dict[str, Any], context: ToolContext) -> Any:
         values = {**values, self.context: context} if self.context else dict(values)
@@ -48,12 +53,30 @@ def caller_names() -> dict[str, Any]:
     return dict(frame.f_locals) if frame else {}
 
 
+def declared_by(function: Callable[..., Any]) -> inspect.Signature:
+    """The signature, even if its annotations name things that do not exist yet."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
+def wraps_tool(function: object) -> bool:
+    return any(isinstance(layer, Tool | UnboundTool) for layer in list(layers(function))[1:])
+
+
 def signature_of(function: Callable[..., Any], owner: str, names: dict[str, Any]) -> Signature:
+    if wraps_tool(function):
+        raise DefinitionError(
+            f"{owner} wraps a tool, whose approval and other settings would be skipped. "
+            "Put @tool above other decorators, or wrap the tool's `.function` and make a tool of that."
+        )
     inner = innermost(function)
     if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
         raise DefinitionError(f"{owner} is a generator. Return its whole result instead.")
     try:
-        declared = inspect.signature(function)
+        declared = declared_by(function)
     except ValueError:  # Some built-ins, such as `int`, do not say.
         declared = inspect.Signature([inspect.Parameter("value", inspect.Parameter.POSITIONAL_ONLY)])
 
@@ -63,14 +86,14 @@ def signature_of(function: Callable[..., Any], owner: str, names: dict[str, Any]
             "it"
         ]
 
+    partials = [layer for layer in layers(function) if isinstance(layer, functools.partial)]
+    fixed = {name: value for partial in reversed(partials) for name, value in partial.keywords.items()}
     named = []
     for parameter in declared.parameters.values():
+        if parameter.kind in _VARIADIC or parameter.name in fixed:
+            continue
         try:
-            named += (
-                []
-                if parameter.kind in _VARIADIC
-                else [parameter.replace(annotation=resolved(parameter.annotation))]
-            )
+            named.append(parameter.replace(annotation=resolved(parameter.annotation)))
         except NameError as error:
             raise DefinitionError(
                 f"{owner}: the type of parameter {parameter.name!r} cannot be found ({error}). "
@@ -89,14 +112,16 @@ def signature_of(function: Callable[..., Any], owner: str, names: dict[str, Any]
         returns=returns,
         is_async=inspect.iscoroutinefunction(function)
         or inspect.iscoroutinefunction(type(function).__call__),
-        is_variadic=len(named) < len(declared.parameters),
+        is_variadic=any(p.kind in _VARIADIC for p in declared.parameters.values()),
         positional=tuple(p for p in named if p.kind is p.POSITIONAL_ONLY),
+        fixed=fixed,
     )
 
 
 def docs_of(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
     """The docstring's prose and its notes on parameters, in Google, NumPy or Sphinx style."""
-    text = inspect.getdoc(function if inspect.isroutine(function) else innermost(function)) or ""
+    described = function if inspect.isroutine(function) else innermost(function)
+    text = inspect.getdoc(described if described.__doc__ else namesake(function)) or ""
     if "\n" not in text:
         return text, {}
     import griffe
@@ -157,23 +182,28 @@ def values_of(signature: Signature, arguments: BaseModel) -> dict[str, Any]:
     }
 
 
-def flags_read_as_numbers(given: JsonObject, arguments: BaseModel) -> Iterator[str]:
-    """Where validation took `true` for 1. It may take "5" for 5, which is what the model meant."""
-    if paths := list(_flags(given, ())):
+def false_numbers(given: JsonObject, arguments: BaseModel) -> Iterator[str]:
+    """Problems where validation took `true` for 1, or "NaN", which slips under any limit, for a number.
+
+    It may take "5" for 5, which is what the model meant.
+    """
+    if suspects := list(_suspects(given, ())):
         read = arguments.model_dump(by_alias=True, warnings=False)
-        for path in paths:
+        for path, is_flag in suspects:
             with suppress(LookupError, TypeError):
-                value = functools.reduce(operator.getitem, path, read)
-                if isinstance(value, Number) and not isinstance(value, bool):
-                    yield ".".join(map(str, path))
+                value, where = functools.reduce(operator.getitem, path, read), ".".join(map(str, path))
+                if is_flag and isinstance(value, Number) and not isinstance(value, bool):
+                    yield f"{where}: Input should be a number, not true or false"
+                elif isinstance(value, float) and not math.isfinite(value):
+                    yield f"{where}: Input should be a finite number"
 
 
-def _flags(value: Json, path: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
-    if isinstance(value, bool):
-        yield path
+def _suspects(value: Json, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], bool]]:
+    if isinstance(value, bool) or (isinstance(value, str | float) and _NOT_FINITE.fullmatch(str(value))):
+        yield path, isinstance(value, bool)
     elif isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _flags(item, (*path, key))
+            yield from _suspects(item, (*path, key))
 
 
 def problems_in(error: ValidationError) -> str:
