@@ -18,7 +18,7 @@ from typing import Any
 _SETTLE_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Home:
     """Where a runtime's functions run, and the live objects that they are given."""
 
@@ -70,7 +70,13 @@ def _on_loop(
         except BaseException as error:
             _fail(done, error)
 
-    return asyncio.run_coroutine_threadsafe(call(), home.get().loop).cancel
+    if (loop := home.get().loop).is_closed():  # As between two calls of `asyncio.run`.
+        return _on_thread(lambda: asyncio.run(_awaited(function)), done)
+    return asyncio.run_coroutine_threadsafe(call(), loop).cancel
+
+
+async def _awaited(function: Callable[[], Awaitable[Any]]) -> Any:
+    return await function()
 
 
 def _on_thread(function: Callable[[], Any], done: concurrent.futures.Future[Any]) -> Callable[[], object]:

@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import concurrent.futures
 import functools
+import os
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import suppress
@@ -15,7 +16,7 @@ from perdure.sdk.agent import Agent
 from perdure.sdk.forks import ForkOptions
 from perdure.sdk.handle import AsyncHandle
 from perdure.sdk.launch import StartOptions
-from perdure.sdk.link import AnyAgent
+from perdure.sdk.link import FORKED, AnyAgent
 from perdure.sdk.runtime import AsyncAgentRuntime
 from perdure.sdk.signals import on_termination
 from perdure.worker.loops import LoopThread
@@ -32,6 +33,11 @@ class Caller:
         self.thread = LoopThread("perdure-client")
         self.is_closed = False
         self._gate = threading.RLock()
+        self._pid = os.getpid()
+
+    @property
+    def is_inherited(self) -> bool:
+        return self._pid != os.getpid()
 
     def close(self) -> None:
         """Work that got in before this is cancelled, and any later is refused."""
@@ -41,6 +47,9 @@ class Caller:
 
     def __call__(self, work: Coroutine[Any, Any, T]) -> T:
         """Wait for the work. Ctrl-C cancels it, and a second Ctrl-C stops waiting for that."""
+        if self.is_inherited:
+            work.close()
+            raise PerdureError(FORKED)
         ended = threading.Event()
 
         async def watched() -> T:
@@ -149,7 +158,11 @@ class AgentRuntime(Blocking[AsyncAgentRuntime]):
         self._closing = threading.Lock()
         self.inner.link.tool_loop = self._tools.loop
         atexit.register(self.shutdown)
-        self.call(self.inner.__aenter__())
+        try:
+            self.call(self.inner.__aenter__())
+        except BaseException:
+            self.shutdown()
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -199,6 +212,8 @@ class AgentRuntime(Blocking[AsyncAgentRuntime]):
 
     def shutdown(self) -> None:
         """Stop the worker, once its running tools have ended. Runs go on under any other worker."""
+        if self.call.is_inherited:
+            return
         with self._closing:
             if self.call.is_closed:
                 return

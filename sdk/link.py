@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import os
 import threading
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -34,6 +35,11 @@ AnyAgent = Agent | AgentDef | str
 
 _QUEUE_KEPT_SECONDS = 5
 
+FORKED = (
+    "This runtime belongs to the process that this one was forked from, and its threads did not come along. "
+    "Make a runtime in each process, after the fork."
+)
+
 
 @dataclass(frozen=True)
 class Placed:
@@ -50,7 +56,7 @@ class Placed:
 
 
 class Link:
-    """For one event loop: the one that first connects."""
+    """For one event loop at a time."""
 
     def __init__(
         self,
@@ -72,6 +78,8 @@ class Link:
         self.catalog: Catalog
         self._task_queue, self._services, self._client = task_queue, services, client
         self._connection: Connection | None = None
+        self._pid = 0
+        """The process that connected."""
         self._host: Host | None = None
         self._connecting = asyncio.Lock()
         self._closing: asyncio.Future[None] | None = None
@@ -83,17 +91,23 @@ class Link:
             raise PerdureError(
                 "This runtime has been shut down. Make another; its runs are still in Temporal."
             )
+        if self._is_inherited:
+            raise PerdureError(FORKED)
         if self._connection is None:
             async with self._connecting:
                 if self._connection is None:
                     connection = await connect(self.settings, client=self._client, worker=self.has_worker)
                     self.archive = Archive(connection.blobs)
                     self.catalog = Catalog(connection.client, connection.blobs.keyring)
-                    self._connection = connection
+                    self._connection, self._pid = connection, os.getpid()
         if agents := self.first_agents:
             self.first_agents = ()
             await self.register(agents)
         return self._connection
+
+    @property
+    def _is_inherited(self) -> bool:
+        return self._pid not in (0, os.getpid())
 
     async def host(self) -> "Host":
         """This runtime's worker, which polls nothing until it is given an agent."""
@@ -105,6 +119,8 @@ class Link:
 
             home = Home(self.tool_loop or asyncio.get_running_loop(), self._services)
             self._host = Host(connection, home, self.interceptors)
+        elif self._host.registry.home.loop.is_closed():
+            self._host.registry.home.loop = asyncio.get_running_loop()
         return self._host
 
     async def place(self, agent: AnyAgent) -> Placed:
@@ -175,6 +191,8 @@ class Link:
     async def close(self) -> None:
         """Every caller waits for the one drain, which goes on even if they are cancelled."""
         self.is_closed = True
+        if self._is_inherited:
+            return
         self._closing = self._closing or asyncio.ensure_future(self._close())
         await asyncio.shield(self._closing)
 

@@ -94,7 +94,11 @@ class AsyncAgentRuntime:
 
     async def __aenter__(self) -> Self:
         if self.link.first_agents:
-            await self.link.connect()
+            try:
+                await self.link.connect()
+            except BaseException:
+                await self.shutdown()
+                raise
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -1,4 +1,5 @@
 import asyncio
+import multiprocessing
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -248,3 +249,45 @@ def test_a_printed_result_cannot_command_the_terminal(runtime, capsys):
     runtime.run(teller("\x1b[2Jclear"), "Go").print_result()
     printed = capsys.readouterr().out
     assert "\\x1b[2Jclear" in printed and "\x1b" not in printed and "COMPLETED" in printed
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_is_refused_its_parents_runtime_and_can_still_exit(runtime):
+    agent = Agent("echo", scripted(echo))
+    runtime.run(agent, "Hello")
+
+    def child():
+        with pytest.raises(PerdureError, match="after the fork"):
+            runtime.run(agent, "Hello")
+        runtime.shutdown()
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(20)
+    process.kill()
+    assert process.exitcode == 0
+
+
+def test_one_async_runtime_serves_one_event_loop_after_another(perdure_env, request):
+    loops = []
+
+    @tool
+    async def where() -> str:
+        return str(asyncio.get_running_loop() is loops[-1])
+
+    async def ask():
+        loops.append(asyncio.get_running_loop())
+        return await shared.run(Agent("looper", scripted(calls("where"), "Done."), tools=[where]), "Go")
+
+    shared = AsyncAgentRuntime(task_queue=request.node.name)
+    try:
+        assert [asyncio.run(ask()).tool_calls[0].result for _ in range(2)] == ["True", "True"]
+    finally:
+        asyncio.run(shared.shutdown())
+
+
+def test_a_runtime_that_cannot_start_leaves_no_threads(perdure_env):
+    before = set(threading.enumerate())
+    with pytest.raises(RunNotFoundError):
+        AgentRuntime("nobody")
+    eventually(lambda: not [t for t in set(threading.enumerate()) - before if t.name.startswith("perdure")])
