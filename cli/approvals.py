@@ -135,16 +135,16 @@ def _pending(runtime: "AgentRuntime", given: str) -> tuple["Handle", "Approval"]
 
 def _like(before: Any, text: str) -> Any:
     """Text stays text, so that the order `007` does not become a number. Anything else is read as JSON."""
+    from perdure.sdk import typed_json
+
     if isinstance(before, str):
         return text
     try:
-        return json.loads(text)
-    except ValueError:
+        return typed_json.read_json(text, f"--set: {text[:100]!r}, in place of {json.dumps(before)[:100]},")
+    except errors.DefinitionError:
         if before is None:
             return text
-        raise errors.DefinitionError(
-            f"--set: {text[:100]!r} is not JSON, and it would replace {json.dumps(before)[:100]}."
-        ) from None
+        raise
 
 
 def _report(decision: str, approval: "Approval", as_json: bool) -> None:

@@ -35,12 +35,13 @@ Services = Annotated[
 
 def pairs(items: Iterable[str] | None, option: str) -> dict[str, str]:
     """Read repeated `KEY=VALUE` options."""
-    found = {}
+    found: dict[str, str] = {}
     for item in items or ():
         key, equals, value = item.partition("=")
         if not (equals and key.strip()):
             raise DefinitionError(f"{option} takes KEY=VALUE, not {item[:100]!r}.")
-        found[key.strip()] = value
+        if found.setdefault(key.strip(), value) != value:
+            raise DefinitionError(f"{option} gives {key.strip()[:100]!r} two values. Keep one.")
     return found
 
 
@@ -59,13 +60,17 @@ def read_text(given: str) -> str:
         raise DefinitionError("Standard input is not UTF-8 text. Give other files with --attach.") from None
 
 
-def read_json(given: str, option: str) -> Any:
+def read_json(given: str, option: str, *, may_round: bool = False) -> Any:
     """JSON as typed, from `@FILE`, or from standard input for `-`."""
+    from perdure.sdk import typed_json
+
     try:
-        return json.loads(Path(given[1:]).expanduser().read_bytes() if given[:1] == "@" else read_text(given))
+        text = Path(given[1:]).expanduser().read_bytes() if given[:1] == "@" else read_text(given)
     except OSError as error:
         raise DefinitionError(f"{option}: cannot read {given[1:]}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise DefinitionError(
-            f"""{option} is not JSON: {error}. Quote it, as in '{{"cents": 500}}', or use @FILE."""
-        ) from None
+    try:
+        return typed_json.read_json(text, option, may_round=may_round)
+    except DefinitionError as error:
+        if given[:1] in ("@", "-") or '"' in given:
+            raise
+        raise DefinitionError(f"""{error} Quote it, as in '{{"cents": 500}}', or use @FILE.""") from None

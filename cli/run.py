@@ -156,7 +156,7 @@ def _request(words: list[str] | None, value: str | None) -> Any:
     if value is not None:
         if words:
             raise DefinitionError("Give a prompt or --input, not both.")
-        return read_json(value, "--input")
+        return read_json(value, "--input", may_round=True)
     if words:
         return read_text(" ".join(words))
     return None if not sys.stdin or sys.stdin.isatty() else read_text("-")

@@ -1,18 +1,14 @@
 """The part of the console's API that acts: start, decide, steer, cancel and fork."""
 
-import json
-import math
-from contextlib import suppress
-from decimal import Decimal, InvalidOperation
-from typing import Any, Literal
+from typing import Literal
 
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field, StrictBool
 
 from perdure.core import names
-from perdure.core.base import Json, JsonObject
-from perdure.core.errors import DefinitionError
+from perdure.core.base import JsonObject
 from perdure.sdk.runtime import AsyncAgentRuntime
+from perdure.sdk.typed_json import read_json, read_object
 
 
 class _Form(BaseModel):
@@ -61,7 +57,7 @@ def add_routes(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
             read_json(form.prompt, "The request") if form.is_json else form.prompt,
             stream=True,
             session_id=form.session_id.strip(),
-            context=_read_object(form.context, "The context") if form.context.strip() else None,
+            context=read_object(form.context, "The context") if form.context.strip() else None,
             budget=None if form.cost_usd is None else {"cost_usd": form.cost_usd},
             idempotency_key=form.idempotency_key,
         )
@@ -78,7 +74,7 @@ def add_routes(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
         elif form.answer is not None:
             await handle.answer(form.answer, form.id, by=by)
         else:
-            args = None if form.args is None else _read_object(form.args, "The arguments")
+            args = None if form.args is None else read_object(form.args, "The arguments")
             await handle.approve(form.id, args=args, reason=form.reason, by=by)
         return {}
 
@@ -98,39 +94,3 @@ def add_routes(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
     async def fork(run_id: str, form: _Fork) -> JsonObject:
         handle = await runtime.fork(run_id, stream=True, **form.model_dump())
         return {"id": handle.workflow_id}
-
-
-def read_json(text: str, what: str) -> Json:
-    """Parse what a person typed, refusing anything that would not reach a tool exactly as it reads."""
-    try:
-        return json.loads(text, object_pairs_hook=_unique, parse_float=_exact, parse_constant=_exact)
-    except json.JSONDecodeError as error:
-        problem = f"{error.msg} at line {error.lineno}, column {error.colno}"
-    except RecursionError:
-        problem = "it is nested too deeply"
-    except ValueError as error:
-        problem = str(error)
-    raise DefinitionError(f"{what} cannot be read as JSON: {problem}.")
-
-
-def _read_object(text: str, what: str) -> JsonObject:
-    if not isinstance(value := read_json(text, what), dict):
-        raise DefinitionError(f'{what} must be a JSON object, such as {{"name": "value"}}.')
-    return value
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> JsonObject:
-    found: JsonObject = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {key[:100]!r} appears twice")
-        found[key] = value
-    return found
-
-
-def _exact(text: str) -> float:
-    number = float(text)
-    with suppress(InvalidOperation):  # An exponent too large even for a decimal.
-        if math.isfinite(number) and Decimal(repr(number)) == Decimal(text):
-            return number
-    raise ValueError(f"the number {text[:50]} would become {number}; shorten it, or put it in quotes")

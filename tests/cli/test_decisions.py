@@ -61,7 +61,13 @@ def test_edited_arguments_are_the_ones_that_run(cli, waiting, ledger, edit, ran)
 def test_a_wrong_edit_or_command_leaves_the_approval_pending(cli, waiting, ledger):
     handle, approval = waiting
     assert "JSON object" in cli("approve", approval.id, "--args", "null", code=2).stderr
-    assert "not JSON" in cli("approve", approval.id, "--set", "cents=2,50", code=2).stderr
+    for edit, complaint in [
+        (["--set", "cents=2,50"], "cannot be read as JSON"),
+        (["--set", "cents=249.99999999999999999"], "would become 250.0"),
+        (["--set", "cents=1", "--set", "cents=900"], "two values"),
+        (["--args", '{"order": "007", "cents": 1, "cents": 900}'], "appears twice"),
+    ]:
+        assert complaint in cli("approve", approval.id, *edit, code=2).stderr
     assert "cent" in cli("approve", approval.id, "--set", "cent=250", code=5).stderr
     assert "cents" in cli("approve", approval.id, "--set", "cents=2.5", code=5).stderr
     assert "not a question" in cli("answer", approval.id, "no", code=5).stderr

@@ -66,7 +66,7 @@ def test_the_prompt_is_words_or_standard_input_or_messages(cli, write):
     [
         ([], "is empty"),
         (["hi", "--input", "1"], "not both"),
-        (["--input", "{order: 1}"], "--input is not JSON"),
+        (["--input", "{order: 1}"], "--input cannot be read as JSON"),
         (["hi", "-c", "tenant"], "--context takes KEY=VALUE"),
         (["hi", "--attach", "none.png"], "none.png"),
         (["hi", "--max-cost", "-1"], "--max-cost"),
