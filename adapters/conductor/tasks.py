@@ -22,6 +22,9 @@ RETRIES = 2
 """What every client's task definitions ask for."""
 
 _STATE, _UPDATES = "_agent_state", "_state_updates"
+CONTEXT_KEY = "__agentspan_ctx__"
+_CONTEXT_KEYS = (CONTEXT_KEY, "__toolContext__")
+"""The npm client takes a tool's context from either of these."""
 _REASON_CHARS = 4_000
 
 
@@ -74,8 +77,9 @@ def task_input(call: Call, state: JsonObject | None = None, messages: Sequence[M
         case "callback":
             given = {"messages": wire_messages(messages)} if call.transcript else {}
             return given | ({"llm_result": value} if value is not None else {})
-    # The state comes last, so that a model cannot supply its own.
-    return {**call.args, _STATE: call.state if state is None else state}
+    # Tools trust their state and context, so a model must not be able to supply its own.
+    args = {name: value for name, value in call.args.items() if name not in _CONTEXT_KEYS}
+    return {**args, _STATE: call.state if state is None else state}
 
 
 def task_outcome(call: Call, status: str, output: JsonObject | None, reason: str = "") -> Outcome:

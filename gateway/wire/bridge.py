@@ -18,7 +18,7 @@ from temporalio.service import RPCError
 from perdure.activities.secrets import remember
 from perdure.activities.transcripts import Archive
 from perdure.adapters.conductor import task_input, task_name, task_outcome
-from perdure.adapters.conductor.tasks import RETRIES
+from perdure.adapters.conductor.tasks import CONTEXT_KEY, RETRIES
 from perdure.core import limits, names
 from perdure.core.base import JsonObject, encodable, slug
 from perdure.core.errors import PerdureError, RunNotFoundError, StoreError
@@ -226,9 +226,7 @@ def _in_domain(offer: _Offer, domain: str) -> Task:
         return offer.task
     about = {"executionId": offer.job.run_id, "agentName": call.agent, "sessionId": call.lineage.session_id}
     context = {**about, "metadata": call.lineage.context, "state": call.state}
-    return offer.task.model_copy(
-        update={"domain": domain, "input_data": {**data, "__agentspan_ctx__": context}}
-    )
+    return offer.task.model_copy(update={"domain": domain, "input_data": {**data, CONTEXT_KEY: context}})
 
 
 def _finite(output: JsonObject) -> JsonObject:

@@ -38,7 +38,8 @@ async def poll_one(name: TaskName, request: Request, wire: Wire, domain: str = "
     return tasks[0] if tasks else Response(status_code=204)
 
 
-@router.post("/tasks/update-v2", status_code=204)
+# If the empty answer claimed to be JSON, the npm client would read it as a next task, and log an error.
+@router.post("/tasks/update-v2", status_code=204, response_class=Response)
 async def update(body: TaskUpdate, wire: Wire) -> None:
     """Give a task's result or failure, or extend its lease. Repeating an update is harmless."""
     await wire.bridge.update(body)

@@ -103,6 +103,7 @@ def gave(request, guarded_gateway, tmp_path_factory):
     credentials = {"CONDUCTOR_AUTH_KEY": "harbour", "CONDUCTOR_AUTH_SECRET": "harbour-secret"}
     with client(request.param, folder, guarded_gateway, "scenarios", **credentials) as program:
         assert program.wait(240) == 0, (folder / "log").read_text()
+    assert "Task missing required fields" not in (folder / "out").read_text()
     return {**printed(folder), "language": request.param, "opened": (folder / "opened").read_text().split()}
 
 
