@@ -1,4 +1,4 @@
-# Temporal on PostgreSQL, its web UI and a Perdure worker. See docs/production.md.
+# Temporal on PostgreSQL, its web UI, a Perdure worker and the console. See docs/production.md.
 name: perdure
 
 x-admin-job: &admin-job
@@ -7,6 +7,24 @@ x-admin-job: &admin-job
   restart: on-failure:5
   volumes:
     - ./docker/setup.sh:/setup.sh:ro
+
+x-perdure: &perdure
+  build: .
+  init: true
+  restart: unless-stopped
+  # Longer than PERDURE_DRAIN_SECONDS, so that running tools can finish.
+  stop_grace_period: 130s
+  env_file:
+    - { path: .env, required: false }
+  environment:
+    TEMPORAL_ADDRESS: temporal:7233
+    TEMPORAL_NAMESPACE: default
+    PERDURE_PAYLOAD_STORE: /payloads
+    PERDURE_TEMPORAL_UI: http://127.0.0.1:8233
+  volumes:
+    - payloads:/payloads
+  depends_on:
+    namespace: { condition: service_completed_successfully }
 
 services:
   postgres:
@@ -76,25 +94,22 @@ services:
       temporal: { condition: service_healthy }
 
   worker:
-    build: .
+    <<: *perdure
     command: ["perdure", "worker", "examples/approvals.py"]
-    init: true
-    restart: unless-stopped
-    # Longer than PERDURE_DRAIN_SECONDS, so that running tools can finish.
-    stop_grace_period: 130s
-    env_file:
-      - { path: .env, required: false }
-    environment:
-      TEMPORAL_ADDRESS: temporal:7233
-      TEMPORAL_NAMESPACE: default
-      PERDURE_PAYLOAD_STORE: /payloads
-    volumes:
-      - payloads:/payloads
     healthcheck:
       test: ["CMD", "python", "-c", "import socket; socket.create_connection(('temporal', 7233), 3)"]
       interval: 15s
-    depends_on:
-      namespace: { condition: service_completed_successfully }
+
+  # Started by `--profile console`. It refuses to start without PERDURE_GATEWAY_KEY and _SECRET in .env.
+  gateway:
+    <<: *perdure
+    profiles: [console]
+    command: ["perdure", "gateway", "--host", "0.0.0.0", "--port", "8080"]
+    ports:
+      - 127.0.0.1:8080:8080
+    healthcheck:
+      test: ["CMD", "python", "-c", "import socket; socket.create_connection(('127.0.0.1', 8080), 3)"]
+      interval: 15s
 
 volumes:
   database:
