@@ -11,6 +11,7 @@ from typing import Any
 
 from temporalio import activity
 from temporalio.client import WorkflowQueryFailedError
+from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
 from perdure.activities import user_code
@@ -27,6 +28,7 @@ from perdure.core.errors import StoreError
 from perdure.core.messages import Message, user
 from perdure.core.model import Model, ModelFailure, ModelRequest
 from perdure.core.runs import StopReason
+from perdure.core.usage import Usage
 from perdure.core.work import Beat, Compacted, ModelCall, Turn
 
 ATTEMPTS, ATTEMPTS_BEFORE_A_FALLBACK, ATTEMPTS_AFTER_A_MISTAKE = 6, 2, 3
@@ -68,12 +70,13 @@ class Models:
     @activity.defn(name=names.COMPACT_ACTIVITY)
     async def compact(self, call: ModelCall) -> Compacted:
         async with self._attempt(call) as (attempt, model):
-            _, messages, _ = await self._views.readable(call.view, call.frame)
-            return await compact(model, messages, call.view.summary, attempt.run_id)
+            _, messages, _ = await self._views.readable(call)
+            compacted = await compact(model, messages, call.view.summary, attempt.run_id)
+            return compacted.but(usage=compacted.usage + (attempt.beat.usage or Usage()))
 
     async def _turn(self, call: ModelCall, *, own: bool) -> Turn:
         async with self._attempt(call) as (attempt, model):
-            frame, messages, known = await self._views.readable(call.view, call.frame, own=own)
+            frame, messages, known = await self._views.readable(call, own=own)
             if call.max_messages:
                 messages = window.latest(messages, call.max_messages)
             if call.view.summary:
@@ -89,9 +92,14 @@ class Models:
             else:
                 with _publisher(call, attempt) as on_text:
                     reply = await model.complete(request, on_text)
+                    if reply.finish == "stop" and not (reply.message.calls or reply.message.content.strip()):
+                        why = f"{model.name} gave an empty reply, with no text and no call."
+                        raise ModelFailure("model_mistake", why, usage=reply.usage)
                 turn = Turn(message=reply.message, finish=reply.finish, usage=reply.usage)
             seed = f"{attempt.info.workflow_run_id}:{attempt.info.activity_id}"
             calls = loop.with_unique_ids(turn.message.calls, known.call_ids, seed)
+            if discarded := attempt.beat.usage:
+                turn = turn.but(usage=turn.usage + discarded, discarded_tokens=discarded.total_tokens)
             return turn.but(
                 message=turn.message.but(agent=call.agent, calls=calls), attempt=attempt.info.attempt
             )
@@ -101,6 +109,8 @@ class Models:
         task = asyncio.current_task()
         assert task
         with Attempt() as attempt:
+            if usage := _earlier(attempt).usage:
+                attempt.beat = attempt.beat.but(usage=usage)
             await attempt.confirm()
             whose = (names.root_of(attempt.run_id), call.model.encoded())
             if attempt.lost >= MAX_LOST:
@@ -130,7 +140,9 @@ class Models:
             except ModelFailure as error:
                 if error.retryable and error.retry_after and error.retry_after > _FALLBACK_PATIENCE_SECONDS:
                     self._resting.put(whose, time.monotonic() + error.retry_after, 0)
-                raise _after(error, call, attempt) from None
+                if error.usage:
+                    attempt.beat = attempt.beat.but(usage=error.usage + (attempt.beat.usage or Usage()))
+                raise _billed(_after(error, call, attempt), attempt.beat.usage) from None
             except Exception as error:
                 raise failure(
                     f"{call.model.name} raised {type(error).__name__}: {error}", StopReason.ERROR
@@ -149,7 +161,7 @@ class Models:
         return found
 
 
-def _after(error: ModelFailure, call: ModelCall, attempt: Attempt) -> Exception:
+def _after(error: ModelFailure, call: ModelCall, attempt: Attempt) -> ApplicationError:
     """Retry with backoff, never sooner than the provider asked, or else fail for good."""
     tries = attempt.beat.raised + 1
     if not error.retryable:
@@ -171,10 +183,23 @@ def _after(error: ModelFailure, call: ModelCall, attempt: Attempt) -> Exception:
     )
 
 
+def _billed(error: ApplicationError, usage: Usage | None) -> ApplicationError:
+    """A last failure tells the workflow what the attempts cost, since no reply will."""
+    if not (usage and error.non_retryable):
+        return error
+    return ApplicationError(
+        error.message, usage, type=error.type, non_retryable=True, category=error.category
+    )
+
+
+def _earlier(attempt: Attempt) -> Beat:
+    details = attempt.info.heartbeat_details
+    return Beat.model_validate(details[0]) if details else attempt.beat
+
+
 def _correction(attempt: Attempt) -> list[Message]:
     """Tell the model why its last attempt was refused, or it may well say the same again."""
-    details = attempt.info.heartbeat_details
-    mistake = Beat.model_validate(details[0]).mistake if details else ""
+    mistake = _earlier(attempt).mistake
     return [user(f"Your last reply was refused. Try again, and correct this: {mistake}")] if mistake else []
 
 

@@ -16,7 +16,8 @@ from perdure.core import limits, names, window
 from perdure.core.loop import READ_RESULT
 from perdure.core.messages import Message
 from perdure.core.model import Frame
-from perdure.core.work import Page, View
+from perdure.core.runs import Value
+from perdure.core.work import ModelCall, Page, View
 
 T = TypeVar("T")
 
@@ -57,22 +58,21 @@ class Views:
             await self._catch_up(known, view)
         return known.recorded[: view.known + len(view.new)]
 
-    async def readable(
-        self, view: View, frame: Frame | None, *, own: bool = True
-    ) -> tuple[Frame, list[Message], Known]:
+    async def readable(self, call: ModelCall, *, own: bool = True) -> tuple[Frame, list[Message], Known]:
         """The frame, and the messages after any summary. A view that is not the run's `own` is whole."""
-        known = self._known() if own else Known()
+        known, view = self._known() if own else Known(), call.view
+        scope = call.scope or names.root_of(activity.info().workflow_id or "")
         async with known.busy:
             await self._catch_up(known, view)
-            known.frame = known.frame or frame or await _query(names.FRAME_QUERY, Frame)
+            known.frame = known.frame or call.frame or await _query(names.FRAME_QUERY, Frame)
             start, base = view.summary.upto if view.summary else 0, view.base.length if view.base else 0
             if known.first is None or known.first > start:
                 known.readable, known.first = [], start
             if known.first + len(known.readable) < base:
                 await self._read(
-                    known, await self._archive.stored(view.base, known.first + len(known.readable))
+                    known, await self._archive.stored(view.base, known.first + len(known.readable)), scope
                 )
-            await self._read(known, known.recorded[known.first + len(known.readable) - base :])
+            await self._read(known, known.recorded[known.first + len(known.readable) - base :], scope)
         if own:
             self._runs.put(activity.info().workflow_run_id, known, known.size)
         if known.has_previews:
@@ -100,14 +100,16 @@ class Views:
             _record(known, page.messages)
         _record(known, view.new[len(known.recorded) - view.known :])
 
-    async def _read(self, known: Known, messages: list[Message]) -> None:
+    async def _read(self, known: Known, messages: list[Message], scope: str) -> None:
         for message in messages:
             known.call_ids.update(call.id for call in message.calls)
-            if stored := message.stored:
-                message = await self._archive.whole_message(message)
-                if message.role == "tool":
-                    known.has_previews |= len(message.content) > limits.MODEL_RESULT_CHARS
-                    message = message.but(content=window.preview(message.content, stored))
+            stored, message = message.stored, await self._archive.whole_message(message)
+            if (message.role == "tool" or message.child) and len(message.content) > limits.MODEL_RESULT_CHARS:
+                # A sub-agent's answer comes whole, so it is stored here for the model to page through.
+                stored = stored or (await self._archive.put_away(scope, Value(text=message.content))).stored
+                assert stored
+                known.has_previews = True
+                message = message.but(content=window.preview(message.content, stored))
             known.size += _weight(message)
             known.readable.append(message)
 

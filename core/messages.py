@@ -59,7 +59,7 @@ class Message(Frozen):
     ran_with: JsonObject | None = None
     """On a tool message: the arguments, if an approver or a guardrail changed the model's."""
     child: str = ""
-    """On a tool message: the run of the sub-agent that gave this answer."""
+    """On a tool message, or the notice of a task's end: the run of the sub-agent that gave this answer."""
     is_handoff: bool = False
     """On a tool message: the call was a handoff, not a tool of the user's."""
 

@@ -66,10 +66,14 @@ FailureKind = Literal[
 class ModelFailure(Exception):
     """A model call that gave no answer. The message is safe to record: it holds no secret."""
 
-    def __init__(self, kind: FailureKind, message: str, *, retry_after: float | None = None) -> None:
+    def __init__(
+        self, kind: FailureKind, message: str, *, retry_after: float | None = None, usage: Usage | None = None
+    ) -> None:
         super().__init__(message)
         self.kind = kind
         self.retry_after = retry_after
+        self.usage = usage
+        """What the provider said that the attempt cost, if it said."""
 
     @property
     def retryable(self) -> bool:

@@ -175,6 +175,10 @@ class RunOutcome(Frozen):
     """Messages that were sent to the run too late for any model to read."""
     summary: Summary | None = None
     """A sub-agent's summary of the conversation that it was handed, for its team to keep."""
+    guarded: bool = False
+    """The agent has an output guardrail, which nothing but `output` has passed."""
+    refused: bool = False
+    """That guardrail refused or changed an answer, so what led up to it may hold the same text."""
 
     @property
     def is_success(self) -> bool:
@@ -207,6 +211,7 @@ class Progress(Frozen):
     retries: dict[str, int] = {}
     """Repair turns spent, by guardrail."""
     repairing: bool = False
+    refused: bool = False
     mistakes: int = 0
     context_tokens: int = 0
     """The size of the latest request."""
@@ -262,7 +267,11 @@ class RunInput(Frozen):
     @property
     def withholds_text(self) -> bool:
         """Whether model text must stay out of events until an output guardrail has passed it."""
-        return self.options.withhold or any(rail.position == "output" for rail in self.agent.guardrails)
+        return self.options.withhold or self.is_guarded
+
+    @property
+    def is_guarded(self) -> bool:
+        return any(rail.position == "output" for rail in self.agent.guardrails)
 
 
 class RunLabel(Frozen):

@@ -47,12 +47,16 @@ class ModelCall(Frozen):
     without_tools: bool = False
     max_messages: int | None = None
     protocol: Literal["native", "steps"] = "native"
+    scope: str = ""
+    """As in `Lineage`."""
 
 
 class Turn(ModelReply):
     """A model's reply as history records it."""
 
     attempt: int = 1
+    discarded_tokens: int = 0
+    """The part of `usage` that failed attempts took."""
     unfinished: bool = False
     """The model is thinking aloud, and takes another turn."""
     mistake: str = ""
@@ -167,6 +171,8 @@ class Beat(Frozen):
     """What the activity is waiting for, if that is unusual."""
     mistake: str = ""
     """Why the provider refused the model's last reply. The next attempt tells the model."""
+    usage: Usage | None = None
+    """Of a model's failed attempts so far."""
     attempt: int = 0
     offset: int = 0
     text: str = ""

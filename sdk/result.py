@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -19,6 +19,8 @@ from perdure.core.messages import Message
 from perdure.core.runs import Route, RunOutcome, Status, StopReason, Value
 from perdure.core.usage import Usage
 
+_WITHHELD = "[withheld by an output guardrail]"
+
 
 @dataclass(frozen=True)
 class ToolCallResult:
@@ -29,6 +31,8 @@ class ToolCallResult:
     is_error: bool = False
     id: str = ""
     agent: str = ""
+    child_id: str = ""
+    """The run that gave the result, if the tool was an agent or a task."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +146,7 @@ class Hydrator:
             maker = (
                 agent.output.check if agent.output else functions.get(done[-1]) if done else agent.function
             )
-        return Result(
+        result = Result(
             workflow_id=outcome.run_id,
             agent=outcome.agent,
             status=outcome.stop_reason.status,
@@ -151,12 +155,22 @@ class Hydrator:
             error=outcome.error or None,
             usage=outcome.usage,
             turns=outcome.turns,
-            messages=[message for message in messages if not message.blocked],
+            messages=[_checked(m) if outcome.guarded else m for m in messages if not m.blocked],
             tool_calls=list(_tool_calls(messages[outcome.start - first :], children, outcome.agent)),
             children=children,
             step_results=steps,
             route=outcome.route,
             unread=list(outcome.unread),
+        )
+        if not outcome.refused:
+            return result
+        children = list(map(_silenced, children))
+        own = [_checked(message) for message in messages[outcome.start - first :]]
+        return replace(
+            result,
+            children=children,
+            step_results=[replace(step, output=None) for step in steps],
+            tool_calls=list(_tool_calls(own, children, outcome.agent)),
         )
 
     async def _value(
@@ -178,6 +192,25 @@ class Hydrator:
         return next(made, value.parsed)
 
 
+def _checked(message: Message) -> Message:
+    """A guarded agent's message without the model text that no guardrail has read."""
+    if message.child:
+        return message.but(content=_WITHHELD, is_json=False)
+    return message.but(content="", native={}) if message.calls else message
+
+
+def _silenced(result: Result) -> Result:
+    """A member's result without its text, for a team whose guardrail refused what came of it."""
+    return replace(
+        result,
+        output=None,
+        messages=[],
+        children=list(map(_silenced, result.children)),
+        step_results=[replace(step, output=None) for step in result.step_results],
+        tool_calls=[replace(call, result=_WITHHELD) if call.child_id else call for call in result.tool_calls],
+    )
+
+
 def _tool_calls(messages: list[Message], children: list[Result], agent: str) -> Iterator[ToolCallResult]:
     unlisted = {child.workflow_id: child for child in children}
     asked: dict[str, JsonObject] = {}
@@ -190,6 +223,8 @@ def _tool_calls(messages: list[Message], children: list[Result], agent: str) -> 
         if not message.is_handoff:
             args = asked.get(message.call_id, {}) if message.ran_with is None else message.ran_with
             result = Value(text=message.content, is_json=message.is_json).parsed
-            yield ToolCallResult(message.name, args, result, message.is_error, message.call_id, agent)
+            yield ToolCallResult(
+                message.name, args, result, message.is_error, message.call_id, agent, message.child
+            )
     for child in unlisted.values():
         yield from child.tool_calls

@@ -218,6 +218,8 @@ class AgentWorkflow:
             results=state.results,
             unread=(*state.inbox, *(run.unchecked if run.is_root else ())),
             summary=summary if summary and not run.is_root and summary.upto <= state.start else None,
+            guarded=run.given.is_guarded,
+            refused=state.refused,
         )
 
     def _errand(self, work: Coroutine[Any, Any, object]) -> None:

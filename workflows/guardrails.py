@@ -80,7 +80,12 @@ async def check_output(
     text = checked.text
     for rail in run.agent.guardrails:
         if rail.position == "output":
-            passed = await _enforce(run, desk, rail, text, may_retry=may_retry)
+            passed: str | Again | None = None
+            try:
+                passed = await _enforce(run, desk, rail, text, may_retry=may_retry)
+            finally:
+                if passed != text:
+                    run.update(refused=True)
             if isinstance(passed, Again):
                 return passed
             text = passed

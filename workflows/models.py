@@ -12,6 +12,7 @@ from perdure.core.loop import Stop
 from perdure.core.messages import Transcript
 from perdure.core.model import Frame
 from perdure.core.runs import StopReason
+from perdure.core.usage import Usage
 from perdure.core.work import Compacted, ModelCall, Turn, View
 from perdure.workflows.run import Run
 
@@ -42,6 +43,7 @@ async def take_turn(run: Run) -> Turn:
             without_tools=run.state.repairing,
             max_messages=agent.max_messages,
             protocol=agent.protocol,
+            scope=run.given.lineage.scope,
         )
 
     compactions = 0
@@ -61,7 +63,8 @@ async def take_turn(run: Run) -> Turn:
                 ):
                     continue
                 raise
-            run.update(turns=run.state.turns + 1, context_tokens=turn.usage.total_tokens)
+            size = turn.usage.total_tokens - turn.discarded_tokens
+            run.update(turns=run.state.turns + 1, context_tokens=size)
             return turn
     except NoReply as failure:
         raise run.halt(failure.stop) from None
@@ -73,7 +76,14 @@ async def aside(run: Run, models: Sequence[ModelDef], frame: Frame, transcript: 
     view = View(base=transcript.head, new=transcript.tail, summary=transcript.summary)
 
     def call(model: ModelDef, has_fallback: bool) -> ModelCall:
-        return ModelCall(model=model, agent=run.agent.name, view=view, frame=frame, has_fallback=has_fallback)
+        return ModelCall(
+            model=model,
+            agent=run.agent.name,
+            view=view,
+            frame=frame,
+            has_fallback=has_fallback,
+            scope=run.given.lineage.scope,
+        )
 
     async with run.calls.holding(view):
         return await _first_reply(run, names.ASIDE_ACTIVITY, models, call, Turn)
@@ -99,6 +109,8 @@ async def _first_reply(
         work = call(model, bool(fallbacks))
         reply = await run.activity(activity, work, result, summary=model.name)
     except ActivityError as error:
+        if isinstance(error.cause, ApplicationError) and error.cause.details:
+            run.spend(Usage.model_validate(error.cause.details[0]))
         run.check()
         stop = _stop_for(error, model)
         errors = f"{stop.error}\nBefore that, {earlier}" if earlier else stop.error

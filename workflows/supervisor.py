@@ -70,18 +70,21 @@ class Supervisor:
         """What the model has yet to hear of its background tasks."""
         unheard = [task for task in self._run.state.tasks if not task.reported]
         notices = [
-            f"A background task ended: {json.dumps(self._report(task), ensure_ascii=False)}"
+            user(f"A background task ended: {json.dumps(self._report(task), ensure_ascii=False)}").but(
+                child=task.run_id
+            )
             for task in unheard
             if self._outcome(task)
         ]
         if self._warn and (running := [task.id for task in unheard if not self._outcome(task)]):
             self._warned.update(running)
-            notices.append(
+            warning = (
                 f"Still running: {', '.join(running)}. Call wait_for_task for any whose work is needed. "
                 "If you answer again first, they are cancelled."
             )
+            notices.append(user(warning))
         self._warn = False
-        return list(map(user, notices))
+        return notices
 
     def holds_answer(self) -> bool:
         """Whether an answer would drop a task's work unawares. The next `notices` then say so, once."""

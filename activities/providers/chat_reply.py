@@ -43,12 +43,12 @@ class ChatReader(Reader):
     def take(self, event: JsonObject) -> None:
         draft = self.draft
         groq = as_object(event.get("x_groq"))
+        draft.model = as_text(event.get("model")) or draft.model
+        self._usage(event.get("usage") or groq.get("usage"))
         if event.get("error") or "error" in (event.get("object"), event.get("type")):
             raise failures.from_error(event)
         if groq.get("error"):
             raise failures.from_error(groq)
-        draft.model = as_text(event.get("model")) or draft.model
-        self._usage(event.get("usage") or groq.get("usage"))
         for choice in as_objects(event.get("choices"))[:1]:
             if choice.get("error"):
                 raise failures.from_error(choice)

@@ -71,13 +71,14 @@ class Endpoint:
             failure = ModelFailure("authentication", str(error))
         else:
             try:
-                draft = await _converse(target, self._extra, request, on_text)
-                return draft.reply(await _usage(target, draft))
+                return await _converse(target, self._extra, request, on_text)
             except ModelFailure as error:
                 text = f"{target.name}: {error}"
                 if error.kind == "authentication":
                     text += f" (Check {target.key_setting} on the worker.)"
-                failure = ModelFailure(error.kind, failures.safe(text, 1_500), retry_after=error.retry_after)
+                failure = ModelFailure(
+                    error.kind, failures.safe(text, 1_500), retry_after=error.retry_after, usage=error.usage
+                )
         # Raised out here so that it has no context: the client's own errors hold the request's headers.
         raise failure
 
@@ -163,7 +164,7 @@ def _learned(base: str, model: str, dialect: Dialect, api_is_forced: bool) -> li
 
 async def _converse(
     target: Target, extra: str, request: ModelRequest, on_text: Callable[[str], None]
-) -> Draft:
+) -> ModelReply:
     """Send the request, and again at once only if the server refused it and said how to word it."""
     if "transport" not in _loaded:
         await asyncio.to_thread(_load_transport)
@@ -180,16 +181,20 @@ async def _converse(
         reader = ChatReader(draft, request.frame.tools, dialect.keeps) if is_chat else ResponsesReader(draft)
         try:
             await transport.exchange(target, writer.path, writer.body(request), reader)
+            reply = draft.reply(await _usage(target, draft))
         except transport.Rejection as refusal:
             other = lessons.reworded(dialect, request.frame, refusal, may_switch=not target.api_is_forced)
             if other is None or other in tried:
                 raise
             tried.append(other)
             refusals.append(refusal)
+        except ModelFailure as failure:
+            failure.usage = await _usage(target, draft) if draft.tokens().input_tokens else None
+            raise
         else:
             if refusals:
                 learned[0] = lessons.lasting(dialect, tried[0], refusals)
-            return draft
+            return reply
 
 
 async def _usage(target: Target, draft: Draft) -> Usage:

@@ -122,6 +122,8 @@ class ResponsesReader(Reader):
 
     def _end(self, response: JsonObject, status: str) -> None:
         draft = self.draft
+        draft.usage = as_object(response.get("usage"))
+        draft.model = as_text(response.get("model"))
         if response.get("error") or status not in ("completed", "incomplete"):
             raise failures.from_error(response.get("error") or f"The response is {status}.")
         was_streamed = self._has_spoken
@@ -138,8 +140,6 @@ class ResponsesReader(Reader):
                 self._is_new_paragraph = self._has_spoken
                 for part in () if was_streamed else as_objects(item.get("content")):
                     self._say(as_text(part.get("text") or part.get("refusal")), is_refusal="refusal" in part)
-        draft.usage = as_object(response.get("usage"))
-        draft.model = as_text(response.get("model"))
         is_filtered = as_object(response.get("incomplete_details")).get("reason") == "content_filter"
         draft.finish = "content_filter" if is_filtered else "stop" if status == "completed" else "length"
         draft.ended = True

@@ -140,11 +140,11 @@ def test_an_output_guardrail_skips_turns_that_only_call_tools(runtime, note):
     @guardrail(on_fail="retry", max_retries=1)
     def not_empty(text: str) -> bool:
         seen.append(text)
-        return bool(text)
+        return bool(text.strip("."))
 
-    model = scripted(calls("note", text="a"), calls("note", text="b"), "", "Done")
+    model = scripted(calls("note", text="a"), calls("note", text="b"), "...", "Done")
     assert runtime.run(Agent("a", model, tools=[note], guardrails=[not_empty]), "Hi").output == "Done"
-    assert seen == ["", "Done"]
+    assert seen == ["...", "Done"]
 
 
 def test_no_route_carries_a_refused_draft_into_events(runtime, note):

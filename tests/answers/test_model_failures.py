@@ -7,7 +7,7 @@ import pytest
 from perdure import Agent, Budget, ConfigurationError, tool
 from perdure.activities import models
 from perdure.activities.providers.target import IDLE_VARIABLE
-from perdure.testing import calls, fails, says, scripted, stalls
+from perdure.testing import calls, fails, raw, says, scripted, stalls
 from support.answers import of_type, shown
 from support.processes import eventually
 
@@ -193,3 +193,29 @@ def test_cancelling_closes_the_models_connection_and_logs_no_traceback(runtime, 
     eventually(lambda: server.disconnects)
     runtime.shutdown()
     assert [record.getMessage() for record in caplog.records if record.exc_info] == []
+
+
+def test_an_empty_reply_is_asked_for_again_and_is_never_an_answer(runtime, clerk, paid):
+    def reluctant(request):
+        return "Paid." if "empty reply" in request.messages[-1].content else " \n"
+
+    result = runtime.run(clerk(scripted(calls("refund", order="A7"), reluctant)), "Hi")
+    assert (result.output, paid, result.usage.total_tokens) == ("Paid.", ["A7"], 45)
+    assert [message.role for message in result.messages] == ["user", "assistant", "tool", "assistant"]
+
+    result = runtime.run(clerk(scripted("")), "Hi")
+    assert (result.stop_reason, result.output, result.usage.total_tokens) == ("model_mistake", None, 45)
+    assert "empty reply" in result.error
+
+    result = runtime.run(clerk(scripted(""), fallback_models=[scripted("Hello")]), "Hi")
+    assert (result.output, result.usage.total_tokens) == ("Hello", 45)
+
+
+def test_tokens_that_a_provider_reports_for_a_failed_attempt_count(runtime, server, clerk):
+    broken = {
+        "choices": [{"delta": {}, "finish_reason": "MALFORMED_FUNCTION_CALL"}],
+        "usage": {"prompt_tokens": 1000, "completion_tokens": 200},
+    }
+    server.script = scripted(raw(broken, fault=True), calls("refund"), "Done")
+    result = runtime.run(clerk("openai/gpt-4o"), "Hi", budget=Budget(tokens=1000))
+    assert (result.stop_reason, result.usage.total_tokens, result.usage.requests) == ("token_budget", 1215, 2)
