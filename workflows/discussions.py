@@ -66,7 +66,7 @@ async def _whole_text(run: Run) -> Value:
 
 
 async def in_turn(run: Run, desk: Desk) -> Stop:
-    """`round_robin`, `random` and `manual`: `max_turns` turns, unless a rule ends them sooner."""
+    """`round_robin`, `random` and `manual`: `max_turns` turns, which a `termination` rule makes a limit."""
     team, reason = run.agent, StopReason.END_TURN
     members = {member.name: member for member in team.agents}
     while run.state.turns < team.max_turns and (allowed := _allowed(team, run.state.speaker, list(members))):
@@ -86,7 +86,13 @@ async def in_turn(run: Run, desk: Desk) -> Stop:
             reason = StopReason.TERMINATION
             break
         await run.roll_over_if_full()
-    return Stop(reason, output=await _whole_text(run))
+    text = await _whole_text(run)
+    is_cut_short = reason is StopReason.END_TURN and _allowed(team, run.state.speaker, list(members))
+    # In Conductor's format, whose agents all approve by the turn, the last turn is a normal end.
+    if team.termination and is_cut_short and team.approval_scope != "turn":
+        why = f"Team {team.name!r} took {run.state.turns} turns (max_turns) and never met its `termination`."
+        return Stop(StopReason.MAX_TURNS, why, None if run.given.withholds_text else text)
+    return Stop(reason, output=text)
 
 
 async def swarm(run: Run) -> Stop:

@@ -169,3 +169,10 @@ def test_two_agents_that_keep_handing_off_to_each_other_end_at_the_limit(runtime
 
     assert (result.is_success, result.stop_reason, order(result)) == (False, "max_turns", "teamababa")
     assert (result.usage.total_tokens, result.messages[-1].content) == (90, "[a]: Not mine.")
+
+
+def test_a_discussion_that_never_meets_its_termination_rule_is_no_success(runtime):
+    result = runtime.run(team("round_robin", termination=text_mention("APPROVED"), max_turns=2), "Talk")
+
+    assert (result.is_success, result.stop_reason) == (False, "max_turns")
+    assert result.output.endswith("[b]: I am b.")
