@@ -1,7 +1,7 @@
 """A tool that is one HTTP request, with no function to write."""
 
 import asyncio
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 from urllib.parse import quote
@@ -11,6 +11,7 @@ from perdure.activities.tools.addresses import HostPatterns
 from perdure.activities.tools.connections import Connections, import_off_loop, own_deadline
 from perdure.activities.tools.endpoint import TOKEN, Endpoint, header_value
 from perdure.activities.tools.function import InvalidArguments, Tool, ToolContext, ToolError
+from perdure.activities.tools.gates import Gate, with_gate
 from perdure.activities.tools.http_arguments import Layout, refuse_overrides
 from perdure.activities.tools.schemas import schema_checker
 from perdure.core.base import JsonObject
@@ -29,7 +30,7 @@ class HttpTool(Tool):
         spec: HttpSpec,
         *,
         description: str = "",
-        approval_required: bool = False,
+        approval_required: bool | Callable[..., Any] = False,
         timeout_seconds: float = 30,
         effect: Effect | None = None,
         retries: int = 0,
@@ -43,8 +44,8 @@ class HttpTool(Tool):
         spec = spec.but(method=spec.method.strip().upper())
         if not TOKEN.fullmatch(spec.method) or spec.method in ("CONNECT", "TRACE"):
             raise DefinitionError(f"{owner} needs a method such as GET, POST, PUT, PATCH or DELETE.")
-        if not isinstance(approval_required, bool):
-            raise DefinitionError(f"approval_required of {owner} must be True or False.")
+        if not (isinstance(approval_required, bool) or callable(approval_required)):
+            raise DefinitionError(f"approval_required of {owner} must be True, False or a function.")
         if not 0 < max_response_bytes <= MAX_RESULT_BYTES:
             raise DefinitionError(f"max_response_bytes of {owner} must be from 1 to {MAX_RESULT_BYTES:,}.")
         self.name, self.description, self.guardrails = name, description, guardrails
@@ -61,6 +62,8 @@ class HttpTool(Tool):
         # A slot that the user did not describe is shown as a string, and takes a number too.
         enforced = {**self._layout.schema, "properties": spec.input_schema.get("properties", {})}
         self._problems = schema_checker(enforced, f"The input_schema of {owner}")
+        self.gate = approval_required
+        self._gate = Gate(self.gate, owner, self._layout.schema) if callable(self.gate) else None
         self._client_settings = (max_response_bytes, allowed_hosts)
         self.connections: Connections[Any] = Connections()
 
@@ -71,13 +74,13 @@ class HttpTool(Tool):
         with options.naming_fields(owner):
             definition = public.function(name, effect, timeout_seconds)
             definition = options.checked(owner, definition, retries=retries, task_queue=task_queue or "")
-            self.definition = self._endpoint.identified(definition)
+            self.definition = with_gate(self._endpoint.identified(definition), self.gate)
             self.tool = ToolDef(
                 name=name,
                 description=description,
                 input_schema=self._layout.schema,
                 function=self.definition,
-                approval_required=approval_required,
+                approval_required=approval_required is True,
             )
 
     def __repr__(self) -> str:
@@ -90,7 +93,7 @@ class HttpTool(Tool):
         return args
 
     async def needs_approval(self, args: Any, context: ToolContext) -> bool:
-        return self.tool.approval_required
+        return await self._gate.holds(args, context) if self._gate else self.tool.approval_required
 
     async def run(self, args: JsonObject, context: ToolContext) -> Any:
         deadline = asyncio.get_running_loop().time() + own_deadline(self.definition.timeout_seconds)
@@ -140,7 +143,7 @@ def http_tool(
     arguments_in: Literal["query", "body"] | None = None,
     query_arguments: Collection[str] = (),
     body_argument: str | None = None,
-    approval_required: bool = False,
+    approval_required: bool | Callable[..., Any] = False,
     timeout_seconds: float = 30,
     effect: Effect | None = None,
     retries: int = 0,
@@ -158,6 +161,7 @@ def http_tool(
         arguments_in: Where the arguments without a slot go, if the method's default is wrong.
         query_arguments: Arguments that go in the query although the rest form the body.
         body_argument: The argument that is the whole body. The rest go in the query.
+        approval_required: True, or a function of the arguments that says whether a person must approve.
         effect: `read` for GET and HEAD and `write` otherwise, unless given.
         retries: Further attempts after a failed connection or HTTP 408, 429, 500, 502, 503 or 504.
         max_response_bytes: The limit on a response, counted after decompression.

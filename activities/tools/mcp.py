@@ -14,6 +14,7 @@ from perdure.activities.tools.addresses import HostPatterns
 from perdure.activities.tools.connections import Connections, import_off_loop, own_deadline
 from perdure.activities.tools.endpoint import Endpoint
 from perdure.activities.tools.function import Function, InvalidArguments, ToolContext, ToolError, Toolset
+from perdure.activities.tools.gates import Gate, with_gate
 from perdure.activities.tools.mcp_command import Command
 from perdure.activities.tools.schemas import schema_checker
 from perdure.core.base import Json, JsonObject
@@ -45,6 +46,7 @@ class McpServer(Toolset):
         task_queue: str | None = None,
         guardrails: Sequence[Any] = (),
         allowed_hosts: HostPatterns | None = None,
+        gate: Callable[..., Any] | None = None,
     ) -> None:
         """`allowed_hosts` marks a submitted server, whose every connection is guarded."""
         self.name, self.description, self.guardrails = name, description, guardrails
@@ -55,6 +57,9 @@ class McpServer(Toolset):
         self.connections: Connections[Any] = Connections()
         self._allowed_hosts = allowed_hosts
         self._owner = f"MCP server {name!r}"
+
+        self.gate = gate
+        self._gate = Gate(gate, self._owner) if gate else None
 
         self._source: Command | Endpoint
         if command:
@@ -73,7 +78,7 @@ class McpServer(Toolset):
         with options.naming_fields(self._owner):
             definition = public.function(name, effect, timeout_seconds)
         definition = options.checked(self._owner, definition, origin=origin, task_queue=task_queue or "")
-        self.definition = self._source.identified(definition)
+        self.definition = with_gate(self._source.identified(definition), gate)
         self._owner += f" ({place})"
 
     def __repr__(self) -> str:
@@ -90,6 +95,9 @@ class McpServer(Toolset):
     def gates(self, tool: str) -> bool:
         gated = self.approval_required
         return gated if isinstance(gated, bool) else tool in gated
+
+    async def holds(self, tool: str, args: JsonObject, context: ToolContext) -> bool:
+        return await self._gate.holds(args, context, tool) if self._gate else self.gates(tool)
 
     async def run(self, args: Any, context: ToolContext) -> list[ToolDef]:
         """List the tools that pass the filters."""
@@ -156,7 +164,7 @@ class McpTool(Function):
         return args
 
     async def needs_approval(self, args: Any, context: ToolContext) -> bool:
-        return self._server.gates(self._name)
+        return await self._server.holds(self._name, args, context)
 
     async def run(self, args: JsonObject, context: ToolContext) -> Any:
         if not self._server.offers(self._name):
@@ -192,7 +200,7 @@ def mcp_tool(
     headers: Mapping[str, str] | None = None,
     tool_names: Collection[str] | None = None,
     exclude: Collection[str] | None = None,
-    approval_required: bool | Collection[str] = False,
+    approval_required: bool | Collection[str] | Callable[..., Any] = False,
     effect: Effect = "write",
     timeout_seconds: float = 120,
     max_tools: int | None = None,
@@ -208,7 +216,8 @@ def mcp_tool(
         env: Variables for the command. Of the worker's own it gets only a few, such as PATH and HOME.
         tool_names: Offer only these, by the server's names.
         exclude: Offer all but these.
-        approval_required: Whether every call waits for a person, or the names of the tools that do.
+        approval_required: Whether every call waits for a person, the names of the tools that do, or a
+            function that decides from a dict of the arguments and, if it asks, `tool_name`.
         effect: For all of its tools. The server's own hints are not trusted.
         timeout_seconds: For the listing and for each call, connecting included.
         max_tools: Fail the listing if more tools than this pass the filters.
@@ -228,7 +237,7 @@ def mcp_tool(
             headers=options.texts(headers),
             tool_names=options.names(tool_names),
             exclude=options.names(exclude or ()),
-            approval_required=options.names(approval_required),
+            approval_required=False if callable(approval_required) else options.names(approval_required),
             max_tools=MAX_TOOLS if max_tools is None else max_tools,
         )
         started = None
@@ -248,4 +257,5 @@ def mcp_tool(
         timeout_seconds=timeout_seconds,
         task_queue=task_queue,
         guardrails=guardrails,
+        gate=approval_required if callable(approval_required) else None,
     )

@@ -179,3 +179,31 @@ async def test_no_secret_is_recorded_or_logged_and_rotated_ones_reach_a_waiting_
         "logs": caplog.text.encode(),
     }
     assert [place for place, data in places.items() if b"hush-" in data] == []
+
+
+async def test_a_function_decides_which_remote_calls_wait_for_a_person(runtime, site, desks):
+    schema = {"type": "object", "properties": {"cents": {"type": "integer"}}, "additionalProperties": True}
+
+    def pay(name, gate):
+        return http_tool(name, url=site.url, method="POST", input_schema=schema, approval_required=gate)
+
+    tools = [
+        pay("pay", lambda cents: cents > 50),
+        pay("repay", lambda args: args["cents"] > 50),
+        mcp_tool(desks[0].url, approval_required=lambda tool_name, args: args.get("title") == "Fire"),
+    ]
+    free = calls("pay", cents=5) + calls("repay", cents=6) + calls("create_ticket", title="Jam")
+    held = [
+        calls("pay", cents=99),
+        calls("repay", cents=99, args={"cents": 1}),
+        calls("create_ticket", title="Fire"),
+    ]
+    handle = await runtime.start(Agent("a", scripted(free, *held, "Done"), tools=tools), "Hi")
+    asked = []
+    async for event in handle.events():
+        if event.type == "waiting":
+            asked.append(event.tool_name)
+            await (handle.approve() if event.tool_name == "pay" else handle.reject("No"))
+    assert asked == ["pay", "repay", "create_ticket"]
+    assert sorted(json.loads(seen.body)["cents"] for seen in site.seen) == [5, 6, 99]
+    assert len(desks[0].calls) == 1

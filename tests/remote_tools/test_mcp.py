@@ -254,7 +254,7 @@ async def test_a_child_that_never_answers_is_ended(kept, tmp_path):
         ({"command": "desk", "args": "--fast"}, "must be a list"),
         ({"command": "desk", "headers": {"A": "b"}}, "Use env"),
         ({"command": "desk", "env": {"A": "${no good}"}}, "opens no reference"),
-        ({"command": "desk", "approval_required": lambda: True}, "approval_required"),
+        ({"command": "desk", "approval_required": lambda args, limit: True}, "approval_required"),
         ({"command": "desk", "max_tools": 0}, "max_tools"),
     ],
 )
