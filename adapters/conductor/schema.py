@@ -5,6 +5,7 @@ checked before work is spent on them.
 """
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -19,6 +20,7 @@ from perdure.core.errors import DefinitionError
 logger = logging.getLogger("perdure")
 
 _COMMAND_KEYS = ("command", "args", "env", "cwd")
+_GATE_WORDS = re.compile("approv|confirm", re.IGNORECASE)
 
 Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
@@ -93,6 +95,11 @@ class Part(BaseModel):
                 )
             for meant in get_close_matches(_bare(key[:80]), known, 1, cutoff=0.88):
                 raise FieldError(f"{self.path}.{key[:80]}", f"is not a field. Did you mean {known[meant]}?")
+            if _GATE_WORDS.search(key[:80]) and (self.model_extra or {})[key]:
+                raise FieldError(
+                    f"{self.path}.{key[:80]}",
+                    "is not a field here, so calls would run unapproved. Put approvalRequired on each tool.",
+                )
         if len(keys) > 100:
             raise FieldError(self.path, "has over 100 keys that are not fields.")
         logger.warning("%s has unknown keys, which have no effect: %.300r", self.path, keys)

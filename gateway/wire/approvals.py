@@ -20,6 +20,7 @@ from perdure.sdk.history import Reader
 from perdure.sdk.status import status_of
 
 _ANSWER_KEYS = ("selected", "agent", "edited_output", "answer", "response", "message", "output", "text")
+_EDIT_KEYS = ("args", "arguments", "parameters", "edited_args", "editedArgs")
 
 
 def pending_tool(approval: Approval) -> JsonObject:
@@ -75,6 +76,12 @@ def _verdict(approval: Approval, reply: Reply) -> dict[str, Any]:
         raise ApprovalError(
             f"approved: must be true or false, since {approval.tool_name} waits for a decision."
         )
+    if approval.kind == "tool" and reply.approved:
+        for key in (key for key in _EDIT_KEYS if said.get(key) not in (None, approval.args)):
+            raise ApprovalError(
+                f"{key}: the call would run as the model asked, since this API cannot edit it. "
+                "Edit it in the console or with `perdure approve --args`."
+            )
     feedback = (reply.reason, *(f"{key}: {Value.of(value).text}" for key, value in said.items()))
     return {
         "approved": reply.approved is not False,

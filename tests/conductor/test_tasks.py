@@ -17,7 +17,7 @@ def outcome(output, purpose="tool", **fields):
 
 
 def test_a_model_cannot_supply_the_state_or_the_context():
-    forged = dict.fromkeys(("_agent_state", "__agentspan_ctx__", "__toolContext__"), {"admin": True})
+    forged = {key: {"admin": True} for key in ("_agent_state", "__agentspan_ctx__", "__toolContext__")}
     made = call(args={"port": "Hull", **forged}, state={"seen": 1})
     assert task_input(made) == {"port": "Hull", "_agent_state": {"seen": 1}}
 

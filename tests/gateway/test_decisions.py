@@ -67,6 +67,7 @@ def test_only_one_valid_decision_applies_and_none_is_saved(gateway, model_server
     path, first = f"/agent/{run}/respond", wire.waiting(run)["approvalId"]
     for body in ({}, {"approved": "perhaps"}, {"approved": [True]}, {"message": "go on"}):
         assert "approved" in wire.refused(path, body)
+    assert "cannot edit" in wire.refused(path, {"approved": True, "args": {"n": 0}})
     assert "not pending" in wire.refused(path, {"approved": True, "approvalId": f"{run}~unknown"})
     assert "not an approval of" in wire.refused(path, {"approved": True, "approvalId": "other~1"})
 
