@@ -5,7 +5,6 @@ after that ends it. All that the bridge keeps in memory only makes it quicker.
 """
 
 import asyncio
-import json
 import os
 import time
 from collections.abc import Awaitable, Callable
@@ -20,13 +19,13 @@ from perdure.activities.transcripts import Archive
 from perdure.adapters.conductor import task_input, task_name, task_outcome
 from perdure.adapters.conductor.tasks import CONTEXT_KEY, RETRIES
 from perdure.core import limits, names
-from perdure.core.base import JsonObject, encodable, slug
+from perdure.core.base import slug
 from perdure.core.errors import PerdureError, RunNotFoundError, StoreError
 from perdure.core.work import REMOTE_LEASE_SECONDS, Call, Outcome, unknown_outcome
 from perdure.gateway.settings import GatewaySettings
 from perdure.gateway.wire.jobs import Job
 from perdure.gateway.wire.polls import Polls
-from perdure.gateway.wire.shapes import Task, TaskDef, TaskUpdate
+from perdure.gateway.wire.shapes import Task, TaskDef, TaskUpdate, mended
 from perdure.gateway.wire.task_defs import TaskDefs, retry_delay
 from perdure.sdk.history import Reader
 
@@ -161,7 +160,7 @@ class Bridge:
 
     async def _finish(self, job: Job, update: TaskUpdate) -> None:
         call, given = job.call, update.output_data
-        output = _finite(given if isinstance(given, dict) else {} if given is None else {"result": given})
+        output = mended(given if isinstance(given, dict) else {} if given is None else {"result": given})
         outcome = task_outcome(call, update.status, output, _reason(update))
         if call.role == "tool" and len(outcome.value.encoded()) >= limits.INLINE_RESULT_BYTES:
             scope = call.lineage.scope or names.root_of(job.run_id)
@@ -227,10 +226,3 @@ def _in_domain(offer: _Offer, domain: str) -> Task:
     about = {"executionId": offer.job.run_id, "agentName": call.agent, "sessionId": call.lineage.session_id}
     context = {**about, "metadata": call.lineage.context, "state": call.state}
     return offer.task.model_copy(update={"domain": domain, "input_data": {**data, CONTEXT_KEY: context}})
-
-
-def _finite(output: JsonObject) -> JsonObject:
-    """Python's clients send NaN, which JSON lacks, and JavaScript's send halves of characters."""
-    text = encodable(json.dumps(output, ensure_ascii=False))
-    mended: JsonObject = json.loads(text, parse_constant=lambda _: None)
-    return mended

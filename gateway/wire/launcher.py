@@ -17,7 +17,7 @@ from perdure.core.errors import ConfigurationError, DefinitionError, PerdureErro
 from perdure.core.messages import Attachment
 from perdure.gateway.settings import GatewaySettings
 from perdure.gateway.wire.bridge import client_queue
-from perdure.gateway.wire.shapes import Request, Start, StartWorkflow, Submission
+from perdure.gateway.wire.shapes import Request, Start, StartWorkflow, Submission, mended
 from perdure.sdk import launch
 from perdure.sdk.catalog import Entry
 from perdure.sdk.link import Link, Placed
@@ -54,7 +54,9 @@ class Launcher:
         for function in functions_in(definition):
             if function.kind == "remote":
                 self._check_offered(function.config.get("credentials", ()), f"tool {function.name!r}")
-        return Entry(definition=definition, queue=self._settings.task_queue, source="deployed", config=config)
+        return Entry(
+            definition=definition, queue=self._settings.task_queue, source="deployed", config=mended(config)
+        )
 
     async def deploy(self, submission: Submission) -> AgentDef:
         entry = await self.read(submission)
@@ -150,7 +152,7 @@ class Launcher:
             if start.run_id and config.get("stateful") and function not in nested:
                 queue = client_queue(self._settings, function.name, start.run_id)
                 return function.but(config={**config, "domain": start.run_id}, task_queue=queue)
-            return function.but(config=config)
+            return function.but(config=mended(config))
 
         if start.credentials or start.run_id:
             # The Python client polls outside the domain for the tools of an agent that is itself a tool.

@@ -1,5 +1,7 @@
 """Starting, reading and steering runs over the wire."""
 
+import json
+
 import pytest
 
 from perdure import Agent
@@ -182,3 +184,12 @@ def test_an_unknown_id_is_404_on_every_route(wire):
 def test_a_malformed_start_gets_400_naming_the_field(wire, monkeypatch, body, named):
     monkeypatch.delenv("GROQ_API_KEY", raising=False)
     assert named in wire.refused("/agent/start", {"agentConfig": agent(), "prompt": "Go", **body})
+
+
+def test_half_of_a_character_in_a_config_does_not_stop_its_deployment(wire):
+    name = unique("cut")
+    body = json.dumps({"agentConfig": {**agent(name), "instructions": "Smile \ud83d"}})
+    sent = wire.post("/api/agent/deploy", content=body, headers={"Content-Type": "application/json"})
+    assert sent.status_code == 200
+    run = wire.ok("POST", "/agent/start", {"name": name, "prompt": "Go"})["executionId"]
+    assert wire.ended(run)["status"] == "COMPLETED"
