@@ -82,6 +82,9 @@ class ToolWriter:
             raise NotCarried(f'effect="once" of tool {tool.name!r}, since Conductor runs a lost task again')
         if function.task_queue and function.kind != "remote":
             raise NotCarried(f"`task_queue` of tool {tool.name!r}")
+        behind = self.compiled.behind(function)
+        if isinstance(behind, FunctionTool | HttpTool | McpServer) and callable(behind.gate):
+            raise NotCarried(f"a function as `approval_required` of tool {tool.name!r}", "Use True.")
         usual = _USUAL_TIMEOUT.get(function.kind, FunctionDef(name="").timeout_seconds)
         limit = present(timeoutSeconds=function.timeout_seconds != usual and number(function.timeout_seconds))
         kinds = {"http": self._http, "mcp": self._mcp, "remote": self._remote}
@@ -91,8 +94,6 @@ class ToolWriter:
         behind = self.compiled.behind(function)
         if not isinstance(behind, FunctionTool):
             return {"toolType": "worker"}
-        if callable(behind.gate):
-            raise NotCarried(f"a function as `approval_required` of tool {tool.name!r}", "Use True.")
         fields = present(toolType="worker", outputSchema=schema_of(behind.signature.returns))
         if self.full_schemas:
             return fields

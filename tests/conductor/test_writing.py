@@ -275,6 +275,9 @@ UNCARRIED = {
     "once": with_tool(tool(tide, effect="once")),
     "task_queue": with_tool(tool(tide, task_queue="deep")),
     "approval_required": with_tool(tool(tide, approval_required=lambda port: True)),
+    "`approval_required` of tool 'wind'": with_tool(
+        ours.http_tool("wind", "Wind.", URL, approval_required=lambda **args: True)
+    ),
     "approval_timeout_seconds": with_tool(tool(tide, approval_required=True, approval_timeout_seconds=5)),
     "arguments_in": with_tool(ours.http_tool("wind", "Wind.", URL, method="POST", arguments_in="query")),
     "command": with_tool(ours.mcp_tool(command="charts")),
