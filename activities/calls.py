@@ -128,7 +128,8 @@ class Calls:
 
     async def _to_the_end(self, call: Call, job: "asyncio.Task[Outcome]", attempt: Attempt) -> Outcome:
         try:
-            return await asyncio.shield(job)
+            await asyncio.wait([job])
+            return job.result()
         except asyncio.CancelledError:
             if call.function.effect == "once":
                 await asyncio.wait([job], timeout=_GRACE_SECONDS)
@@ -174,7 +175,10 @@ async def _execute(
             if not isinstance(found, Function):
                 raise ToolError(f"{definition.name!r} is a model, not a function.")
             function = found.select(definition.config)
-            args = function.check(given)
+            if function.has_validators:
+                args = await user_code.run_user(lambda: function.check(given), is_async=False)
+            else:
+                args = function.check(given)
             if call.gated or (call.approved_by is None and await function.needs_approval(args, context)):
                 return Outcome(status="needs_approval")
             if _STRICTNESS[function.definition.effect] > _STRICTNESS[definition.effect]:

@@ -6,7 +6,8 @@ closures from one factory share both. So a call is matched, in this order, with:
 1. the very object that its run was started with, if that happened in this process;
 2. a function with the same `variant`, that is, the same code and captured values;
 3. once no worker has claimed the call for a while, another version of the function, provided
-   that it captured nothing or that the worker was told to serve it. That is a deploy.
+   that it captured nothing, that the worker was told to serve it, or that this process started
+   the same run again by its idempotency key. That is a deploy.
 """
 
 import threading
@@ -56,6 +57,7 @@ class Registry:
         self._variants: dict[tuple[str, Key], dict[str, Runnable]] = {}
         self._served: dict[tuple[str, Key], dict[str, tuple[str, Runnable]]] = {}
         """By place and then by how the ids of a root agent's runs begin: a variant, and its object."""
+        self._standing_by: dict[str, Compiled] = {}
         self._adopted: dict[str, None] = {}
         self._lock = threading.Lock()
 
@@ -82,7 +84,13 @@ class Registry:
         self.bound.add(root_id)
         return True
 
+    def stand_by(self, root_id: str) -> None:
+        """The bound run had begun earlier, so these objects take over only if no worker has its own."""
+        if bound := _bound.pop(root_id, None):
+            self._standing_by[root_id] = bound[0]
+
     def release(self, root_id: str) -> None:
+        self._standing_by.pop(root_id, None)
         if root_id in self.bound:
             self.bound.discard(root_id)
             _bound.pop(root_id, None)
@@ -100,7 +108,8 @@ class Registry:
         place = (queue, (function.name, function.origin))
         if exact := self._variants.get(place, {}).get(function.variant):
             return exact, self.home
-        if other := self._served_for(root_id, place):
+        spare = self._standing_by.get(root_id)
+        if other := (spare and spare.behind(function)) or self._served_for(root_id, place):
             if function.variant and root_id not in self._adopted:
                 if not unclaimed:
                     raise Missing(

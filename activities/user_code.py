@@ -41,7 +41,8 @@ async def run_user(function: Callable[[], Any], *, is_async: bool) -> Any:
     stop = _on_loop(function, done) if is_async else _on_thread(function, done)
     waiter = asyncio.wrap_future(done)
     try:
-        result = await asyncio.shield(waiter)
+        # Not `shield`, which from Python 3.14 logs the error of a function that was stopped.
+        await asyncio.wait([waiter])
     except asyncio.CancelledError:
         stop()
         await asyncio.wait([waiter], timeout=_SETTLE_SECONDS)
@@ -49,6 +50,7 @@ async def run_user(function: Callable[[], Any], *, is_async: bool) -> Any:
             waiter.cancel()
             raise
         return waiter.result()
+    result = waiter.result()
     # A plain function may hand back a coroutine, as a lambda or a decorator does.
     return await run_user(lambda: result, is_async=True) if inspect.isawaitable(result) else result
 

@@ -112,8 +112,8 @@ async def start(link: Link, launch: Launch) -> AsyncHandle:
             # The run joins by itself too, but this fixes its place before the caller can start another.
             await enqueue(client, Join(conversation=conversation, run_id=run_id), placed.queue)
     except WorkflowAlreadyStartedError:
-        if is_bound:  # The run keeps the functions that it began with.
-            link.release(run_id)
+        if is_bound:
+            host.registry.stand_by(run_id)
     except RPCError as error:
         if not first_run:
             raise refused(client, error) from None

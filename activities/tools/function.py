@@ -58,6 +58,8 @@ class Function(ABC):
     """
 
     definition: FunctionDef
+    has_validators = False
+    """Whether `check` may run a user's code, and so needs a thread."""
 
     def select(self, config: JsonObject) -> "Function":
         """The function that a call with this `FunctionDef.config` means. A toolset picks a member."""

@@ -17,6 +17,7 @@ from perdure.activities.tools.signatures import (
     caller_names,
     docs_of,
     false_numbers,
+    has_validators,
     problems_in,
     signature_of,
     values_of,
@@ -72,6 +73,7 @@ class FunctionTool(Tool, Generic[P, R]):
         if input_schema is None:
             self._model, input_schema = arguments_model(self.signature, notes, owner)
             self._problems = None
+            self.has_validators = has_validators(self._model.__pydantic_core_schema__)
         else:
             self._problems = schema_checker(input_schema, f"{owner}: `input_schema`")
         try:
@@ -156,7 +158,7 @@ class FunctionTool(Tool, Generic[P, R]):
         if not (callable(gate) and signature):
             return bool(gate)
         defaults = {p.name: p.default for p in self.signature.parameters if p.default is not UNTYPED}
-        whole = args[self._takes_all] if self._takes_all in args else {}
+        whole = args.get(self._takes_all)
         known = {**defaults, **self.signature.fixed, **args, **(whole if isinstance(whole, dict) else {})}
         offered = {**{name: known for name in _ALL_ARGUMENTS if name not in self._declared}, **known}
         values = {p.name: offered[p.name] for p in signature.parameters if p.name in offered}

@@ -173,6 +173,14 @@ def arguments_model(
     }
 
 
+def has_validators(schema: Any) -> bool:
+    """Whether validating by this pydantic core schema calls Python functions."""
+    if isinstance(schema, dict):
+        calls = str(schema.get("type")).startswith("function-") or schema.get("post_init")
+        return bool(calls or schema.get("custom_init")) or any(map(has_validators, schema.values()))
+    return isinstance(schema, list | tuple) and any(map(has_validators, schema))
+
+
 def values_of(signature: Signature, arguments: BaseModel) -> dict[str, Any]:
     """The validated arguments by parameter name. A plain default is left to the function itself."""
     return {

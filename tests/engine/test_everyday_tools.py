@@ -4,9 +4,10 @@ import asyncio
 import functools
 import sqlite3
 import sys
+import threading
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 from perdure import Agent, DefinitionError, tool, tools_from
 from perdure.testing import calls, scripted
@@ -107,6 +108,25 @@ def test_a_callable_object_goes_by_its_class_and_may_return_a_cursor_of_rows(run
 
     assert tool(Orders()).tool.description == "List the orders."
     assert told(runtime, Orders(), "Orders") == '[{"id":"A7"}]'
+
+
+def test_a_validator_may_block_since_it_gets_a_thread(runtime):
+    class Order(BaseModel):
+        id: str
+
+        @field_validator("id")
+        @classmethod
+        def exists(cls, given):
+            if given != "A7":
+                raise ValueError("no such order")
+            return threading.current_thread().name
+
+    def ship(order: Order) -> str:
+        return order.id
+
+    assert told(runtime, ship, "ship", order={"id": "A7"}) == "perdure-tool"
+    assert told(runtime, ship, "ship", order={"id": "B1"}).startswith("Not run: invalid arguments. order.id")
+    assert not gated.has_validators
 
 
 def test_an_error_that_cannot_be_printed_does_not_repeat_the_call(runtime, caplog):

@@ -10,6 +10,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 from perdure import Agent, AgentRuntime, AsyncAgentRuntime, PerdureError, RunNotFoundError, tool
+from perdure.activities.attempts import Attempt
 from perdure.testing import calls, scripted
 from support.processes import eventually, pending
 
@@ -95,6 +96,24 @@ def test_a_started_run_outlives_its_caller_and_keeps_its_definition(perdure_env,
             pending(each)
             each.approve()
         assert [each.wait().output for each in handles] == ["Old ['pay', 'ask']", "New ['ask', 'pay']"]
+
+
+def test_a_run_picked_up_by_its_key_goes_on_with_closures_that_have_changed(
+    perdure_env, request, monkeypatch
+):
+    monkeypatch.setattr(Attempt, "is_unclaimed", True)
+
+    def start(runtime, version):
+        pay = tool(lambda: version, name="pay", approval_required=True)
+        agent = Agent("restarted", scripted(calls("pay"), "Done."), tools=[pay])
+        return runtime.start(agent, "Go", idempotency_key="order-7")
+
+    with AgentRuntime(task_queue=request.node.name) as before:
+        pending(start(before, "old"))
+    with AgentRuntime(task_queue=request.node.name) as after:
+        handle = start(after, "new")
+        handle.approve()
+        assert handle.wait(20).tool_calls[0].result == "new"
 
 
 def test_a_client_starts_runs_for_a_worker_elsewhere(runtime, model_server):
