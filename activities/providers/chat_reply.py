@@ -1,6 +1,7 @@
 """Read a Chat Completions reply as servers really send it."""
 
 import json
+import re
 from collections.abc import Collection
 
 from perdure.activities.providers import failures
@@ -19,11 +20,13 @@ from perdure.core.base import Json, JsonObject
 from perdure.core.model import ModelFailure, ToolSpec
 
 _STOPPED: dict[str, Finish] = {
-    **dict.fromkeys(("length", "max_tokens", "model_length", "model_context_window_exceeded"), "length"),
+    **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "max_completion_tokens"), "length"),
+    **dict.fromkeys(("model_length", "model_context_window_exceeded"), "length"),
     **dict.fromkeys(("content_filter", "safety", "recitation", "refusal", "blocklist"), "content_filter"),
     **dict.fromkeys(("prohibited_content", "spii", "sensitive", "guardrail_intervened"), "content_filter"),
 }
 _BROKEN = ("error", "abort", "cancel", "timeout", "insufficient_system_resource")
+_INDEX = re.compile(r"-?[0-9]{1,9}")
 _MISTAKEN = ("malformed_function_call", "unexpected_tool_call")
 
 
@@ -66,10 +69,17 @@ class ChatReader(Reader):
                 self._finish(reason)
 
     def settle(self) -> None:
+        if self.draft.finish is None and any(map(self._lacks_arguments, self.draft.calls)):
+            # With only an end marker to go by, the call would run on its defaults.
+            self.draft.ended = False
         if self.draft.finish in (None, "stop") and not self.draft.calls:
             self.draft.say(self._inline.unclosed())
         state = {name: "".join(pieces) for name, pieces in self._reasoning.items()}
         self.draft.native |= state | ({"reasoning_details": self._details} if self._details else {})
+
+    def _lacks_arguments(self, call: DraftCall) -> bool:
+        takes_some = any(t.name == call.name and t.input_schema.get("properties") for t in self._tools)
+        return takes_some and not "".join(call.arguments).strip()
 
     def _usage(self, usage: Json) -> None:
         # Totals are running ones, so later figures replace earlier ones.
@@ -148,9 +158,9 @@ class ChatReader(Reader):
 
     def _fragment(self, part: JsonObject, *, is_whole: bool) -> None:
         function = as_object(part.get("function"))
-        index = part["index"] if isinstance(part.get("index"), int) else None
+        index = int(part["index"]) if _INDEX.fullmatch(str(part.get("index"))) else None
         call_id, name = str(part.get("id") or ""), as_text(function.get("name"))
-        arguments = as_arguments(function.get("arguments"))
+        arguments = as_arguments(function.get("arguments", function.get("parameters")))
         self.draft.grow(len(arguments))
 
         call = None if is_whole else self._continued(index, call_id, name)

@@ -120,7 +120,9 @@ class Draft:
             self._half = ""
             self.say("\ufffd")
         finish = "content_filter" if self.refused else self.finish or "stop"
-        calls = (call for call in self.calls if call.id or call.name or any(call.arguments))
+        # What a filter stopped is not acted on, however whole it looks.
+        made = () if finish == "content_filter" else self.calls
+        calls = (call for call in made if call.id or call.name or any(call.arguments))
         message = Message(
             role="assistant",
             content="".join(self._text),
@@ -156,11 +158,14 @@ def _count(usage: JsonObject, *names: str) -> int:
 
 def _parse_arguments(text: str, was_stopped: bool) -> tuple[JsonObject, str]:
     cut_off = "The call was cut off before its arguments were complete."
-    if not text.strip():
+    if text.strip() in ("", "null"):
         return {}, cut_off if was_stopped else ""
     try:
         # Models often put a real line break inside a string, which can mean only one thing.
-        value = _storable(json.loads(text, strict=False))
+        value = json.loads(text, strict=False)
+        if isinstance(value, str) and value.startswith("{"):  # A proxy encoded them twice.
+            value = json.loads(value, strict=False)
+        value = _storable(value)
     except RecursionError:
         return {}, f"The arguments are not usable: nesting is deeper than {MAX_JSON_DEPTH} levels."
     except json.JSONDecodeError as error:

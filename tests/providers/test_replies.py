@@ -41,6 +41,11 @@ STREAMS = {
     "name in pieces": ([fragment("get_", index=0), fragment("time", A, index=0)], [("get_time", {"x": 1})]),
     "no arguments": ([fragment("a", "", id="1"), fragment("b", None, id="2")], [("a", {}), ("b", {})]),
     "object for arguments": ([fragment("a", {"x": 1}, id="1")], ONE),
+    "null for arguments": ([fragment("a", "null", id="1")], [("a", {})]),
+    "encoded twice": ([fragment("a", json.dumps(A), id="1")], ONE),
+    "named parameters": ([delta(tool_calls=[{"function": {"name": "a", "parameters": {"x": 1}}}])], ONE),
+    "indexes as text": ([fragment("a", "", index="0"), fragment("b", "", index="1"),
+                         fragment(None, A, index="0"), fragment(None, B, index="1")], TWO),
     "legacy function_call": ([delta(function_call={"name": "a", "arguments": A})], ONE),
 }
 # fmt: on
@@ -64,7 +69,6 @@ async def test_streamed_calls_are_told_apart_and_go_back_as_json_strings(server,
     [
         ('{"order": "A', "length", "cut off"),
         ("", "length", "cut off"),
-        ("", "content_filter", "cut off"),
         ('{"order": ', "stop", "not valid JSON"),
         ("[1]", "stop", "JSON object"),
         ('{"cents": NaN}', "stop", "NaN"),
@@ -83,6 +87,20 @@ async def test_an_unusable_call_is_marked_and_never_sent_back_broken(server, api
 
     await ask(messages=answered(reply.message))
     assert server.received[1].request.messages[1].calls[1].args == {}
+
+
+async def test_calls_in_a_reply_that_a_filter_stopped_do_not_run(server, api):
+    server.script = calls("refund", order="A7").but(finish="content_filter")
+    reply = await ask()
+    assert (reply.finish, reply.message.calls) == ("content_filter", ())
+
+
+async def test_an_end_marker_does_not_complete_a_call_whose_arguments_never_came(server):
+    refund = ToolSpec(name="refund", input_schema={"properties": {"order": {"type": "string"}}})
+    server.script = raw(fragment("refund", "", id="1"), "[DONE]")
+    with pytest.raises(ModelFailure, match="before the reply was complete"):
+        await ask(tools=(refund,))
+    assert (await ask(tools=(ToolSpec(name="refund"),))).message.calls[0].args == {}
 
 
 async def test_chunks_without_choices_or_deltas_lose_nothing(server):
