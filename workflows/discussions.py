@@ -150,4 +150,6 @@ async def _sum_up(run: Run, last: RunOutcome, reason: StopReason) -> Stop:
         return failure.stop
     if turn.finish != "stop":
         return Stop(StopReason.MAX_TOKENS, "The closing answer was cut off. Raise max_tokens.")
+    if not turn.message.content.strip():
+        return Stop(StopReason.MODEL_MISTAKE, "Asked for the closing answer, the model only called a tool.")
     return Stop(reason, output=Value(text=turn.message.content))

@@ -176,3 +176,9 @@ def test_a_discussion_that_never_meets_its_termination_rule_is_no_success(runtim
 
     assert (result.is_success, result.stop_reason) == (False, "max_turns")
     assert result.output.endswith("[b]: I am b.")
+
+
+def test_a_closing_reply_without_text_is_no_answer(runtime):
+    result = runtime.run(team("swarm", model=scripted(calls("transfer_to_a"))), "Talk")
+
+    assert (result.stop_reason, result.output) == ("model_mistake", None)
