@@ -111,7 +111,6 @@ class Models:
         with Attempt() as attempt:
             if usage := _earlier(attempt).usage:
                 attempt.beat = attempt.beat.but(usage=usage)
-            await attempt.confirm()
             whose = (names.root_of(attempt.run_id), call.model.encoded())
             if attempt.lost >= MAX_LOST:
                 raise failure(
@@ -121,6 +120,7 @@ class Models:
                 self._running.add(task)
                 if self._leaving:
                     raise asyncio.CancelledError
+                await attempt.confirm()
                 if call.has_fallback and (rest := (self._resting.get(whose) or 0) - time.monotonic()) > 0:
                     raise ModelFailure(
                         "rate_limit", f"{call.model.name} was not asked again.", retry_after=rest
@@ -144,6 +144,8 @@ class Models:
                     attempt.beat = attempt.beat.but(usage=error.usage + (attempt.beat.usage or Usage()))
                 raise _billed(_after(error, call, attempt), attempt.beat.usage) from None
             except Exception as error:
+                if isinstance(error, ApplicationError) and error.type == "declined":
+                    raise
                 raise failure(
                     f"{call.model.name} raised {type(error).__name__}: {error}", StopReason.ERROR
                 ) from None
