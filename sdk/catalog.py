@@ -4,14 +4,12 @@ An entry is the input of a workflow on a queue that nobody polls. It stays open,
 """
 
 import asyncio
-import time
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from temporalio.api.enums.v1 import TaskQueueType, WorkflowExecutionStatus
-from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.api.enums.v1 import WorkflowExecutionStatus
 from temporalio.client import Client
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError, RPCStatusCode
@@ -82,15 +80,8 @@ class Catalog:
         return list(filter(None, await asyncio.gather(*map(self._readable, sorted(ids)))))
 
     async def is_polled(self, queue: str) -> bool:
-        request = DescribeTaskQueueRequest(
-            namespace=self._client.namespace,
-            task_queue=TaskQueue(name=queue),
-            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
-        )
-        described = await self._reader.ask(queue, self._client.workflow_service.describe_task_queue, request)
-        return any(
-            time.time() - p.last_access_time.seconds < _POLLED_WITHIN_SECONDS for p in described.pollers
-        )
+        since = datetime.now(UTC) - timedelta(seconds=_POLLED_WITHIN_SECONDS)
+        return await self._reader.is_polled(queue, since)
 
     async def served(self) -> tuple[list[Entry], list[Entry]]:
         """The served agents whose workers are up, and the rest."""

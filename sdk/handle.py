@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from perdure.sdk.agent import Agent
     from perdure.sdk.link import Link
 
-_FIRST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 5.0, 60.0
+_FIRST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 3.0, 60.0
+_BETWEEN_LOOKS_SECONDS = 2.0
 
 
 class AsyncHandle:
@@ -273,7 +274,9 @@ class AsyncHandle:
         while True:
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_LOOK_SECONDS)
-            holdups = await self._holdups(reader, approvals=approvals)
+            async with self._link.turns.to_look:
+                await asyncio.sleep(_BETWEEN_LOOKS_SECONDS)
+                holdups = await self._holdups(reader, approvals=approvals)
             if holdups and holdups != said:
                 logger.warning("Run %s waits for %s.", self.workflow_id, printable(holdups))
             said = holdups

@@ -3,12 +3,13 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
 from temporalio.api.common.v1 import Memo, Payload, WorkflowExecution
-from temporalio.api.enums.v1 import HistoryEventFilterType
+from temporalio.api.enums.v1 import HistoryEventFilterType, TaskQueueType
 from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice import v1 as api
 from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
@@ -24,7 +25,7 @@ T = TypeVar("T")
 
 PATIENCE = timedelta(seconds=10)
 _LONG_POLL = timedelta(seconds=30)
-_PASSING = (
+PASSING = (
     *(RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED),
     *(RPCStatusCode.RESOURCE_EXHAUSTED, RPCStatusCode.UNKNOWN, RPCStatusCode.INTERNAL, RPCStatusCode.ABORTED),
 )
@@ -36,7 +37,7 @@ def not_found(run_id: str) -> RunNotFoundError:
 
 def refused(client: Client, error: RPCError) -> ConfigurationError:
     address = client.service_client.config.target_host
-    if error.status in _PASSING:
+    if error.status in PASSING:
         return ConfigurationError(
             f"Temporal at {address} does not answer ({error}). Check that it is running."
         )
@@ -62,7 +63,7 @@ class Reader:
                 if error.status == RPCStatusCode.NOT_FOUND:
                     raise not_found(run_id) from None
                 overdue = time.monotonic() - started > PATIENCE.total_seconds()
-                if error.status not in _PASSING or (overdue and not self._patient):
+                if error.status not in PASSING or (overdue and not self._patient):
                     raise refused(self.client, error) from None
                 if overdue and not warned:
                     warned = True
@@ -75,6 +76,18 @@ class Reader:
         if described.workflow_execution_info.type.name != names.RUN_WORKFLOW:
             raise not_found(run_id)
         return described
+
+    async def is_polled(self, queue: str, since: datetime, *, for_workflows: bool = False) -> bool:
+        """Temporal lists a poller for minutes after it has gone, so only one that polled lately counts."""
+        request = api.DescribeTaskQueueRequest(
+            namespace=self.client.namespace,
+            task_queue=TaskQueue(name=queue),
+            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW
+            if for_workflows
+            else TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
+        )
+        described = await self.ask(queue, self.client.workflow_service.describe_task_queue, request)
+        return any(poller.last_access_time.ToDatetime(UTC) > since for poller in described.pollers)
 
     async def pages(
         self, run_id: str, temporal_run: str = "", *, follow: bool = False, **options: Any

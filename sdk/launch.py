@@ -15,14 +15,14 @@ from perdure.activities.tools.signatures import problems_in
 from perdure.activities.upkeep import enqueue
 from perdure.core import names
 from perdure.core.base import digest, encodable
-from perdure.core.errors import DefinitionError
+from perdure.core.errors import ConfigurationError, DefinitionError
 from perdure.core.messages import Message
 from perdure.core.runs import FORMAT, Lineage, RunInput, RunLabel, RunOptions
 from perdure.core.usage import Budget
 from perdure.core.work import TASK_TIMEOUT_SECONDS, Join
 from perdure.sdk import importing
 from perdure.sdk.handle import AsyncHandle
-from perdure.sdk.history import PATIENCE, refused
+from perdure.sdk.history import PASSING, PATIENCE, refused
 from perdure.sdk.link import AnyAgent, Link, Placed
 from perdure.sdk.prompts import Attachable, read_context, read_prompt, tenant_of
 
@@ -88,6 +88,11 @@ async def prepare(
 
 
 async def start(link: Link, launch: Launch) -> AsyncHandle:
+    async with link.turns.to_start:
+        return await _start(link, launch)
+
+
+async def _start(link: Link, launch: Launch) -> AsyncHandle:
     client, placed, run_id = (await link.connect()).client, launch.placed, launch.workflow_id
     is_bound = False
     if placed.is_local:
@@ -115,6 +120,11 @@ async def start(link: Link, launch: Launch) -> AsyncHandle:
         if is_bound:
             host.registry.stand_by(run_id)
     except RPCError as error:
+        if not first_run and error.status in PASSING:
+            raise ConfigurationError(
+                f"{refused(client, error)} Run {run_id} may have begun all the same. "
+                "With an `idempotency_key`, it is safe to start again."
+            ) from None
         if not first_run:
             raise refused(client, error) from None
     return AsyncHandle(link, run_id, compiled=placed.compiled, first_run=first_run)

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from temporalio.client import Client
@@ -34,6 +34,7 @@ AnyAgent = Agent | AgentDef | str
 """An agent, its definition, or the name of one that a worker serves."""
 
 _QUEUE_KEPT_SECONDS = 5
+_STARTS_AT_ONCE = 32
 
 FORKED = (
     "This runtime belongs to the process that this one was forked from, and its threads did not come along. "
@@ -53,6 +54,16 @@ class Placed:
     @property
     def definition(self) -> AgentDef:
         return self.compiled.definition if self.is_local else portable(self.compiled.definition)
+
+
+@dataclass(frozen=True)
+class Turns:
+    """Keeps a burst of one runtime's callers from swamping Temporal."""
+
+    loop: asyncio.AbstractEventLoop
+    to_start: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_STARTS_AT_ONCE))
+    to_look: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """For finding out why a run is slow."""
 
 
 class Link:
@@ -83,6 +94,7 @@ class Link:
         self._host: Host | None = None
         self._connecting = asyncio.Lock()
         self._closing: asyncio.Future[None] | None = None
+        self._turns: Turns | None = None
         self._waits: set[asyncio.Timeout] = set()
         self._queues: dict[str, tuple[float, str]] = {}
 
@@ -104,6 +116,12 @@ class Link:
             self.first_agents = ()
             await self.register(agents)
         return self._connection
+
+    @property
+    def turns(self) -> Turns:
+        if self._turns is None or self._turns.loop is not asyncio.get_running_loop():
+            self._turns = Turns(asyncio.get_running_loop())
+        return self._turns
 
     @property
     def _is_inherited(self) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -14,12 +15,13 @@ from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse 
 from perdure.core import names
 from perdure.core.approvals import Approval, Decision, objection
 from perdure.core.base import Frozen, Json
-from perdure.core.errors import RunNotFoundError
+from perdure.core.errors import PerdureError, RunNotFoundError
 from perdure.core.runs import Status, StopReason
 from perdure.core.work import Beat
 from perdure.sdk.history import Reader
 
 _UNTAKEN = timedelta(seconds=1)
+_LATELY = timedelta(seconds=5)
 _LONG = timedelta(seconds=10)
 _AT_ONCE = 16
 _CLOSED = {
@@ -171,7 +173,8 @@ async def _holdups(reader: Reader, described: Described) -> list[str]:
         if task.attempt > 1:
             reasons.append(await _task_failure(reader, info))
         if not task.HasField("started_time") and _is_overdue(task.original_scheduled_time):
-            reasons.append(_no_worker(info.task_queue))
+            busy = await _busy(reader, info.task_queue, task.original_scheduled_time, for_workflows=True)
+            reasons.append(busy or _no_worker(info.task_queue))
     untaken: dict[str, PendingActivityInfo] = {}
     for activity in described.pending_activities:
         reasons.append(await _trouble(reader, activity))
@@ -182,7 +185,10 @@ async def _holdups(reader: Reader, described: Described) -> list[str]:
         work = await _summary(reader, info, long.activity_id) or long.activity_type.name
         reasons.append(f"{work}, under way since {_time(long.last_started_time):%Y-%m-%d %H:%M:%S} UTC")
     for queue, activity in untaken.items():
-        reasons.append(_no_worker(queue, await _summary(reader, info, activity.activity_id)))
+        reasons.append(
+            await _busy(reader, queue, activity.scheduled_time)
+            or _no_worker(queue, await _summary(reader, info, activity.activity_id))
+        )
     return list(filter(None, reasons))
 
 
@@ -216,6 +222,17 @@ async def _summary(reader: Reader, info: WorkflowExecutionInfo, activity_id: str
         if event.activity_task_scheduled_event_attributes.activity_id == activity_id:
             summary = event.user_metadata.summary
             return await reader.decode(summary, str) if summary.data else ""
+    return ""
+
+
+async def _busy(reader: Reader, queue: str, scheduled: Timestamp, *, for_workflows: bool = False) -> str:
+    """Workers that poll, though a task has long been on their queue, are behind and not absent."""
+    since = max(_time(scheduled) + _UNTAKEN, datetime.now(UTC) - _LATELY)
+    with suppress(PerdureError):
+        if names.CLIENT_QUEUE_MARK not in queue and await reader.is_polled(
+            queue, since, for_workflows=for_workflows
+        ):
+            return f"its turn on task queue {queue!r}, whose workers are busy"
     return ""
 
 

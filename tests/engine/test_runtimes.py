@@ -8,6 +8,8 @@ from contextlib import asynccontextmanager
 import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
+from temporalio.client import Client
+from temporalio.service import RPCError, RPCStatusCode
 
 from perdure import Agent, AgentRuntime, AsyncAgentRuntime, PerdureError, RunNotFoundError, tool
 from perdure.activities.attempts import Attempt
@@ -310,3 +312,25 @@ def test_a_runtime_that_cannot_start_leaves_no_threads(perdure_env):
     with pytest.raises(RunNotFoundError):
         AgentRuntime("nobody")
     eventually(lambda: not [t for t in set(threading.enumerate()) - before if t.name.startswith("perdure")])
+
+
+async def test_a_burst_of_starts_takes_turns_and_one_that_got_no_answer_names_its_run(
+    perdure_env, monkeypatch
+):
+    under_way, most = set(), 0
+
+    async def unanswered(*_, id, **__):
+        nonlocal most
+        under_way.add(id)
+        most = max(most, len(under_way))
+        await asyncio.sleep(0.01)
+        under_way.remove(id)
+        raise RPCError("Timeout expired", RPCStatusCode.DEADLINE_EXCEEDED, b"")
+
+    agent = Agent("burst", scripted(echo))
+    async with AsyncAgentRuntime(worker=False, task_queue="burst") as client:
+        await client.runs(limit=1)
+        monkeypatch.setattr(Client, "start_workflow", unanswered)
+        errors = await asyncio.gather(*(client.start(agent, "Go") for _ in range(50)), return_exceptions=True)
+    assert most == 32
+    assert all("Run burst-" in str(error) and "may have begun" in str(error) for error in errors)
