@@ -45,6 +45,17 @@ def test_scheduled_runs_are_ordinary_runs_until_the_schedule_is_paused_or_delete
             act("tick")
 
 
+def test_with_overlap_queue_one_run_follows_the_open_one(runtime, shop):
+    runtime.schedule(shop.agent("queuer", approval=True), "Refund A7", name="line", every=1, overlap="queue")
+    [first] = eventually(lambda: (now := named(runtime, "line")).skipped and now).recent_runs
+    # No more times come, so a second run can only be the one that was queued.
+    runtime.schedule(shop.agent("queuer"), "Refund A7", name="line", every="500w", overlap="queue")
+    runtime.handle(first).cancel()
+    second, _ = eventually(lambda: len(runs := named(runtime, "line").recent_runs) > 1 and runs)
+    runtime.delete_schedule("line")
+    assert runtime.handle(second).wait().output == "Refunded."
+
+
 def test_runs_start_with_no_worker_up_and_form_one_conversation(perdure_env):
     agent = Agent("diary", scripted(lambda request: str(len(request.messages))))
     with AgentRuntime(worker=False, task_queue="diary") as client:
