@@ -57,7 +57,10 @@ def compile_agent(agent: Agent | AgentDef, served_tool: Callable[[str], ToolDef]
         compiled = Compiled(agent, {})
     elif isinstance(agent, Agent):
         compiler = _Compiler(served_tool, ())
-        definition = compiler.agent(agent)
+        try:
+            definition = compiler.agent(agent)
+        except _Placed as error:
+            raise DefinitionError(str(error)) from None
         if compiler.clashes:
             compiler = _Compiler(served_tool, compiler.clashes)
             definition = compiler.agent(agent)
