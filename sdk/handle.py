@@ -12,7 +12,13 @@ from perdure.activities.registry import Compiled
 from perdure.core import limits, names
 from perdure.core.approvals import Approval
 from perdure.core.base import JsonObject, encodable, printable
-from perdure.core.errors import ApprovalError, DefinitionError, PerdureError, RunFinishedError
+from perdure.core.errors import (
+    ApprovalError,
+    DefinitionError,
+    PerdureError,
+    RunFinishedError,
+    UnreadableError,
+)
 from perdure.core.events import Event, EventType
 from perdure.core.runs import RunInput, RunOutcome
 from perdure.sdk import decisions
@@ -171,7 +177,10 @@ class AsyncHandle:
 
     async def cancel(self, reason: str = "") -> None:
         """End the run now, with its model call, tools and sub-agents. An ended run is left as it is."""
-        reader = await self._known()
+        try:
+            reader = await self._known(readable=bool(reason))
+        except UnreadableError:
+            reader, reason = await self._known(), ""
         try:
             run = reader.client.get_workflow_handle(self.workflow_id)
             reason = encodable(reason or "")[:1000]
@@ -203,11 +212,17 @@ class AsyncHandle:
             self._compiled = await self._link.take_on(self._agent, queue)
         return reader
 
-    async def _known(self) -> Reader:
-        """Make sure that the id is a run's, so that nothing is sent to somebody's other workflow."""
+    async def _known(self, *, readable: bool = False) -> Reader:
+        """Make sure that the id is a run's, so that nothing is sent to somebody's other workflow.
+
+        Text goes only to a run that is `readable` here. Without its key, the text would be recorded
+        in clear, or under a key for want of which no worker could carry the run on.
+        """
         reader = await self._reader()
         if not self._first_run:
-            await reader.describe(self.workflow_id)
+            described = await reader.describe(self.workflow_id)
+            if readable:
+                await reader.label(described.workflow_execution_info.memo)
         return reader
 
     async def _ended(self, reader: Reader) -> RunOutcome:
@@ -225,7 +240,7 @@ class AsyncHandle:
         return done.but(output=result.output)
 
     async def _signal(self, name: str, *payload: Any) -> None:
-        reader = await self._known()
+        reader = await self._known(readable=bool(payload))
         try:
             await reader.client.get_workflow_handle(self.workflow_id).signal(
                 name, args=payload, rpc_timeout=PATIENCE

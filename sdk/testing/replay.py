@@ -7,6 +7,7 @@ from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
 from perdure.activities.stores.blobs import Blobs
+from perdure.core import names
 from perdure.core.errors import PerdureError
 from perdure.sdk.recordings import Recording
 from perdure.worker.connection import core_runtime
@@ -52,14 +53,19 @@ def blobs_of(recording: Recording, settings: Settings) -> Blobs:
 
 
 async def _replay(recording: Recording, settings: Settings) -> int:
+    converter = data_converter(settings, blobs_of(recording, settings))
     replayer = Replayer(
         workflows=WORKFLOWS,
-        data_converter=data_converter(settings, blobs_of(recording, settings)),
+        data_converter=converter,
         workflow_runner=UnsandboxedWorkflowRunner(),
         runtime=core_runtime(settings),
         build_id="perdure",
     )
     for history in recording.histories:
+        for event in history.events[:1]:  # A missing key is named as such, and not as a failed replay.
+            memo = event.workflow_execution_started_event_attributes.memo.fields
+            if names.LABEL_MEMO in memo:
+                await converter.decode([memo[names.LABEL_MEMO]])
         try:
             await replayer.replay_workflow(history)
         except Exception as error:

@@ -122,3 +122,20 @@ def test_nothing_is_left_in_clear_and_keys_rotate_under_an_open_run(tmp_path, mo
         assert eventually(runtime.approvals) == [asked]
     with AgentRuntime(worker=False) as runtime, pytest.raises(PerdureError, match="PERDURE_ENCRYPTION_KEYS"):
         runtime.handle(latest).wait()
+
+
+def test_a_client_without_the_key_can_cancel_a_run_but_cannot_write_into_it(request):
+    pay = tool(lambda: "Paid.", name="pay", approval_required=True)
+    agent, key = Agent("locked", scripted(calls("pay"), "Done."), tools=[pay]), secrets.token_hex(32)
+    with AgentRuntime(task_queue=request.node.name, encryption_keys=key) as runtime:
+        for other in (None, secrets.token_hex(32)):
+            run = runtime.start(agent, "Go")
+            pending(run)
+            with AgentRuntime(worker=False, encryption_keys=other) as stranger:
+                with pytest.raises(PerdureError, match="Add that key"):
+                    stranger.handle(run.workflow_id).send("Hello")
+                stranger.handle(run.workflow_id).cancel("A private reason.")
+            assert run.wait(20).error == "The run was cancelled."
+            with pytest.raises(PerdureError, match=r"^This data is encrypted"):
+                replay(run.history())
+            run.delete()
