@@ -2,7 +2,7 @@
 
 PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
-WORKERS ?= 3
+WORKERS ?= 4
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
@@ -16,7 +16,7 @@ demo: .venv/.installed ## Watch a refund survive the death of its worker
 
 test: .venv/.installed-dev ## Run the tests; ARGS goes to pytest
 	$(BIN)/python -c 'from perdure.worker.embedded_command import temporal_binary; temporal_binary()'
-	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 soak: .venv/.installed-dev ## Run the tests that are too long for CI
 	$(BIN)/pytest -m soak --timeout 3600 $(ARGS)

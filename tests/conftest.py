@@ -2,6 +2,13 @@ import pytest
 
 from support.processes import Ledger, Processes
 
+SLOW_FOLDERS = ("durability", "gateway", "console", "engine")
+
+
+def pytest_collection_modifyitems(items):
+    """Begin with the tests that mostly wait, so that the quick ones can fill the gaps."""
+    items.sort(key=lambda item: item.path.parent.name not in SLOW_FOLDERS)
+
 
 @pytest.fixture(autouse=True)
 def no_default_model(monkeypatch):

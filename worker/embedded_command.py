@@ -17,7 +17,6 @@ _RATE = "100000"
 _DYNAMIC_CONFIG = {
     # One shard reading its queues 20 times a second would make each activity take 100 ms.
     "history.transferProcessorMaxPollRPS": "10000",
-    "history.timerProcessorMaxPollRPS": "10000",
     "history.visibilityProcessorMaxPollRPS": "100",
     "history.timerProcessorMaxTimeShift": '"10ms"',
     # Otherwise a quick continue-as-new is held for a second, and a deletion for half a minute.
@@ -80,6 +79,7 @@ def server_command(binary: Path, database: Path, port: int, ui_port: int | None 
         *(("--ui-port", str(ui_port)) if ui_port else ("--headless",)),
         *("--db-filename", str(database), "--log-level", "error"),
         *("--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=FULL"),
+        *("--sqlite-pragma", "cache_size=-65536", "--sqlite-pragma", "temp_store=MEMORY"),
         *("--search-attribute", f"{WAITING_ATTRIBUTE}=Bool"),
         *(f"--dynamic-config-value={name}={value}" for name, value in _DYNAMIC_CONFIG.items()),
     ]

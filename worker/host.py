@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -30,6 +31,11 @@ from perdure.worker.loops import LoopThread
 from perdure.workflows.agent import AgentWorkflow
 from perdure.workflows.conversation import ConversationWorkflow
 
+if sys.platform == "win32":
+    from asyncio import new_event_loop
+else:
+    from uvloop import new_event_loop
+
 WORKFLOWS: list[type] = [AgentWorkflow, ConversationWorkflow]
 
 _SWEEP_FROM = 500
@@ -54,7 +60,7 @@ class Host:
         self._connection, settings = connection, connection.settings
         self._interceptors = [*telemetry.interceptors(settings, core_runtime(settings)), *interceptors]
         self._activities = Activities(self.registry, connection.blobs)
-        self._thread = LoopThread("perdure-worker")
+        self._thread = LoopThread("perdure-worker", new_event_loop)
         self._workers: dict[str, tuple[Worker, asyncio.Task[None]]] = {}
         self._sweep_at = _SWEEP_FROM
         self._closers: list[Callable[[], Awaitable[None]]] = [close_clients]
