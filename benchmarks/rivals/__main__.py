@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import random
 import tempfile
 from contextlib import aclosing
 from pathlib import Path
@@ -26,7 +27,7 @@ async def measure(names: list[str], workloads: list[str], repeats: int | None, o
                 await player.measure(_WARM_UP)
             for key in workloads:
                 for repeat in range(repeats or WORKLOADS[key].repeats):
-                    order = players[::-1] if repeat % 2 else players
+                    order = random.Random(f"{key}{repeat}").sample(players, len(players))
                     for name, figures in (await _round(order, WORKLOADS[key])).items():
                         results[key].setdefault(name, []).append(figures)
                         print(f"{key:9} {name:15} {figures['seconds']:8.3f} s", flush=True)

@@ -22,7 +22,7 @@ class Workload:
     runs: int = 1
     at_once: int = 1
     team: bool = False
-    repeats: int = 7
+    repeats: int = 15
 
     def prompt(self) -> str:
         return f"{self.turns} {self.width} {self.size} {self.delay} {secrets.token_hex(6)}"
@@ -33,9 +33,9 @@ class Workload:
 
 
 WORKLOADS = {
-    "one": Workload("1 tool", turns=1, runs=5),
-    "ten": Workload("10 tools in turn", turns=10, runs=2),
-    "wide": Workload("5 turns of 4 tools", turns=5, width=4, runs=2),
+    "one": Workload("1 tool", turns=1, runs=3),
+    "ten": Workload("10 tools in turn", turns=10),
+    "wide": Workload("5 turns of 4 tools", turns=5, width=4),
     "team": Workload("Team of 8", turns=1, team=True, repeats=5),
     "many": Workload("32 runs at once", turns=3, runs=32, at_once=32, repeats=3),
     "long": Workload("100 results of 4 KB", turns=100, size=4096, repeats=3),
