@@ -34,6 +34,7 @@ class Workload:
 
 WORKLOADS = {
     "one": Workload("1 tool", turns=1, runs=3),
+    "steady": Workload("1 tool, 20 runs in a row", turns=1, runs=20, repeats=3),
     "ten": Workload("10 tools in turn", turns=10),
     "wide": Workload("5 turns of 4 tools", turns=5, width=4),
     "team": Workload("Team of 8", turns=1, team=True, repeats=5),
