@@ -25,6 +25,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 A = TypeVar("A")
 
+_TOOLS_THREAD = "perdure-tools"
+
 
 class Caller:
     """Runs coroutines for threads that have no loop."""
@@ -50,6 +52,12 @@ class Caller:
         if self.is_inherited:
             work.close()
             raise PerdureError(FORKED)
+        if threading.current_thread().name == _TOOLS_THREAD:
+            work.close()
+            raise PerdureError(
+                "An async tool cannot call AgentRuntime, which would block every other async tool. "
+                "Make it a plain function, or give the other agent as a tool."
+            )
         ended = threading.Event()
 
         async def watched() -> T:
@@ -154,7 +162,7 @@ class AgentRuntime(Blocking[AsyncAgentRuntime]):
 
     def __init__(self, *agents: Agent, **options: Any) -> None:
         super().__init__(AsyncAgentRuntime(*agents, **options), Caller())
-        self._tools = LoopThread("perdure-tools")
+        self._tools = LoopThread(_TOOLS_THREAD)
         self._closing = threading.Lock()
         self.inner.link.tool_loop = self._tools.loop
         atexit.register(self.shutdown)

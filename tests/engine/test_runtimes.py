@@ -226,6 +226,20 @@ def test_inside_fastapi_async_tools_run_on_the_apps_loop(perdure_env):
     assert loops[0] is loops[1]
 
 
+def test_a_plain_tool_may_start_another_run_and_an_async_one_is_told_why_not(runtime):
+    @tool
+    def plain() -> str:
+        return runtime.run(teller("inner"), "Go").output
+
+    @tool
+    async def blocking() -> str:
+        return plain()
+
+    agent = Agent("outer", scripted(calls("plain") + calls("blocking"), "Done."), tools=[plain, blocking])
+    worked, refused = runtime.run(agent, "Go").tool_calls
+    assert worked.result == "inner" and "plain function" in refused.result
+
+
 def test_a_stream_tells_the_run_in_order(runtime):
     events = list(runtime.stream(teller("a"), "Go"))
     assert [
