@@ -7,8 +7,9 @@ from temporalio import activity
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowQueryFailedError
 from temporalio.client import WorkflowExecutionStatus as Status
 from temporalio.common import WorkflowIDConflictPolicy
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
+from perdure.activities.absence import is_absent
 from perdure.activities.attempts import Attempt, failure
 from perdure.activities.transcripts import Archive
 from perdure.activities.views import NotReplayed, Views
@@ -90,7 +91,7 @@ async def _if_open(workflow_id: str) -> WorkflowExecutionDescription | None:
     try:
         described = await activity.client().get_workflow_handle(workflow_id).describe(rpc_timeout=_PATIENCE)
     except RPCError as error:
-        if error.status == RPCStatusCode.NOT_FOUND:
+        if is_absent(error):
             return None
         raise
     return described if described.status in (Status.RUNNING, Status.CONTINUED_AS_NEW) else None

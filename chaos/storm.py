@@ -69,7 +69,7 @@ def _job(number, chance):
 
 async def _see_through(client, job, seed):
     """Start a run, follow its events, decide its approvals and note how it ended."""
-    name, events = job["job"], []
+    name, events, handle = job["job"], [], None
     note("job", **job)
     options = {"idempotency_key": name, "session_id": job["session"], "stream": True}
     prompt = " ".join([name, *job["tools"]])
@@ -85,7 +85,8 @@ async def _see_through(client, job, seed):
                     await despite_outages(handle.cancel)
             result = await handle.wait()
     except (TimeoutError, PerdureError) as error:
-        return note("failure", job=name, error=repr(error))
+        status = handle and await despite_outages(handle.get_status)
+        return note("failure", job=name, error=f"{error!r} after events {events[-2:]}: {status!r}")
     note("end", job=name, status=result.status, output=result.output, error=result.error, events=events)
 
 

@@ -12,8 +12,9 @@ from typing import Literal
 from temporalio.api.enums.v1 import WorkflowExecutionStatus
 from temporalio.client import Client
 from temporalio.common import WorkflowIDConflictPolicy
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
+from perdure.activities.absence import is_absent
 from perdure.activities.attempts import logger
 from perdure.activities.stores.keyring import Keyring
 from perdure.activities.tools.identity import PLAIN
@@ -94,7 +95,7 @@ class Catalog:
         try:
             described = await self._client.get_workflow_handle(workflow_id).describe(rpc_timeout=PATIENCE)
         except RPCError as error:
-            if error.status == RPCStatusCode.NOT_FOUND:
+            if is_absent(error):
                 return None
             raise refused(self._client, error) from None
         info = described.raw_info

@@ -7,8 +7,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from pydantic import ValidationError
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
+from perdure.activities.absence import is_absent
 from perdure.activities.tools.schemas import schema_checker
 from perdure.activities.tools.signatures import problems_in
 from perdure.core import names
@@ -58,7 +59,7 @@ async def decide(reader: Reader, approval_id: str, *, by: str | None, **verdict:
         run = reader.client.get_workflow_handle(approval.run_id, run_id=temporal_run)
         await run.signal(names.DECIDE_SIGNAL, decision, rpc_timeout=PATIENCE)
     except RPCError as error:
-        raise gone if error.status == RPCStatusCode.NOT_FOUND else refused(reader.client, error) from None
+        raise gone if is_absent(error) else refused(reader.client, error) from None
     first = await _first_decision(reader, approval, temporal_run)
     if first and first != decision:
         how = "approved" if first.approved else "rejected"

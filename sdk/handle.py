@@ -5,8 +5,9 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, Any
 
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
+from perdure.activities.absence import is_absent
 from perdure.activities.attempts import logger
 from perdure.activities.registry import Compiled
 from perdure.core import limits, names
@@ -190,7 +191,7 @@ class AsyncHandle:
                 reason = ""
             await run.cancel(reason=reason, rpc_timeout=PATIENCE)
         except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND:
+            if not is_absent(error):
                 raise refused(reader.client, error) from None
 
     async def input(self) -> RunInput:
@@ -246,7 +247,7 @@ class AsyncHandle:
                 name, args=payload, rpc_timeout=PATIENCE
             )
         except RPCError as error:
-            if error.status == RPCStatusCode.NOT_FOUND:
+            if is_absent(error):
                 raise RunFinishedError(
                     f"Run {self.workflow_id} has ended. To go on, start another with the same session_id."
                 ) from None

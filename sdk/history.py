@@ -15,6 +15,7 @@ from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
+from perdure.activities.absence import is_absent
 from perdure.activities.attempts import logger
 from perdure.core import names
 from perdure.core.base import encodable
@@ -28,6 +29,7 @@ _LONG_POLL = timedelta(seconds=30)
 PASSING = (
     *(RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED),
     *(RPCStatusCode.RESOURCE_EXHAUSTED, RPCStatusCode.UNKNOWN, RPCStatusCode.INTERNAL, RPCStatusCode.ABORTED),
+    RPCStatusCode.NOT_FOUND,  # Where `is_absent` has said that it is not.
 )
 
 
@@ -60,7 +62,7 @@ class Reader:
             try:
                 return await call(request, timeout=wait)
             except RPCError as error:
-                if error.status == RPCStatusCode.NOT_FOUND:
+                if is_absent(error):
                     raise not_found(run_id) from None
                 overdue = time.monotonic() - started > PATIENCE.total_seconds()
                 if error.status not in PASSING or (overdue and not self._patient):

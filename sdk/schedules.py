@@ -12,6 +12,7 @@ from temporalio import client as temporal
 from temporalio.api.common.v1 import Memo
 from temporalio.service import RPCError, RPCStatusCode
 
+from perdure.activities.absence import is_absent
 from perdure.core import names
 from perdure.core.base import Frozen, digest
 from perdure.core.errors import DefinitionError, RunNotFoundError
@@ -192,7 +193,7 @@ def _errors(client: temporal.Client, name: str) -> Iterator[None]:
     try:
         yield
     except RPCError as error:
-        if error.status == RPCStatusCode.NOT_FOUND:
+        if is_absent(error):
             raise _not_found(name) from None
         if error.status == RPCStatusCode.INVALID_ARGUMENT:
             raise DefinitionError(f"Temporal cannot keep the schedule {name!r}: {error}.") from None

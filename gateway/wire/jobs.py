@@ -15,8 +15,9 @@ from temporalio.api.common.v1 import Payloads
 from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse
 from temporalio.client import AsyncActivityCancelledError, AsyncActivityHandle
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
+from perdure.activities.absence import is_absent
 from perdure.activities.attempts import failure
 from perdure.core import names
 from perdure.core.errors import RunNotFoundError
@@ -139,5 +140,5 @@ async def _unless_over(request: Awaitable[Any]) -> None:
         with suppress(AsyncActivityCancelledError):
             await request
     except RPCError as error:
-        if error.status != RPCStatusCode.NOT_FOUND:
+        if not is_absent(error):
             raise

@@ -8,8 +8,9 @@ import time
 from temporalio.api.enums.v1 import WorkflowExecutionStatus
 from temporalio.client import Client
 from temporalio.common import WorkflowIDConflictPolicy
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
+from perdure.activities.absence import is_absent
 from perdure.activities.lru import Lru
 from perdure.core import names
 from perdure.core.base import slug
@@ -54,7 +55,7 @@ class TaskDefs:
                 await self._client.get_workflow_handle(self._id(name)).describe(rpc_timeout=PATIENCE)
             ).raw_info
         except RPCError as error:
-            if error.status == RPCStatusCode.NOT_FOUND:
+            if is_absent(error):
                 return None
             raise
         is_open = info.status == WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_RUNNING

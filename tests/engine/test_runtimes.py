@@ -4,6 +4,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from datetime import timedelta
 
 import pytest
 from fastapi import FastAPI
@@ -11,8 +12,17 @@ from fastapi.testclient import TestClient
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
-from perdure import Agent, AgentRuntime, AsyncAgentRuntime, PerdureError, RunNotFoundError, tool
+from perdure import (
+    Agent,
+    AgentRuntime,
+    AsyncAgentRuntime,
+    ConfigurationError,
+    PerdureError,
+    RunNotFoundError,
+    tool,
+)
 from perdure.activities.attempts import Attempt
+from perdure.sdk import history
 from perdure.testing import calls, scripted
 from support.processes import eventually, pending
 
@@ -278,6 +288,20 @@ def test_shutdown_waits_for_a_running_tool_and_frees_those_who_wait(perdure_env,
 def test_an_unknown_run_is_named_as_such(runtime, method, run_id):
     with pytest.raises(RunNotFoundError):
         getattr(runtime.handle(run_id), method)()
+
+
+async def test_a_server_that_cannot_find_its_namespace_is_not_taken_to_have_lost_a_run(
+    perdure_env, monkeypatch
+):
+    """A stalled server says this of a namespace that exists. Here the namespace really is missing."""
+    monkeypatch.setattr(history, "PATIENCE", timedelta(seconds=0.3))
+    async with AsyncAgentRuntime() as runtime:
+        handle = await runtime.start(teller("a", approval_required=True), "Go")
+        approval = await anext(event.approval async for event in handle.events() if event.approval)
+        monkeypatch.setitem((await runtime.link.connect()).client._config, "namespace", "mislaid")
+        for request in (handle.get_status, handle.cancel, handle.pause, lambda: handle.approve(approval.id)):
+            with pytest.raises(ConfigurationError, match="does not answer"):
+                await request()
 
 
 def test_a_printed_result_cannot_command_the_terminal(runtime, capsys):
