@@ -10,7 +10,9 @@ T = TypeVar("T")
 
 
 class LoopThread:
-    def __init__(self, name: str, make: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop) -> None:
+    def __init__(
+        self, name: str, make: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop
+    ) -> None:
         self.loop = make()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
