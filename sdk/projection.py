@@ -76,8 +76,9 @@ class Projection:
             case "workflow_execution_signaled" if (
                 about.signal_name == names.SEND_SIGNAL and about.input.payloads
             ):
-                if isinstance(text := await self._reader.decode(about.input.payloads[0], object), str):
-                    yield Event(type=EventType.USER_MESSAGE, content=text)
+                sent = await decode(about.input.payloads[0], object)
+                if isinstance(sent, str):
+                    yield Event(type=EventType.USER_MESSAGE, content=sent)
             case "start_child_workflow_execution_initiated":
                 label = await self._reader.label(about.memo)
                 yield Event(type=EventType.HANDOFF, target=label.agent, child_id=about.workflow_id)
