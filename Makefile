@@ -15,7 +15,7 @@ demo: .venv/.installed ## Watch a refund survive the death of its worker
 	@$(BIN)/perdure demo
 
 test: .venv/.installed-dev ## Run the tests; ARGS goes to pytest
-	$(BIN)/python -c 'from perdure.worker.embedded_command import temporal_binary; temporal_binary()'
+	$(BIN)/python -c 'from perdure.worker.embedded.command import temporal_binary; temporal_binary()'
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 soak: .venv/.installed-dev ## Run the tests that are too long for CI

@@ -14,9 +14,9 @@ from temporalio.client import AsyncActivityCancelledError
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError
 
-from perdure.activities.secrets import scrub_error
+from perdure.activities.redaction import scrub_error
+from perdure.core.activity_io import HeartbeatDetails
 from perdure.core.base import encodable
-from perdure.core.work import Beat
 
 logger = logging.getLogger("perdure")
 
@@ -24,11 +24,11 @@ MAX_LOST = 20
 """Attempts that may end with their worker, so that a step which kills workers cannot go on for ever."""
 
 _BEAT_SECONDS = 1.0
-_PATIENCE = timedelta(seconds=5)
+_TIMEOUT = timedelta(seconds=5)
 _STALE = timedelta(seconds=2)
 
 
-def safe(text: str) -> str:
+def safe_error_text(text: str) -> str:
     """An error's text as history may hold it."""
     return encodable(scrub_error(text))[:4_000]
 
@@ -36,7 +36,7 @@ def safe(text: str) -> str:
 def failure(message: str, kind: str, *, retry_in: float | None = None) -> ApplicationError:
     """An error for Temporal, which logs none of these: they are expected, and shown in status."""
     return ApplicationError(
-        safe(message),
+        safe_error_text(message),
         type=kind,
         non_retryable=retry_in is None,
         next_retry_delay=None if retry_in is None else timedelta(seconds=max(retry_in, 0.001)),
@@ -51,8 +51,8 @@ class Attempt:
         self.info = activity.info()
         self.run_id = self.info.workflow_id or ""
         details = self.info.heartbeat_details
-        before = Beat.model_validate(details[0]) if details else _FIRST
-        self.beat = Beat(declined=before.declined, raised=before.raised) if details else _FIRST
+        before = HeartbeatDetails.model_validate(details[0]) if details else _FIRST
+        self.beat = HeartbeatDetails(declined=before.declined, raised=before.raised) if details else _FIRST
         self.spent = self.info.attempt - 1 - before.declined
         """Earlier attempts that may have done something."""
         self.lost = self.spent - before.raised
@@ -68,7 +68,7 @@ class Attempt:
             self._timer.cancel()
 
     def send(self, **changes: Any) -> None:
-        self.beat = self.beat.but(**changes)
+        self.beat = self.beat.replace(**changes)
         if not self.info.is_local:
             activity.heartbeat(self.beat)
             self.__exit__()
@@ -77,7 +77,7 @@ class Attempt:
     @property
     def is_unclaimed(self) -> bool:
         """Whether workers have declined for so long that the best suited one must be gone."""
-        return self.beat.declined >= 10 and datetime.now(UTC) - self.info.scheduled_time > _PATIENCE
+        return self.beat.declined >= 10 and datetime.now(UTC) - self.info.scheduled_time > _TIMEOUT
 
     async def confirm(self) -> None:
         """Decline an attempt that came late and may have been given up, as when this worker was frozen."""
@@ -85,7 +85,7 @@ class Attempt:
             return
         own = activity.client().get_async_activity_handle(task_token=self.info.task_token)
         try:
-            await own.heartbeat(self.beat, rpc_timeout=_PATIENCE)
+            await own.heartbeat(self.beat, rpc_timeout=_TIMEOUT)
         except (RPCError, AsyncActivityCancelledError):
             raise self.decline("The call reached its worker too late.") from None
 
@@ -95,8 +95,8 @@ class Attempt:
 
     def retry(self, why: str, kind: str, delay: float) -> ApplicationError:
         self.send(raised=self.beat.raised + 1, text="", note="")
-        logger.info("Run %s: %s Trying again in %.1f s.", self.run_id, safe(why), delay)
+        logger.info("Run %s: %s Trying again in %.1f s.", self.run_id, safe_error_text(why), delay)
         return failure(why, kind, retry_in=delay)
 
 
-_FIRST = Beat()
+_FIRST = HeartbeatDetails()

@@ -14,9 +14,9 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from perdure.activities.tools.executor import ExecutionContext
 from perdure.activities.tools.function import Function
-from perdure.activities.tools.identity import PLAIN
-from perdure.activities.user_code import Home
+from perdure.activities.tools.python.fingerprints import PLAIN
 from perdure.core import names
 from perdure.core.definitions import AgentDef, FunctionDef
 from perdure.core.model import Model
@@ -44,13 +44,13 @@ class Missing(Exception):
     """This worker must not run the call. The message says why, for the run's status."""
 
 
-_bound: dict[str, tuple[Compiled, Home]] = {}
+_bound: dict[str, tuple[Compiled, ExecutionContext]] = {}
 """By root run id. It spans the process, since any of its runtimes may be handed the call."""
 
 
 class Registry:
-    def __init__(self, home: Home) -> None:
-        self.home = home
+    def __init__(self, execution: ExecutionContext) -> None:
+        self.execution = execution
         self.resolvers: list[Callable[[FunctionDef], Function | None]] = []
         """Sources of functions that no agent here defines, such as a gateway's HTTP tools."""
         self.bound: set[str] = set()
@@ -80,7 +80,7 @@ class Registry:
         """Tie a run to the very objects that it is started with, and say whether this call did."""
         if not compiled.runnables or root_id in _bound:
             return False
-        _bound[root_id] = (compiled, self.home)
+        _bound[root_id] = (compiled, self.execution)
         self.bound.add(root_id)
         return True
 
@@ -102,12 +102,12 @@ class Registry:
 
     def find(
         self, function: FunctionDef, root_id: str, queue: str, *, unclaimed: bool
-    ) -> tuple[Runnable, Home]:
+    ) -> tuple[Runnable, ExecutionContext]:
         if (bound := _bound.get(root_id)) and (own := bound[0].behind(function)):
             return own, bound[1]
         place = (queue, (function.name, function.origin))
         if exact := self._variants.get(place, {}).get(function.variant):
-            return exact, self.home
+            return exact, self.execution
         spare = self._standing_by.get(root_id)
         if other := (spare and spare.behind(function)) or self._served_for(root_id, place):
             if function.variant and root_id not in self._adopted:
@@ -116,10 +116,10 @@ class Registry:
                         f"Waiting for the worker that has this run's own version of {function.name!r}."
                     )
                 self._adopt(root_id)
-            return other, self.home
+            return other, self.execution
         for resolve in self.resolvers:
             if built := resolve(function):
-                return built, self.home
+                return built, self.execution
         raise Missing(self._why_not(function, queue))
 
     def _served_for(self, root_id: str, place: tuple[str, Key]) -> Runnable | None:

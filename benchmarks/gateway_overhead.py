@@ -26,7 +26,7 @@ from temporalio.api.workflowservice.v1 import PollActivityTaskQueueRequest
 
 from perdure import AsyncAgentRuntime
 from perdure.adapters.conductor import from_agent_config
-from perdure.core.work import Outcome
+from perdure.core.activity_io import CallResult
 from perdure.testing import ModelServer, calls, scripted
 
 LIMIT_MS = 20
@@ -64,7 +64,7 @@ async def through_python(runtime: AsyncAgentRuntime, samples: Samples) -> None:
     request = PollActivityTaskQueueRequest(namespace=client.namespace, task_queue=TaskQueue(name=QUEUE))
     poll = client.workflow_service.poll_activity_task_queue(request, timeout=timedelta(seconds=30))
     task = await timed(samples["task poll", "python"], poll)
-    await client.get_async_activity_handle(task_token=task.task_token).complete(Outcome())
+    await client.get_async_activity_handle(task_token=task.task_token).complete(CallResult())
     assert (await handle.wait()).is_success
     await timed(samples["status, ended", "python"], handle.get_status())
 

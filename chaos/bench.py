@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from perdure import ConfigurationError
-from perdure.worker.embedded import Lease, running_server
+from perdure.worker.embedded.lease import Lease, running_server
 from perdure.worker.settings import Settings
 from support.processes import TESTS, Ledger, Processes
 

@@ -10,13 +10,13 @@ def approve_everything():
     async def ask(*_, **__):
         return Decision(id="", approved=True)
 
-    patch("perdure.workflows.approvals.Desk.ask", ask).start()
+    patch("perdure.workflows.approvals.PendingApprovals.ask", ask).start()
 
 
 def retry_once_calls():
-    from perdure.workflows.run import RETRY
+    from perdure.workflows.run_state import RETRY
 
-    patch("perdure.workflows.functions._ONCE", RETRY).start()
+    patch("perdure.workflows.function_calls._ONCE", RETRY).start()
     patch(
         "perdure.activities.attempts.Attempt.spent", property(lambda _: 0, lambda *_: None), create=True
     ).start()

@@ -7,8 +7,8 @@ from perdure.core.errors import DefinitionError, RunNotFoundError
 
 if TYPE_CHECKING:
     from perdure.core.definitions import AgentDef
-    from perdure.sdk.agent import Agent
-    from perdure.sdk.blocking import AgentRuntime
+    from perdure.sdk.agents.agent import Agent
+    from perdure.sdk.client.sync import AgentRuntime
 
 NOTHING_HERE = (
     "Nothing has run from this folder: it has no .perdure, here or above. "
@@ -29,7 +29,7 @@ def client() -> "AgentRuntime":
     """Looking in the wrong folder must not leave a new, empty server there."""
     if not has_server():
         raise RunNotFoundError(NOTHING_HERE)
-    from perdure.sdk.blocking import AgentRuntime
+    from perdure.sdk.client.sync import AgentRuntime
 
     return AgentRuntime(worker=False)
 

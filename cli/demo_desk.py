@@ -8,7 +8,7 @@ from typing import Any
 
 from perdure import Agent, AgentRuntime, ToolContext, ToolError, tool
 from perdure.core.model import ModelRequest
-from perdure.sdk.testing.script import calls, scripted
+from perdure.sdk.testing.scripted_model import calls, scripted
 
 REQUEST = "My order A7 arrived broken. Please refund it."
 

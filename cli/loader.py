@@ -14,11 +14,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from perdure.cli import output
+from perdure.cli.terminal import output
 from perdure.core.errors import ConfigurationError, DefinitionError, PerdureError
 
 if TYPE_CHECKING:
-    from perdure.sdk.agent import Agent
+    from perdure.sdk.agents.agent import Agent
 
 _MODULE = re.compile(r"[^\W\d][\w-]*(\.[\w-]+)*")
 
@@ -93,7 +93,7 @@ def _split(target: str) -> tuple[str, str]:
 
 
 def _is_agent_file(place: str) -> bool:
-    from perdure.sdk.agent_files import SUFFIXES
+    from perdure.sdk.agent_files.loader import SUFFIXES
 
     return place.lower().endswith(SUFFIXES)
 
@@ -168,8 +168,8 @@ def _search(folder: Path, *, first: bool) -> None:
 @contextmanager
 def _users_code(place: str) -> Iterator[None]:
     """Report a failure by the line of the user's that led to it. The code sees none of our arguments."""
-    from perdure.activities.secrets import scrub_error
-    from perdure.sdk.importing import definitions_only
+    from perdure.activities.redaction import scrub_error
+    from perdure.sdk.client.import_guard import definitions_only
 
     arguments, sys.argv = sys.argv, [place]
     try:
@@ -198,7 +198,7 @@ def _line_of(error: Exception) -> str:
 
 def _chosen(module: ModuleType, place: str, name: str) -> list["Agent"]:
     """All the module's public agents, or what `name` means: a variable, else an agent's own name."""
-    from perdure.sdk.agent import Agent
+    from perdure.sdk.agents.agent import Agent
 
     public = [v for key, v in vars(module).items() if isinstance(v, Agent) and not key.startswith("_")]
     agents = list(dict.fromkeys(public))
@@ -225,7 +225,7 @@ def _made(value: Any, place: str) -> Any:
 
 def _below(agent: "Agent") -> list["Agent"]:
     """Every agent that this one holds, in whatever role. A cycle is for the compiler to report."""
-    from perdure.sdk.agent import Agent
+    from perdure.sdk.agents.agent import Agent
 
     found: list[Agent] = []
     waiting: list[Any] = [agent]
@@ -239,7 +239,7 @@ def _below(agent: "Agent") -> list["Agent"]:
 
 
 def _filed(place: str, name: str, modules: Sequence[ModuleType]) -> "Agent":
-    from perdure.sdk.agent_files import load_agent
+    from perdure.sdk.agent_files.loader import load_agent
 
     root = load_agent(place, tools=modules)
     agents = [root, *_below(root)]

@@ -12,8 +12,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from perdure.cli import output
 from perdure.cli.exits import code_for
+from perdure.cli.terminal import output
 from perdure.core.errors import PerdureError
 
 _SECTIONS = {
@@ -46,7 +46,7 @@ class _Commands(TyperGroup):
             # Typer suggests the nearest of these names.
             self.commands = dict.fromkeys(_MODULES, self)
             return None
-        found = getattr(import_module(f"perdure.cli.{_MODULES[cmd_name]}"), cmd_name)
+        found = getattr(import_module(f"perdure.cli.commands.{_MODULES[cmd_name]}"), cmd_name)
         holder = typer.Typer(**_PLAIN)
         if isinstance(found, typer.Typer):
             holder.add_typer(found, name=cmd_name, no_args_is_help=True)
@@ -101,7 +101,7 @@ def perdure(
 ) -> None:
     """Durable AI agents on Temporal. New here? Try `perdure demo`."""
     from perdure.cli.env import load_env
-    from perdure.cli.logs import show_warnings
+    from perdure.cli.terminal.logs import show_warnings
 
     ctx.with_resource(show_warnings())
     ctx.meta["env_file"] = load_env(env_file)

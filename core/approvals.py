@@ -48,7 +48,7 @@ class Decision(Frozen):
     """When it was sent. A decision sent in time counts even if no worker was up to see it."""
 
 
-def objection(approval: Approval, decision: Decision, now: datetime) -> str:
+def decision_error(approval: Approval, decision: Decision, now: datetime) -> str:
     """Say why a decision cannot apply, or return an empty string. Client and workflow both ask."""
     if approval.expires_at and (decision.at or now) >= approval.expires_at:
         return f"it expired at {approval.expires_at:%Y-%m-%d %H:%M:%S} UTC"

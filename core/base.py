@@ -23,7 +23,7 @@ class Frozen(BaseModel):
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
-    def but(self, **changes: Any) -> Self:
+    def replace(self, **changes: Any) -> Self:
         """Return a copy with some fields changed."""
         return self.model_copy(update=changes)
 

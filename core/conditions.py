@@ -9,7 +9,7 @@ from perdure.core.usage import Usage
 
 
 @dataclass(frozen=True)
-class Facts:
+class TurnFacts:
     """What is known after a turn."""
 
     text: str
@@ -29,7 +29,7 @@ def tools_in(conditions: Iterable[Condition | None]) -> Iterator[str]:
     return (part.tool for each in conditions if each for part in parts_of(each) if part.tool)
 
 
-def holds(condition: Condition, facts: Facts, answers: Mapping[bytes, bool]) -> bool:
+def holds(condition: Condition, facts: TurnFacts, answers: Mapping[bytes, bool]) -> bool:
     """`answers` has the verdict of each of the condition's functions, by its encoded definition."""
 
     def fold(text: str) -> str:

@@ -253,7 +253,7 @@ def with_functions(part: Part, change: Callable[[FunctionDef], FunctionDef]) -> 
         if isinstance(node, tuple):
             return tuple(map(visit, node))
         if isinstance(node, Frozen):
-            return node.but(**{name: visit(v) for name, v in node if v and isinstance(v, Frozen | tuple)})
+            return node.replace(**{name: visit(v) for name, v in node if v and isinstance(v, Frozen | tuple)})
         return node
 
     changed: Part = visit(part)

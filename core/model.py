@@ -17,7 +17,7 @@ class ToolSpec(Frozen):
     input_schema: JsonObject = {}
 
 
-class Frame(Frozen):
+class RequestConfig(Frozen):
     """The part of a request that stays the same from turn to turn."""
 
     system: str = ""
@@ -34,10 +34,10 @@ class ModelRequest:
     """One model turn.
 
     Messages are whole, and every call has exactly one result. Within a run on one worker the
-    same `Frame` and `Message` objects come back each turn, so their encoding can be kept.
+    same `RequestConfig` and `Message` objects come back each turn, so their encoding can be kept.
     """
 
-    frame: Frame
+    frame: RequestConfig
     messages: Sequence[Message]
     agent: str = ""
     run_id: str = ""

@@ -11,10 +11,10 @@ CATALOG_WORKFLOW = "perdure.catalog"
 TASK_DEF_WORKFLOW = "perdure.task_def"
 
 MODEL_ACTIVITY = "perdure.model"
-ASIDE_ACTIVITY = "perdure.aside"
+ASK_MODEL_ACTIVITY = "perdure.aside"
 COMPACT_ACTIVITY = "perdure.compact"
 CALL_ACTIVITY = "perdure.call"
-SEAL_ACTIVITY = "perdure.seal"
+STORE_TRANSCRIPT_ACTIVITY = "perdure.seal"
 JOIN_ACTIVITY = "perdure.join"
 AWAIT_CLOSED_ACTIVITY = "perdure.await_closed"
 
@@ -29,7 +29,7 @@ TURN_SIGNAL = "turn"
 ENQUEUE_SIGNAL = "enqueue"
 LEAVE_SIGNAL = "leave"
 
-FRAME_QUERY = "frame"
+REQUEST_CONFIG_QUERY = "frame"
 MESSAGES_QUERY = "messages"
 
 LABEL_MEMO = "run"

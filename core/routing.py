@@ -2,13 +2,13 @@
 
 from perdure.core.base import encodable
 from perdure.core.definitions import AgentDef, RouterDef
-from perdure.core.loop import as_peer
-from perdure.core.model import Frame
+from perdure.core.model import RequestConfig
 from perdure.core.replies import json_in
 from perdure.core.runs import Route
+from perdure.core.turns import as_peer
 
 
-def routing_frame(agent: AgentDef, instructions: str) -> Frame:
+def routing_config(agent: AgentDef, instructions: str) -> RequestConfig:
     members = "\n".join(f"- {peer.name}: {peer.description}" for peer in map(as_peer, agent.agents))
     system = (
         f"{instructions}\n\nChoose the one agent best suited to the user's latest request.\n{members}\n\n"
@@ -24,7 +24,7 @@ def routing_frame(agent: AgentDef, instructions: str) -> Frame:
         "required": ["agent", "confidence", "reasoning"],
         "additionalProperties": False,
     }
-    return Frame(
+    return RequestConfig(
         system=system.lstrip(),
         output_schema=schema,
         temperature=agent.temperature,

@@ -189,7 +189,7 @@ class RunOutcome(Frozen):
         return self.output.text if self.output else ""
 
 
-class Progress(Frozen):
+class RunState(Frozen):
     """All that a run remembers between turns, other than its transcript."""
 
     start: int = 0
@@ -236,7 +236,7 @@ class Fork(Frozen):
     turn: int = 1
     messages: tuple[Message, ...] = ()
     """What followed the prompt."""
-    progress: Progress = Progress()
+    progress: RunState = RunState()
     steps: tuple[StepResult, ...] = ()
 
 
@@ -261,7 +261,7 @@ class RunInput(Frozen):
     watched: tuple[str, ...] = ()
     """Tools whose results the parent's rules ask about."""
     fork: Fork | None = None
-    progress: Progress | None = None
+    progress: RunState | None = None
     """Set when the run has continued as new."""
 
     @property

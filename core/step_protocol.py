@@ -7,11 +7,11 @@ reads a step on the way back, so the loop, approvals and events work as they alw
 import json
 from collections.abc import Sequence
 
+from perdure.core.activity_io import Turn
 from perdure.core.base import Json, encodable
 from perdure.core.messages import Message, ToolCall, user
-from perdure.core.model import Frame, ModelReply, ToolSpec
+from perdure.core.model import ModelReply, RequestConfig, ToolSpec
 from perdure.core.replies import json_in
-from perdure.core.work import Turn
 
 _NATIVE = "steps"
 _MUSING = ("INITAL", "INITIAL", "THINK", "ANALYSE", "ANALYZE")
@@ -39,7 +39,7 @@ def _json(value: Json) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def system_prompt(frame: Frame) -> str:
+def system_prompt(frame: RequestConfig) -> str:
     lines = (
         _json(
             {
@@ -54,8 +54,8 @@ def system_prompt(frame: Frame) -> str:
     return "\n\n".join(part for part in (_RULES, frame.system, tools) if part)
 
 
-def plain_frame(frame: Frame) -> Frame:
-    return frame.but(system=system_prompt(frame), tools=(), output_schema=None)
+def plain_frame(frame: RequestConfig) -> RequestConfig:
+    return frame.replace(system=system_prompt(frame), tools=(), output_schema=None)
 
 
 def as_written(message: Message) -> str | None:
@@ -91,7 +91,7 @@ def plain_messages(messages: Sequence[Message]) -> list[Message]:
             plain += [user("Next step.")] * (last == "assistant")
             plain.append(Message(role="assistant", agent=message.agent, content=step_text(message)))
         elif message.role == last == "user":
-            plain[-1] = plain[-1].but(
+            plain[-1] = plain[-1].replace(
                 content=f"{plain[-1].content}\n\n{message.content}",
                 attachments=(*plain[-1].attachments, *message.attachments),
             )
@@ -100,7 +100,7 @@ def plain_messages(messages: Sequence[Message]) -> list[Message]:
     return [*plain, user("Next step.")] if plain and plain[-1].role == "assistant" else plain
 
 
-def read_step(reply: ModelReply, frame: Frame) -> Turn:
+def read_step(reply: ModelReply, frame: RequestConfig) -> Turn:
     """Turn a step into an answer, a tool call, a thought, or a mistake to mend."""
     written = reply.message.content
     message = Message(role="assistant", native={_NATIVE: {"text": written}})
@@ -109,18 +109,18 @@ def read_step(reply: ModelReply, frame: Frame) -> Turn:
         step = json.loads(encodable(_json(json_in(written))))
         kind = str(step.get("step", "")).upper() if isinstance(step, dict) else ""
         if kind == "TOOL_REQUEST":
-            return turn.but(message=message.but(calls=(_call(step, frame),)))
+            return turn.replace(message=message.replace(calls=(_call(step, frame),)))
         if kind not in (*_MUSING, "OUTPUT") or (kind == "OUTPUT" and "text" not in step):
             raise ValueError('it needs a known "step" and its "text"')
     except ValueError as error:
         mend = f"That reply could not be read: {error}. Reply with exactly one JSON step."
-        return turn.but(message=message.but(content=written), mistake=mend)
+        return turn.replace(message=message.replace(content=written), mistake=mend)
     text = step.get("text", "")
     content = text if isinstance(text, str) else _json(text)
-    return turn.but(message=message.but(content=content), unfinished=kind != "OUTPUT")
+    return turn.replace(message=message.replace(content=content), unfinished=kind != "OUTPUT")
 
 
-def _call(step: dict[str, Json], frame: Frame) -> ToolCall:
+def _call(step: dict[str, Json], frame: RequestConfig) -> ToolCall:
     name, given = step.get("functionName"), step.get("input")
     if not isinstance(name, str):
         raise ValueError('a TOOL_REQUEST needs a "functionName"')

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from perdure.core.base import Frozen, JsonObject
 from perdure.core.definitions import AgentDef, ToolDef
-from perdure.core.loop import as_peer
+from perdure.core.turns import as_peer
 
 TaskStatus = Literal["running", "completed", "failed", "cancelled", "timed_out"]
 

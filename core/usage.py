@@ -49,7 +49,7 @@ class Budget(Frozen):
 
     def less(self, tokens: int, cost_usd: float) -> Self:
         """What remains after spending or reserving this much."""
-        return self.but(
+        return self.replace(
             tokens=None if self.tokens is None else max(0, self.tokens - tokens),
             cost_usd=None if self.cost_usd is None else max(0.0, self.cost_usd - cost_usd),
         )

@@ -10,13 +10,13 @@ from fastapi_offline import FastAPIOffline
 from starlette.middleware.cors import CORSMiddleware
 
 from perdure.gateway import console
-from perdure.gateway.access import Access, Credentials
-from perdure.gateway.bodies import BodyLimits
+from perdure.gateway.auth import Access, Credentials
+from perdure.gateway.body_limits import BodyLimits
+from perdure.gateway.conductor import run_routes, service, task_routes
+from perdure.gateway.conductor.schemas import SignIn, Token
 from perdure.gateway.errors import explain_errors
 from perdure.gateway.settings import GatewaySettings
-from perdure.gateway.wire import run_routes, service, task_routes
-from perdure.gateway.wire.shapes import SignIn, Token
-from perdure.sdk.runtime import AsyncAgentRuntime
+from perdure.sdk.client.runtime import AsyncAgentRuntime
 
 
 def create_app(runtime: AsyncAgentRuntime, settings: GatewaySettings | None = None) -> FastAPI:

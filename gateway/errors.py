@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from temporalio.service import RPCError
 
-from perdure.activities.attempts import safe
+from perdure.activities.attempts import safe_error_text
 from perdure.core.errors import ConfigurationError, PerdureError, RunNotFoundError, StoreError
 
 _PROBLEMS_SHOWN = 5
@@ -19,7 +19,7 @@ def refusal(
     status: int, message: str, *, code: str = "", headers: Mapping[str, str] | None = None
 ) -> JSONResponse:
     """Clients renew their token when `error` is one of Conductor's codes, so a `code` takes that place."""
-    text = safe(message)
+    text = safe_error_text(message)
     return JSONResponse({"error": code or text, "message": text, "status": status}, status, headers)
 
 

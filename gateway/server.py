@@ -11,7 +11,7 @@ import uvicorn
 from perdure.core.errors import ConfigurationError
 from perdure.gateway.app import create_app
 from perdure.gateway.settings import GatewaySettings
-from perdure.sdk.runtime import AsyncAgentRuntime
+from perdure.sdk.client.runtime import AsyncAgentRuntime
 
 _GRACE_SECONDS = 2
 """How long open requests, such as event streams, may hold up a shutdown."""

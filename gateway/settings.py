@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from perdure.activities.tools.addresses import HostPatterns
+from perdure.activities.tools.network.addresses import HostPatterns
 from perdure.activities.tools.outbound import OutboundPolicy
 from perdure.core.errors import ConfigurationError
 from perdure.worker.settings import tidy

@@ -14,23 +14,23 @@ from typing import Any, Literal, Self, Unpack
 
 from perdure.activities.attempts import logger
 from perdure.activities.providers.endpoint import Endpoint
-from perdure.activities.tools.identity import innermost
-from perdure.activities.tools.python import FunctionTool
-from perdure.activities.tools.signatures import UNTYPED, caller_names, signature_of
-from perdure.core import loop, step_protocol
+from perdure.activities.tools.python.fingerprints import innermost
+from perdure.activities.tools.python.signatures import UNTYPED, caller_names, signature_of
+from perdure.activities.tools.python.tool import FunctionTool
+from perdure.core import step_protocol, turns
 from perdure.core.base import digest
 from perdure.core.errors import DefinitionError, PerdureError
 from perdure.core.events import EventType
 from perdure.core.messages import Message, ToolCall
 from perdure.core.model import Model
 from perdure.core.runs import Value
-from perdure.sdk.agent import Agent
-from perdure.sdk.blocking import AgentRuntime
-from perdure.sdk.handle import AsyncHandle
-from perdure.sdk.launch import StartOptions
-from perdure.sdk.result import Result
-from perdure.sdk.runtime import AsyncAgentRuntime
-from perdure.sdk.tools import tool
+from perdure.sdk.agents.agent import Agent
+from perdure.sdk.client.handle import AsyncHandle
+from perdure.sdk.client.result import Result
+from perdure.sdk.client.runtime import AsyncAgentRuntime
+from perdure.sdk.client.start import StartOptions
+from perdure.sdk.client.sync import AgentRuntime
+from perdure.sdk.parts.tools import tool
 
 _STRING_TOOL_FIELDS = ("name", "description", "doc", "executor")
 
@@ -115,7 +115,9 @@ class BuiltAgent(Agent):
         """What the model is told. Instructions from a function, and MCP tools, join it when a run begins."""
         agent = self.compile().definition
         instructions = agent.instructions if isinstance(agent.instructions, str) else ""
-        frame = loop.frame_for(agent, instructions, agent.tools, loop.transfer_targets(agent, ()).values())
+        frame = turns.request_config(
+            agent, instructions, agent.tools, turns.transfer_targets(agent, ()).values()
+        )
         return step_protocol.system_prompt(frame) if agent.protocol == "steps" else frame.system
 
     def print_system_prompt(self) -> None:

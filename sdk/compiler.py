@@ -8,25 +8,25 @@ from typing import Any
 from pydantic import ValidationError
 
 from perdure.activities.registry import Compiled, Key, Runnable
-from perdure.activities.tools.checks import OutputCheck
 from perdure.activities.tools.function import Function, Tool, Toolset
-from perdure.activities.tools.identity import innermost, variant_of
-from perdure.activities.tools.python import Callback, FunctionTool, MethodTool
+from perdure.activities.tools.python.checks import OutputCheck
+from perdure.activities.tools.python.fingerprints import innermost, variant_of
+from perdure.activities.tools.python.signatures import problems_in
+from perdure.activities.tools.python.tool import Callback, FunctionTool, MethodTool
 from perdure.activities.tools.schemas import schema_checker
-from perdure.activities.tools.signatures import problems_in
 from perdure.core import definitions as defs
 from perdure.core import limits
 from perdure.core.base import slug
 from perdure.core.definitions import AgentDef, FunctionDef, GuardrailDef, ModelDef, ToolDef
 from perdure.core.errors import DefinitionError
-from perdure.core.loop import as_peer
 from perdure.core.model import Model
+from perdure.core.turns import as_peer
 from perdure.core.validation import too_deeply_nested, validate
-from perdure.sdk.agent import Agent
-from perdure.sdk.guardrails import Guardrail
-from perdure.sdk.pipeline import CustomAgent, Pipeline, Step
-from perdure.sdk.rules import Chooser, Rule, when
-from perdure.sdk.tools import AgentTool
+from perdure.sdk.agents.agent import Agent
+from perdure.sdk.agents.pipeline import CustomAgent, Pipeline, Step
+from perdure.sdk.parts.conditions import Chooser, Rule, when
+from perdure.sdk.parts.guardrails import Guardrail
+from perdure.sdk.parts.tools import AgentTool
 from perdure.worker.settings import tidy
 
 _COPIED = (
@@ -73,7 +73,7 @@ def compile_agent(agent: Agent | AgentDef, served_tool: Callable[[str], ToolDef]
 
 def portable(definition: AgentDef) -> AgentDef:
     """The definition for workers elsewhere, which may hold any version of its functions."""
-    return defs.with_functions(definition, lambda function: function.but(variant=""))
+    return defs.with_functions(definition, lambda function: function.replace(variant=""))
 
 
 class _Compiler:
@@ -173,7 +173,7 @@ class _Compiler:
             key = (function.name, f"{function.origin}#{self._path[-1].name}")
             self._taken[key] += 1
             key = (key[0], key[1] if self._taken[key] == 1 else f"{key[1]}#{self._taken[key]}")
-            function = function.but(origin=key[1])
+            function = function.replace(origin=key[1])
         if not _same(self.runnables.setdefault(key, (function, runnable))[1], runnable):
             self.clashes.add(key)
         self._named[id(runnable)] = function
@@ -219,10 +219,10 @@ class _Compiler:
                 )
             item = self._wrapped("tool", item, lambda: FunctionTool(item))
         rails = tuple(
-            self._guardrail(rail).but(position="tool") for rail in _flat(getattr(item, "guardrails", ()))
+            self._guardrail(rail).replace(position="tool") for rail in _flat(getattr(item, "guardrails", ()))
         )
         if isinstance(item, Tool):
-            return item.tool.but(function=self._function(item), guardrails=rails), False
+            return item.tool.replace(function=self._function(item), guardrails=rails), False
         if isinstance(item, Toolset):
             function, description = self._function(item), getattr(item, "description", None) or ""
             return ToolDef(
@@ -245,8 +245,8 @@ class _Compiler:
         if not isinstance(given, Guardrail):
             rail = self._wrapped("guardrail", given, lambda: Guardrail(given))
         if rail.function:
-            return rail.definition.but(function=self._function(rail.function))
-        return rail.definition.but(model=self._model(rail.model)) if rail.model else rail.definition
+            return rail.definition.replace(function=self._function(rail.function))
+        return rail.definition.replace(model=self._model(rail.model)) if rail.model else rail.definition
 
     def _output(self, agent: Agent) -> defs.OutputDef | None:
         kind = agent.output_type
@@ -258,13 +258,13 @@ class _Compiler:
             name = str(kind.get("title", "output"))
             return defs.OutputDef(name=name, json_schema=kind, check=check, repairs=agent.output_repairs)
         typed: OutputCheck = self._wrapped("output", kind, lambda: OutputCheck(kind))
-        return typed.output.but(check=self._function(typed), repairs=agent.output_repairs)
+        return typed.output.replace(check=self._function(typed), repairs=agent.output_repairs)
 
     def _condition(self, given: Any) -> defs.Condition:
         rule: Rule = self._wrapped("rule", given, lambda: when(given))
         if rule.function:
-            return rule.condition.but(function=self._function(rule.function))
-        return rule.condition.but(parts=tuple(map(self._condition, rule.parts)))
+            return rule.condition.replace(function=self._function(rule.function))
+        return rule.condition.replace(parts=tuple(map(self._condition, rule.parts)))
 
     def _router(self, agent: Agent) -> defs.RouterDef:
         fields: dict[str, Any] = {}

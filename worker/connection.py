@@ -24,18 +24,18 @@ from temporalio.converter import DataConverter
 from temporalio.runtime import LoggingConfig, PrometheusConfig, Runtime, TelemetryConfig, TelemetryFilter
 from temporalio.service import GrpcCompression, RPCError, RPCStatusCode
 
-from perdure.activities.secrets import scrub_error
-from perdure.activities.stores.background import in_background
-from perdure.activities.stores.blobs import Blobs
+from perdure.activities.redaction import scrub_error
+from perdure.activities.storage.background import in_background
+from perdure.activities.storage.blobs import Blobs
 from perdure.core.errors import ConfigurationError
 from perdure.core.names import WAITING_ATTRIBUTE
 from perdure.worker.converter import data_converter, open_blobs
-from perdure.worker.embedded import Lease
+from perdure.worker.embedded.lease import Lease
 from perdure.worker.settings import Settings
-from perdure.worker.target import Target, find_target
-from perdure.worker.telemetry import CallerTrace
+from perdure.worker.target import TemporalTarget, find_target
+from perdure.worker.telemetry.setup import CallerTrace
 
-_PATIENCE = timedelta(seconds=5)
+_RPC_TIMEOUT = timedelta(seconds=5)
 _RESTART_SECONDS = 30
 _REGISTRATION_SECONDS = 3
 _RETENTION = Duration(seconds=10 * 365 * 86400)
@@ -80,7 +80,7 @@ async def connect(
     settings = settings or Settings()
     if not worker:
         settings = settings.model_copy(update={"metrics_address": None})
-    target = Target(client.service_client.config.target_host) if client else find_target(settings)
+    target = TemporalTarget(client.service_client.config.target_host) if client else find_target(settings)
     ui_url = settings.temporal_ui or target.ui_url
     if not target.is_local and settings.payload_store is None:
         raise ConfigurationError(
@@ -88,7 +88,7 @@ async def connect(
             "worker and client can reach. Set PERDURE_PAYLOAD_STORE to a shared directory or s3://bucket/prefix."
         )
     if client:
-        from perdure.worker.foreign import adapted
+        from perdure.worker.user_client import adapted
 
         client, blobs = adapted(client, settings)
         return Connection(client, blobs, settings, False, ui_url, await _index(client))
@@ -122,7 +122,7 @@ def _runtime(metrics_address: str | None, pid: int) -> Runtime:
     logs = LoggingConfig(filter=TelemetryFilter(core_level="ERROR", other_level="ERROR"))
     metrics = None
     if metrics_address:
-        from perdure.worker.metrics import BUCKETS
+        from perdure.worker.telemetry.metrics import BUCKETS
 
         metrics = PrometheusConfig(bind_address=metrics_address, histogram_bucket_overrides=BUCKETS)
     try:
@@ -146,9 +146,9 @@ async def _lease(settings: Settings) -> Lease:
         raise
 
 
-async def _dial(target: Target, converter: DataConverter, runtime: Runtime) -> Client:
+async def _dial(target: TemporalTarget, converter: DataConverter, runtime: Runtime) -> Client:
     try:
-        async with asyncio.timeout(_PATIENCE.total_seconds()):
+        async with asyncio.timeout(_RPC_TIMEOUT.total_seconds()):
             return await Client.connect(
                 target.address,
                 namespace=target.namespace,
@@ -165,7 +165,7 @@ async def _dial(target: Target, converter: DataConverter, runtime: Runtime) -> C
         raise _failure(target, str(error) or "timed out") from None
 
 
-async def _dial_embedded(target: Target, converter: DataConverter, runtime: Runtime) -> Client:
+async def _dial_embedded(target: TemporalTarget, converter: DataConverter, runtime: Runtime) -> Client:
     """Connect, riding out a restart, and give the namespace its long retention."""
     deadline = time.monotonic() + _RESTART_SECONDS
     while True:
@@ -189,23 +189,23 @@ async def _keep_for_years(client: Client) -> None:
         # Asking first would make the server remember, for a while, that there is no such namespace.
         request = RegisterNamespaceRequest(namespace=name, workflow_execution_retention_period=_RETENTION)
         try:
-            await service.register_namespace(request, timeout=_PATIENCE)
+            await service.register_namespace(request, timeout=_RPC_TIMEOUT)
         except RPCError as error:
             if error.status != RPCStatusCode.ALREADY_EXISTS:
                 raise
-    found = await service.describe_namespace(DescribeNamespaceRequest(namespace=name), timeout=_PATIENCE)
+    found = await service.describe_namespace(DescribeNamespaceRequest(namespace=name), timeout=_RPC_TIMEOUT)
     # Any retention but the server's default of one day was somebody's choice.
     if found.config.workflow_execution_retention_ttl.seconds == 86400:
         config = NamespaceConfig(workflow_execution_retention_ttl=_RETENTION)
         await service.update_namespace(
-            UpdateNamespaceRequest(namespace=name, config=config), timeout=_PATIENCE
+            UpdateNamespaceRequest(namespace=name, config=config), timeout=_RPC_TIMEOUT
         )
 
 
-async def _check_namespace(client: Client, target: Target) -> None:
+async def _check_namespace(client: Client, target: TemporalTarget) -> None:
     request = DescribeNamespaceRequest(namespace=target.namespace)
     try:
-        await client.workflow_service.describe_namespace(request, retry=True, timeout=_PATIENCE)
+        await client.workflow_service.describe_namespace(request, retry=True, timeout=_RPC_TIMEOUT)
     except RPCError as error:
         if error.status == RPCStatusCode.NOT_FOUND:
             raise ConfigurationError(
@@ -215,7 +215,7 @@ async def _check_namespace(client: Client, target: Target) -> None:
         raise _failure(target, "Unauthenticated" if error.status in _REFUSED else error.message) from None
 
 
-def _failure(target: Target, detail: str) -> ConfigurationError:
+def _failure(target: TemporalTarget, detail: str) -> ConfigurationError:
     """Put the core's nested debug text into words."""
     said = detail.lower().replace(" ", "")
     start = "Check that it is running and that TEMPORAL_ADDRESS is right"
@@ -230,7 +230,7 @@ def _failure(target: Target, detail: str) -> ConfigurationError:
     elif "dns" in said:
         cause, advice = "its name does not resolve", start
     elif "timedout" in said or "timeout" in said:
-        cause, advice = f"no answer in {_PATIENCE.seconds} s", start
+        cause, advice = f"no answer in {_RPC_TIMEOUT.seconds} s", start
     else:
         cause = "the handshake failed" if "transport" in said else scrub_error(detail)[:200]
         advice = (
@@ -250,7 +250,7 @@ async def _index(client: Client) -> bool:
         search_attributes={WAITING_ATTRIBUTE: IndexedValueType.INDEXED_VALUE_TYPE_BOOL},
     )
     try:
-        await client.operator_service.add_search_attributes(request, timeout=_PATIENCE)
+        await client.operator_service.add_search_attributes(request, timeout=_RPC_TIMEOUT)
     except RPCError:
         return False
     with contextlib.suppress(TimeoutError):
@@ -265,7 +265,7 @@ async def _is_bool(client: Client) -> bool:
     """Check the attribute's type, which a search does not."""
     request = ListSearchAttributesRequest(namespace=client.namespace)
     try:
-        listed = await client.operator_service.list_search_attributes(request, timeout=_PATIENCE)
+        listed = await client.operator_service.list_search_attributes(request, timeout=_RPC_TIMEOUT)
     except RPCError:
         return True  # Hosted services keep the list from clients; there, its owner made it on purpose.
     return listed.custom_attributes.get(WAITING_ATTRIBUTE) == IndexedValueType.INDEXED_VALUE_TYPE_BOOL
@@ -276,7 +276,7 @@ async def _can_search(client: Client) -> bool:
     query = f"WorkflowId = 'perdure-probe' AND {WAITING_ATTRIBUTE} = true"
     request = CountWorkflowExecutionsRequest(namespace=client.namespace, query=query)
     try:
-        await client.workflow_service.count_workflow_executions(request, retry=True, timeout=_PATIENCE)
+        await client.workflow_service.count_workflow_executions(request, retry=True, timeout=_RPC_TIMEOUT)
     except RPCError:
         return False
     return True

@@ -33,8 +33,8 @@ from temporalio.converter import (
 )
 from temporalio.converter._extstore import ExternalStorageError
 
-from perdure.activities.stores.blobs import Blobs
-from perdure.activities.stores.keyring import Keyring
+from perdure.activities.storage.blobs import Blobs
+from perdure.activities.storage.keyring import Keyring
 from perdure.core.base import Frozen
 from perdure.core.errors import StoreError, UnreadableError
 from perdure.core.limits import EXTERNAL_PAYLOAD_BYTES

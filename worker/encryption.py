@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from temporalio.api.common.v1 import Payload
 from temporalio.converter import PayloadCodec
 
-from perdure.activities.stores.keyring import Keyring
+from perdure.activities.storage.keyring import Keyring
 from perdure.core.errors import ConfigurationError, UnreadableError
 
 ENCRYPTED = b"binary/perdure-encrypted"

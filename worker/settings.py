@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from perdure.activities.stores.keyring import parse_keys
+from perdure.activities.storage.keyring import parse_keys
 from perdure.core.errors import ConfigurationError
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from temporalio.envconfig import ClientConfigProfile
 from temporalio.service import TLSConfig
 
-from perdure.activities.secrets import remember, scrub_error
+from perdure.activities.redaction import remember, scrub_error
 from perdure.core.errors import ConfigurationError
 from perdure.worker.settings import Settings, tidy
 
@@ -18,7 +18,7 @@ _ADDRESS = re.compile(
 
 
 @dataclass(frozen=True)
-class Target:
+class TemporalTarget:
     """A Temporal service and the way in. An empty address stands for the embedded server."""
 
     address: str = ""
@@ -46,7 +46,7 @@ class Target:
         )
 
 
-def find_target(settings: Settings) -> Target:
+def find_target(settings: Settings) -> TemporalTarget:
     """Combine `settings` with `TEMPORAL_*` and the profile, or raise `ConfigurationError`."""
     variables = {
         name: tidy(value)
@@ -74,7 +74,7 @@ def find_target(settings: Settings) -> Target:
                 "Temporal credentials are set, but TEMPORAL_ADDRESS is not. "
                 "Set it, or unset the credentials to use the embedded server."
             )
-        return Target(namespace=namespace)
+        return TemporalTarget(namespace=namespace)
     found = _ADDRESS.fullmatch(address)
     if found is None or not 0 < int(found["port"] or 1) < 65536:
         raise ConfigurationError(
@@ -83,4 +83,6 @@ def find_target(settings: Settings) -> Target:
         )
     scheme = (found["scheme"] or "").lower()
     port = found["port"] or (443 if scheme == "https" else 7233)
-    return Target(f"{found['host']}:{port}", namespace, api_key, tls or scheme.endswith("s"), metadata)
+    return TemporalTarget(
+        f"{found['host']}:{port}", namespace, api_key, tls or scheme.endswith("s"), metadata
+    )

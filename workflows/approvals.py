@@ -12,25 +12,25 @@ from temporalio import workflow
 from temporalio.common import SearchAttributeKey
 
 from perdure.core import names
-from perdure.core.approvals import Approval, Decision, objection
+from perdure.core.approvals import Approval, Decision, decision_error
 from perdure.core.events import EventType
-from perdure.workflows.pacing import Window
-from perdure.workflows.run import Halted, Run
+from perdure.workflows.backpressure import ByteSemaphore
+from perdure.workflows.run_state import Halted, Run
 
 _WAITING = SearchAttributeKey.for_bool(names.WAITING_ATTRIBUTE)
 
 
-class Desk:
+class PendingApprovals:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._pending: dict[str, Approval] = {}
         self._decided: dict[str, Decision] = {}
-        self._memo = Window()
+        self._memo = ByteSemaphore()
         self._open = 0
 
     def receive(self, decision: Decision) -> None:
         approval = self._pending.get(decision.id)
-        if approval and not objection(approval, decision, workflow.now()):
+        if approval and not decision_error(approval, decision, workflow.now()):
             del self._pending[decision.id]
             self._decided[decision.id] = decision
 
@@ -42,7 +42,7 @@ class Desk:
         async with self._memo.holding(approval):
             run.check()
             if timeout_seconds:
-                approval = approval.but(expires_at=workflow.now() + timedelta(seconds=timeout_seconds))
+                approval = approval.replace(expires_at=workflow.now() + timedelta(seconds=timeout_seconds))
             self._post(approval)
             # Not `finally`: that also runs when a stopped worker's copy of the run is collected,
             # and its commands would go to whichever workflow the collecting thread is running.
@@ -53,9 +53,9 @@ class Desk:
         about = {"approval_id": approval_id, "tool_name": approval.tool_name, "call_id": approval.call_id}
         if decision := self._decided.pop(approval_id, None):
             kind = EventType.APPROVED if decision.approved else EventType.REJECTED
-            run.note(kind, by=decision.by, content=decision.reason, args=decision.args, **about)
+            run.emit_event(kind, by=decision.by, content=decision.reason, args=decision.args, **about)
             return decision
-        run.note(EventType.EXPIRED, **about)
+        run.emit_event(EventType.EXPIRED, **about)
         return Decision(
             id=approval_id, approved=False, reason="The request expired before anyone decided it."
         )
@@ -64,14 +64,14 @@ class Desk:
         self._pending[approval.id] = approval
         workflow.upsert_memo({names.APPROVAL_MEMO + approval.id: approval})
         self._open += 1
-        if self._open == 1 and self._run.given.options.indexed:
+        if self._open == 1 and self._run.input.options.indexed:
             workflow.upsert_search_attributes([_WAITING.value_set(True)])
 
     def _withdraw(self, approval_id: str) -> None:
         self._pending.pop(approval_id, None)
         workflow.upsert_memo({names.APPROVAL_MEMO + approval_id: None})
         self._open -= 1
-        if self._open == 0 and self._run.given.options.indexed:
+        if self._open == 0 and self._run.input.options.indexed:
             workflow.upsert_search_attributes([_WAITING.value_unset()])
 
 

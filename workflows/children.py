@@ -11,14 +11,14 @@ from temporalio.exceptions import ApplicationError, ChildWorkflowError, FailureE
 from perdure.core import names
 from perdure.core.conditions import tools_in
 from perdure.core.definitions import AgentDef, Condition
-from perdure.core.loop import Stop, out_of_budget
 from perdure.core.messages import Message, Transcript, user
 from perdure.core.runs import FORMAT, RunInput, RunLabel, RunOutcome, StopReason, Value
+from perdure.core.turns import Stop, out_of_budget
 from perdure.core.usage import Budget
-from perdure.workflows.run import TASK_TIMEOUT, Halted, Run
+from perdure.workflows.run_state import TASK_TIMEOUT, Halted, Run
 
 
-async def launch(
+async def start_child(
     run: Run,
     agent: AgentDef,
     prompt: Sequence[Message] = (),
@@ -37,20 +37,20 @@ async def launch(
     the tool results that `rules` ask about, from any depth.
     """
     await run.ready()
-    check_budget(run)
+    halt_if_overspent(run)
     run.update(launched=run.state.launched + 1)
     child_id = names.child_id(run.id, run.state.launched, agent.name)
-    lineage = run.given.lineage
+    lineage = run.input.lineage
     given = RunInput(
         format=FORMAT,
         agent=agent,
         prompt=(*prompt, *(run.take_inbox() if listens else ())),
         transcript=transcript or Transcript(),
         value=(value if prompt else value or run.request) if agent.takes_value else None,
-        lineage=lineage.but(parents=(*lineage.parents, run.agent.name)),
+        lineage=lineage.replace(parents=(*lineage.parents, run.agent.name)),
         budget=run.unspent().share(ways) if calls_a_model(agent) else Budget(),
-        watched=tuple(dict.fromkeys((*run.given.watched, *tools_in(rules)))),
-        **{"options": run.given.options.but(withhold=run.given.withholds_text), **fields},
+        watched=tuple(dict.fromkeys((*run.input.watched, *tools_in(rules)))),
+        **{"options": run.input.options.replace(withhold=run.input.withholds_text), **fields},
     )
     run.reserved[child_id] = given.budget
     try:
@@ -73,15 +73,15 @@ async def launch(
     if run.halted:
         await cancel(child_id)
     elif run.stop_requested:
-        await tell(run, child_id, names.STOP_SIGNAL)
+        await signal(run, child_id, names.STOP_SIGNAL)
     elif run.state.paused:
-        await tell(run, child_id, names.PAUSE_SIGNAL)
+        await signal(run, child_id, names.PAUSE_SIGNAL)
     return child_id, asyncio.create_task(_collect(run, child_id, agent))
 
 
-def check_budget(run: Run) -> None:
+def halt_if_overspent(run: Run) -> None:
     """Halt an overspent run. Even work that needs no model must not start, since the run will fail."""
-    if stop := out_of_budget(run.given.budget, run.state.usage, needs_more=False):
+    if stop := out_of_budget(run.input.budget, run.state.usage, needs_more=False):
         raise run.halt(stop)
 
 
@@ -93,9 +93,9 @@ def calls_a_model(root: AgentDef) -> bool:
     )
 
 
-async def delegate(run: Run, agent: AgentDef, *args: Any, **options: Any) -> RunOutcome:
+async def run_child(run: Run, agent: AgentDef, *args: Any, **options: Any) -> RunOutcome:
     """Start a child and wait for it. It takes the arguments of `launch`."""
-    _, ending = await launch(run, agent, *args, **options)
+    _, ending = await start_child(run, agent, *args, **options)
     return await ending
 
 
@@ -108,9 +108,9 @@ async def _collect(run: Run, child_id: str, agent: AgentDef) -> RunOutcome:
     if child_id in run.listeners:
         run.listeners.remove(child_id)
         run.update(inbox=(*outcome.unread, *run.state.inbox))
-    watched = (result for result in outcome.results if result.name in run.given.watched)
+    watched = (result for result in outcome.results if result.name in run.input.watched)
     run.update(
-        children=(*run.state.children, outcome.but(results=())),
+        children=(*run.state.children, outcome.replace(results=())),
         results=(*run.state.results, *watched),
         usage=run.state.usage + outcome.usage,
     )
@@ -118,7 +118,7 @@ async def _collect(run: Run, child_id: str, agent: AgentDef) -> RunOutcome:
         run.halt(Stop(StopReason.REJECTED, outcome.error))
     if run.is_root and run.children:
         with suppress(Halted):
-            check_budget(run)
+            halt_if_overspent(run)
     return outcome
 
 
@@ -141,22 +141,22 @@ async def cancel_all(run: Run) -> None:
     await asyncio.gather(*(cancel(child_id) for child_id in run.children))
 
 
-async def tell(run: Run, run_id: str, signal: str, *payload: Any) -> bool:
+async def signal(run: Run, run_id: str, name: str, *payload: Any) -> bool:
     """Signal another workflow, and say whether it was still there to take it."""
     try:
         async with run.messages_out.holding(payload[0] if payload else ""):
-            await workflow.get_external_workflow_handle(run_id).signal(signal, args=payload)
+            await workflow.get_external_workflow_handle(run_id).signal(name, args=payload)
     except FailureError:
         return False
     return True
 
 
-async def pass_on(run: Run, text: str) -> None:
+async def forward_message(run: Run, text: str) -> None:
     """Give a user's message to the children that hold the conversation, else keep it."""
     if run.listeners and any(
-        await asyncio.gather(*(tell(run, c, names.SEND_SIGNAL, text) for c in run.listeners))
+        await asyncio.gather(*(signal(run, c, names.SEND_SIGNAL, text) for c in run.listeners))
     ):
-        run.log.add([user(text)])
+        run.transcript.add([user(text)])
     else:
         run.update(inbox=(*run.state.inbox, text))
 

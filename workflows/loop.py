@@ -1,56 +1,58 @@
 """The one loop: a model turn, its tool calls, and round again until there is an answer.
 
-Plain agents, handoff teams, supervisors and swarm members all run here. `perdure.core.loop`
+Plain agents, handoff teams, supervisors and swarm members all run here. `perdure.core.turns`
 makes the decisions, and this module carries them out.
 """
 
-from perdure.core import loop
-from perdure.core.conditions import Facts
+from perdure.core import turns
+from perdure.core.activity_io import Turn
+from perdure.core.conditions import TurnFacts
 from perdure.core.definitions import FunctionDef, ToolDef
-from perdure.core.loop import Stop, Transfer
 from perdure.core.messages import Message, user
 from perdure.core.runs import StopReason, Value
 from perdure.core.task_tools import task_tools
-from perdure.core.work import Turn
-from perdure.workflows.approvals import Desk
-from perdure.workflows.children import delegate, failure_of
-from perdure.workflows.functions import consult, judge, notify
-from perdure.workflows.guardrails import Again, check_output
-from perdure.workflows.models import take_turn
-from perdure.workflows.run import Run, together
+from perdure.core.turns import Stop, Transfer
+from perdure.workflows.approvals import PendingApprovals
+from perdure.workflows.children import failure_of, run_child
+from perdure.workflows.function_calls import call_required, condition_holds, run_callbacks
+from perdure.workflows.guardrails import RetryFeedback, check_output
+from perdure.workflows.model_calls import take_turn
+from perdure.workflows.run_state import Run, together
 from perdure.workflows.supervisor import Supervisor
-from perdure.workflows.tools import ToolTurn
+from perdure.workflows.tool_calls import ToolTurn
 
 _MISTAKES_IN_A_ROW = 2
 
 
 class Loop:
-    def __init__(self, run: Run, desk: Desk) -> None:
-        self._run, self._desk = run, desk
+    def __init__(self, run: Run, approvals: PendingApprovals) -> None:
+        self._run, self._approvals = run, approvals
         self._supervisor = Supervisor(run) if run.agent.shape == "supervisor" else None
-        self._targets = loop.transfer_targets(run.agent, run.given.peers)
+        self._targets = turns.transfer_targets(run.agent, run.input.peers)
         self._tools: dict[str, ToolDef] = {}
 
-    async def go(self) -> Stop:
+    async def run(self) -> Stop:
         run = self._run
         await self._prepare()
         if run.is_fresh and run.agent.first_calls:
             # A conversation may hold these calls already, so their ids are made new.
-            calls = tuple(call.but(id=f"{call.id}_{len(run.log)}") for call in run.agent.first_calls)
+            calls = tuple(
+                call.replace(id=f"{call.id}_{len(run.transcript)}") for call in run.agent.first_calls
+            )
             if stop := await self._act(Message(role="assistant", agent=run.agent.name, calls=calls)):
                 return stop
         while True:
             await run.next_step()
-            if stop := loop.out_of_turns(run.agent, run.state.turns):
+            if stop := turns.out_of_turns(run.agent, run.state.turns):
                 return stop
-            await run.afford()
-            run.log.add([*(self._supervisor.notices() if self._supervisor else ()), *run.take_inbox()])
-            await notify(run, "before_model")
+            await run.check_budget()
+            run.transcript.add([*(self._supervisor.notices() if self._supervisor else ()), *run.take_inbox()])
+            await run_callbacks(run, "before_model")
             turn = await take_turn(run)
-            await notify(run, "after_model", turn.message.content)
+            await run_callbacks(run, "after_model", turn.message.content)
             if stop := await (self._act(turn.message) if turn.message.calls else self._conclude(turn)):
                 return stop
-            await run.roll_over_if_full()
+            await run.continue_as_new_if_due()
 
     async def _prepare(self) -> None:
         run, agent = self._run, self._run.agent
@@ -58,40 +60,40 @@ class Loop:
         if run.is_fresh and agent.toolsets:
             listings = await together(self._listed(toolset) for toolset in agent.toolsets)
             listed = (tool for listing in listings for tool in listing)
-            taken = (*(tool.name for tool in own), *self._targets, loop.READ_RESULT.name)
-            run.update(discovered=loop.with_legal_names(listed, taken))
+            taken = (*(tool.name for tool in own), *self._targets, turns.READ_RESULT.name)
+            run.update(discovered=turns.with_legal_names(listed, taken))
         self._tools = {tool.name: tool for tool in (*own, *run.state.discovered)}
-        run.frame = loop.frame_for(
+        run.request_config = turns.request_config(
             agent, await instructions_of(run), self._tools.values(), self._targets.values()
         )
 
     async def _listed(self, toolset: ToolDef) -> list[ToolDef]:
         assert toolset.function
-        listing = await consult(self._run, toolset.function, "toolset")
-        return [ToolDef.model_validate(tool).but(guardrails=toolset.guardrails) for tool in listing]
+        listing = await call_required(self._run, toolset.function, "toolset")
+        return [ToolDef.model_validate(tool).replace(guardrails=toolset.guardrails) for tool in listing]
 
     async def _act(self, reply: Message) -> Stop | None:
         run = self._run
-        turn = ToolTurn(run, self._desk, self._supervisor)
+        turn = ToolTurn(run, self._approvals, self._supervisor)
         try:
             # Results that no further turn could read are not worth their side effects.
-            await run.afford()
+            await run.check_budget()
             await run.ready()
-            actions, counts = loop.plan(reply.calls, self._tools, self._targets, run.state.tool_counts)
+            actions, counts = turns.plan(reply.calls, self._tools, self._targets, run.state.tool_counts)
             run.update(tool_counts=counts, repairing=False, mistakes=0)
-            await notify(run, "before_tool", reply.content)
+            await run_callbacks(run, "before_tool", reply.content)
             await turn.carry_out(actions)
             for action in actions:
-                if isinstance(action, loop.Refuse) and action.call.name in self._targets:
-                    turn.results[action.call.id] = turn.results[action.call.id].but(is_handoff=True)
+                if isinstance(action, turns.Refuse) and action.call.name in self._targets:
+                    turn.results[action.call.id] = turn.results[action.call.id].replace(is_handoff=True)
             for action in actions:
                 if isinstance(action, Transfer):
                     result = await self._hand_over(reply, turn.results, action)
-                    turn.results[action.call.id] = result.but(is_handoff=True)
+                    turn.results[action.call.id] = result.replace(is_handoff=True)
         finally:
-            run.log.add([*loop.whole_turn(reply, turn.results), *turn.notes])
-        await notify(run, "after_tool")
-        if watched := [result for result in turn.results.values() if result.name in run.given.watched]:
+            run.transcript.add([*turns.whole_turn(reply, turn.results), *turn.notes])
+        await run_callbacks(run, "after_tool")
+        if watched := [result for result in turn.results.values() if result.name in run.input.watched]:
             run.update(results=(*run.state.results, *watched))
         if run.transfer_to:
             notes = (
@@ -104,25 +106,25 @@ class Loop:
 
     async def _hand_over(self, reply: Message, results: dict[str, Message], transfer: Transfer) -> Message:
         run = self._run
-        if any(peer.name == transfer.target for peer in run.given.peers):
+        if any(peer.name == transfer.target for peer in run.input.peers):
             run.transfer_to = transfer.target
-            return loop.result_for(transfer.call, Value(text=f"{transfer.target} speaks next."))
+            return turns.result_for(transfer.call, Value(text=f"{transfer.target} speaks next."))
         member = next(member for member in run.agent.agents if member.name == transfer.target)
-        run.log.add(run.take_inbox())
-        shared = await run.shareable()
-        seen = shared.but(tail=(*shared.tail, *loop.turn_for_member(reply, results, transfer)))
-        outcome = await delegate(run, member, transcript=seen, listens=True)
+        run.transcript.add(run.take_inbox())
+        shared = await run.transcript_for_child()
+        seen = shared.replace(tail=(*shared.tail, *turns.turn_for_member(reply, results, transfer)))
+        outcome = await run_child(run, member, transcript=seen, listens=True)
         value = outcome.output if outcome.is_success else Value(text=failure_of(outcome))
-        return loop.result_for(
+        return turns.result_for(
             transfer.call, value or Value(), is_error=not outcome.is_success, child=outcome.run_id
         )
 
     async def _conclude(self, turn: Turn) -> Stop | None:
         """Deal with a reply that calls nothing. It is the answer unless something sends it back."""
         run, reply = self._run, turn.message
-        unchecked = reply.but(blocked=run.given.withholds_text)
+        unchecked = reply.replace(blocked=run.input.withholds_text)
         if turn.finish != "stop":
-            run.log.add([unchecked])
+            run.transcript.add([unchecked])
             if turn.finish == "content_filter":
                 return Stop(StopReason.CONTENT_FILTER, "The provider's content filter stopped the answer.")
             partial = None if unchecked.blocked else Value(text=reply.content)
@@ -133,43 +135,45 @@ class Loop:
             )
         run.update(mistakes=run.state.mistakes + 1 if turn.mistake else 0)
         if run.state.mistakes > _MISTAKES_IN_A_ROW:
-            run.log.add([unchecked])
+            run.transcript.add([unchecked])
             return Stop(
                 StopReason.MODEL_MISTAKE, f"The model kept breaking the step protocol. {turn.mistake}"
             )
         if turn.mistake or turn.unfinished:
-            run.log.add([unchecked, *([user(turn.mistake)] if turn.mistake else [])])
+            run.transcript.add([unchecked, *([user(turn.mistake)] if turn.mistake else [])])
             return None
         if missing := [t.name for t in run.agent.tools if t.required and t.name not in run.state.tool_counts]:
-            run.log.add([unchecked, user(f"Before you answer, you must call: {', '.join(missing)}.")])
+            run.transcript.add([unchecked, user(f"Before you answer, you must call: {', '.join(missing)}.")])
             return None
         try:
-            checked = await check_output(run, self._desk, Value(text=reply.content), may_retry=True)
+            checked = await check_output(run, self._approvals, Value(text=reply.content), may_retry=True)
         except BaseException:
-            run.log.add([unchecked])
+            run.transcript.add([unchecked])
             raise
-        if isinstance(checked, Again):
-            run.log.add([unchecked, user(checked.feedback)])
+        if isinstance(checked, RetryFeedback):
+            run.transcript.add([unchecked, user(checked.feedback)])
             run.update(repairing=checked.only_format)
             return None
-        mended = run.given.withholds_text and checked.text != reply.content
-        run.log.add([reply.but(content=checked.text, native={}) if mended else reply])
+        mended = run.input.withholds_text and checked.text != reply.content
+        run.transcript.add([reply.replace(content=checked.text, native={}) if mended else reply])
         run.update(repairing=False)
         has_news = run.state.inbox or (self._supervisor and self._supervisor.holds_answer())
-        if has_news and not loop.out_of_turns(run.agent, run.state.turns):
+        if has_news and not turns.out_of_turns(run.agent, run.state.turns):
             return None
         return Stop(output=checked)
 
     async def _should_end(self, text: str, results: list[Message]) -> bool:
         run = self._run
-        facts = Facts(text, len(run.log) - run.state.start, run.state.usage, results)
-        return await judge(run, run.agent.termination, facts)
+        facts = TurnFacts(text, len(run.transcript) - run.state.start, run.state.usage, results)
+        return await condition_holds(run, run.agent.termination, facts)
 
     async def _final(self, text: str, stop: Stop) -> Stop:
         """End on text that came with tool calls, which still has to pass the output checks."""
         if not text:
             return stop
-        checked = await check_output(self._run, self._desk, Value(text=text), may_retry=False, typed=False)
+        checked = await check_output(
+            self._run, self._approvals, Value(text=text), may_retry=False, typed=False
+        )
         assert isinstance(checked, Value)
         return Stop(stop.reason, output=checked)
 
@@ -180,5 +184,5 @@ async def instructions_of(run: Run) -> str:
     if not isinstance(instructions, FunctionDef):
         return instructions
     if run.state.instructions is None:
-        run.update(instructions=Value.of(await consult(run, instructions, "instructions") or "").text)
+        run.update(instructions=Value.of(await call_required(run, instructions, "instructions") or "").text)
     return run.state.instructions or ""

@@ -9,12 +9,12 @@ from temporalio import workflow
 from perdure.core import names
 from perdure.core.base import JsonObject
 from perdure.core.definitions import SupervisorDef
-from perdure.core.loop import not_run, result_for
 from perdure.core.messages import Message, ToolCall, user
 from perdure.core.runs import RunOutcome, Status, Task, Value
 from perdure.core.task_tools import CreateTask, ListTasks, MessageTask, NamedTask
-from perdure.workflows.children import cancel, cancel_all, launch, tell
-from perdure.workflows.run import Run
+from perdure.core.turns import not_run, result_for
+from perdure.workflows.children import cancel, cancel_all, signal, start_child
+from perdure.workflows.run_state import Run
 
 
 class _Refused(Exception):
@@ -29,7 +29,7 @@ class Supervisor:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._rules = run.agent.supervisor or SupervisorDef()
-        inherited = run.given.options.task_levels
+        inherited = run.input.options.task_levels
         self._levels = self._rules.max_depth if inherited is None else min(inherited, self._rules.max_depth)
         self._slots = asyncio.Semaphore(self._rules.max_concurrent)
         self._created = max(map(_number, run.state.tasks), default=0)
@@ -50,7 +50,7 @@ class Supervisor:
                 case "message_task":
                     request = MessageTask.model_validate(call.args)
                     task = self._running(request.task_id)
-                    if not await tell(self._run, task.run_id, names.SEND_SIGNAL, request.message):
+                    if not await signal(self._run, task.run_id, names.SEND_SIGNAL, request.message):
                         raise _Refused(f"{task.id} has already ended.")
                     return result_for(call, Value.of(self._describe(task)))
                 case "cancel_task":
@@ -70,7 +70,7 @@ class Supervisor:
         """What the model has yet to hear of its background tasks."""
         unheard = [task for task in self._run.state.tasks if not task.reported]
         notices = [
-            user(f"A background task ended: {json.dumps(self._report(task), ensure_ascii=False)}").but(
+            user(f"A background task ended: {json.dumps(self._report(task), ensure_ascii=False)}").replace(
                 child=task.run_id
             )
             for task in unheard
@@ -110,8 +110,12 @@ class Supervisor:
         try:
             if self._failures > failures:
                 raise _Refused("another task failed while this one was waiting to start.")
-            options = run.given.options.but(withhold=run.given.withholds_text, task_levels=self._levels - 1)
-            run_id, ending = await launch(run, member, [user(request.prompt)], ways=ways, options=options)
+            options = run.input.options.replace(
+                withhold=run.input.withholds_text, task_levels=self._levels - 1
+            )
+            run_id, ending = await start_child(
+                run, member, [user(request.prompt)], ways=ways, options=options
+            )
         except BaseException:
             self._slots.release()
             raise
@@ -169,7 +173,7 @@ class Supervisor:
     def _report(self, task: Task) -> JsonObject:
         """A task's ending, with its answer marked as data rather than instructions."""
         tasks = self._run.state.tasks
-        self._run.update(tasks=tuple(t.but(reported=True) if t.id == task.id else t for t in tasks))
+        self._run.update(tasks=tuple(t.replace(reported=True) if t.id == task.id else t for t in tasks))
         outcome = self._outcome(task)
         assert outcome
         report = self._describe(task) | ({"unread_messages": outcome.unread} if outcome.unread else {})

@@ -8,14 +8,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 
-from perdure.activities.providers import failures, lessons
-from perdure.activities.providers.chat_reply import ChatReader
-from perdure.activities.providers.chat_request import ChatWriter
-from perdure.activities.providers.draft import Draft
-from perdure.activities.providers.encoding import Writer
-from perdure.activities.providers.responses import ResponsesReader, ResponsesWriter
-from perdure.activities.providers.target import Target, resolve
-from perdure.activities.secrets import remember
+from perdure.activities.providers import dialect_fallback, errors
+from perdure.activities.providers.apis.chat_reply import ChatParser
+from perdure.activities.providers.apis.chat_request import ChatWriter
+from perdure.activities.providers.apis.encoding import Writer
+from perdure.activities.providers.apis.responses import ResponsesParser, ResponsesWriter
+from perdure.activities.providers.config import ModelTarget, resolve
+from perdure.activities.providers.reply_builder import ReplyBuilder
+from perdure.activities.redaction import remember
 from perdure.core.base import Json
 from perdure.core.errors import ConfigurationError, DefinitionError
 from perdure.core.model import ModelFailure, ModelReply, ModelRequest
@@ -77,12 +77,12 @@ class Endpoint:
                 if error.kind == "authentication":
                     text += f" (Check {target.key_setting} on the worker.)"
                 failure = ModelFailure(
-                    error.kind, failures.safe(text, 1_500), retry_after=error.retry_after, usage=error.usage
+                    error.kind, errors.safe(text, 1_500), retry_after=error.retry_after, usage=error.usage
                 )
         # Raised out here so that it has no context: the client's own errors hold the request's headers.
         raise failure
 
-    def _target(self) -> Target:
+    def _target(self) -> ModelTarget:
         target = resolve(self._profile, self._model, self._api_key, self._base_url)
         if not self._headers:
             return target
@@ -92,8 +92,8 @@ class Endpoint:
 
 
 def _checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    from perdure.activities.tools.credentials import secret_parts
-    from perdure.activities.tools.endpoint import header_value
+    from perdure.activities.tools.network.credentials import secret_parts
+    from perdure.activities.tools.network.url_template import header_value
 
     if not isinstance(headers, Mapping) or not all(isinstance(x, str) for x in (*headers, *headers.values())):
         raise DefinitionError("An Endpoint's `extra_headers` must map names to text.")
@@ -163,7 +163,7 @@ def _learned(base: str, model: str, dialect: Dialect, api_is_forced: bool) -> li
 
 
 async def _converse(
-    target: Target, extra: str, request: ModelRequest, on_text: Callable[[str], None]
+    target: ModelTarget, extra: str, request: ModelRequest, on_text: Callable[[str], None]
 ) -> ModelReply:
     """Send the request, and again at once only if the server refused it and said how to word it."""
     if "transport" not in _loaded:
@@ -176,14 +176,16 @@ async def _converse(
     while True:
         dialect = tried[-1]
         writer = _writer(target.model, target.owner, dialect, extra)
-        draft = Draft(on_text, target.owner)
+        draft = ReplyBuilder(on_text, target.owner)
         is_chat = dialect.api == "chat"
-        reader = ChatReader(draft, request.frame.tools, dialect.keeps) if is_chat else ResponsesReader(draft)
+        reader = ChatParser(draft, request.frame.tools, dialect.keeps) if is_chat else ResponsesParser(draft)
         try:
             await transport.exchange(target, writer.path, writer.body(request), reader)
             reply = draft.reply(await _usage(target, draft))
         except transport.Rejection as refusal:
-            other = lessons.reworded(dialect, request.frame, refusal, may_switch=not target.api_is_forced)
+            other = dialect_fallback.reworded(
+                dialect, request.frame, refusal, may_switch=not target.api_is_forced
+            )
             if other is None or other in tried:
                 raise
             tried.append(other)
@@ -193,11 +195,11 @@ async def _converse(
             raise
         else:
             if refusals:
-                learned[0] = lessons.lasting(dialect, tried[0], refusals)
+                learned[0] = dialect_fallback.lasting(dialect, tried[0], refusals)
             return reply
 
 
-async def _usage(target: Target, draft: Draft) -> Usage:
+async def _usage(target: ModelTarget, draft: ReplyBuilder) -> Usage:
     usage = draft.tokens()
     cost = draft.usage.get("cost") if target.prices == "openrouter" else None
     if not isinstance(cost, int | float) or not 0 <= cost < math.inf:
@@ -209,4 +211,4 @@ async def _usage(target: Target, draft: Draft) -> Usage:
 
             # An Azure deployment has any name; the reply says which model is behind it.
             cost = prices.cost(target.prices, (draft.model[:200], target.model), usage)
-    return usage.but(unpriced_requests=1) if cost is None else usage.but(priced_usd=float(cost))
+    return usage.replace(unpriced_requests=1) if cost is None else usage.replace(priced_usd=float(cost))

@@ -13,9 +13,9 @@ import aiohttp
 import httpx2
 from openai import DefaultAioHttpClient
 
-from perdure.activities.providers import failures
-from perdure.activities.providers.stream import Reader
-from perdure.activities.providers.target import IDLE_VARIABLE, Address, Target
+from perdure.activities.providers import errors
+from perdure.activities.providers.config import IDLE_VARIABLE, Address, ModelTarget
+from perdure.activities.providers.sse import ReplyParser
 from perdure.core.model import ModelFailure
 
 _HEADERS = {
@@ -41,7 +41,7 @@ class Rejection(ModelFailure):
     """A failure that came as an HTTP status, before any of the reply."""
 
 
-async def exchange(target: Target, path: str, body: bytes, reader: Reader) -> None:
+async def exchange(target: ModelTarget, path: str, body: bytes, reader: ReplyParser) -> None:
     """Make the request and read the reply to its end, or raise `ModelFailure`."""
     url = _url(target.address.base + path, target.address.query)
     request = httpx2.Request(
@@ -74,7 +74,9 @@ async def close() -> None:
         await client.aclose()
 
 
-async def _read(response: httpx2.Response, reader: Reader, deadline: asyncio.Timeout, idle: float) -> None:
+async def _read(
+    response: httpx2.Response, reader: ReplyParser, deadline: asyncio.Timeout, idle: float
+) -> None:
     draft, now = reader.draft, asyncio.get_running_loop().time
     seen = (draft.size, draft.finish, draft.ended)
     async for data in response.aiter_bytes():
@@ -85,7 +87,7 @@ async def _read(response: httpx2.Response, reader: Reader, deadline: asyncio.Tim
             deadline.reschedule(now() + min(wait, idle))
 
 
-async def _rejection(response: httpx2.Response, target: Target) -> Rejection:
+async def _rejection(response: httpx2.Response, target: ModelTarget) -> Rejection:
     status = response.status_code
     if status < 400:
         text = f"{target.address.base} redirects elsewhere (HTTP {status}), and a key never follows."
@@ -96,18 +98,18 @@ async def _rejection(response: httpx2.Response, target: Target) -> Rejection:
             async for data in response.aiter_bytes():
                 if len(body := body + data) > _MAX_ERROR_BYTES:
                     break
-    failure = failures.from_response(status, response.headers, body)
+    failure = errors.from_response(status, response.headers, body)
     text = str(failure)
     if status in (404, 405):
         text += f" (Check the model's name, and that {target.url_setting} is right: {target.address.base})"
     return Rejection(failure.kind, text, retry_after=failure.retry_after)
 
 
-def _describe(error: Exception, target: Target, was_answered: bool) -> str:
+def _describe(error: Exception, target: ModelTarget, was_answered: bool) -> str:
     base = target.address.base
     if type(error) is TimeoutError:
         return f"{base} made no progress for {target.idle_seconds:g} s. {IDLE_VARIABLE} sets this limit."
-    cause = failures.safe(str(error)) or type(error).__name__
+    cause = errors.safe(str(error)) or type(error).__name__
     if was_answered:
         return f"The connection to {base} broke before the reply was complete: {cause}"
     return f"Cannot reach {base}: {cause}. Check that the server is up, or set {target.url_setting}."

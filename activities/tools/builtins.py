@@ -3,21 +3,21 @@
 import asyncio
 from typing import Any
 
-from perdure.activities.stores.blobs import Blobs
-from perdure.activities.tools.checks import pattern_verdict, typed_verdict
+from perdure.activities.storage.blobs import Blobs
+from perdure.activities.storage.transcripts import RESULT_MARK, result_text
 from perdure.activities.tools.function import Function, InvalidArguments, ToolContext, ToolError
+from perdure.activities.tools.python.checks import pattern_verdict, typed_verdict
 from perdure.activities.tools.schemas import schema_checker
-from perdure.activities.transcripts import RESULT_MARK, result_text
-from perdure.core import names, window
+from perdure.core import context_window, names
+from perdure.core.activity_io import GuardrailResult
 from perdure.core.base import JsonObject
 from perdure.core.definitions import FunctionDef
 from perdure.core.messages import BlobRef
-from perdure.core.work import GuardrailResult
 
 
 class Builtin(Function):
     def __init__(self, definition: FunctionDef, blobs: Blobs, scope: str) -> None:
-        self.definition = definition.but(effect="read")
+        self.definition = definition.replace(effect="read")
         self._blobs, self._scope = blobs, scope
 
     async def run(self, args: JsonObject, context: ToolContext) -> Any:
@@ -54,8 +54,8 @@ class Builtin(Function):
             raise InvalidArguments("offset must be a whole number, 0 or more")
         for key in await self._blobs.keys(self._scope):
             ref = BlobRef(key=key, size=0)
-            if window.result_id(ref) == result_id and (data := await self._blobs.get(ref)).startswith(
+            if context_window.result_id(ref) == result_id and (data := await self._blobs.get(ref)).startswith(
                 RESULT_MARK
             ):
-                return window.page(result_text(data), int(offset))
+                return context_window.page(result_text(data), int(offset))
         raise InvalidArguments("there is no result with that result_id")

@@ -8,12 +8,12 @@ import json
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 
-from perdure.activities.tools import credentials, options
-from perdure.activities.tools.addresses import HostPatterns
-from perdure.activities.tools.endpoint import Endpoint
 from perdure.activities.tools.function import Function
-from perdure.activities.tools.http import HttpTool
-from perdure.activities.tools.mcp import MEMBER_KEYS, McpServer
+from perdure.activities.tools.http.tool import HttpTool
+from perdure.activities.tools.mcp.toolset import MEMBER_KEYS, McpServer
+from perdure.activities.tools.network import credentials, options
+from perdure.activities.tools.network.addresses import HostPatterns
+from perdure.activities.tools.network.url_template import UrlTemplate
 from perdure.core.definitions import FunctionDef
 from perdure.core.errors import DefinitionError
 from perdure.core.remote_tools import HttpSpec, McpSpec, RemoteSpec
@@ -62,7 +62,9 @@ class OutboundPolicy:
         if function.kind not in ("http", "mcp") or function.config.get("on_worker"):
             return None
         if function.kind == "mcp":  # All the tools of a server share its connection.
-            function = function.but(config={k: v for k, v in function.config.items() if k not in MEMBER_KEYS})
+            function = function.replace(
+                config={k: v for k, v in function.config.items() if k not in MEMBER_KEYS}
+            )
         key = json.dumps(function.model_dump(), sort_keys=True)
         built = self._built[key] = self._built.get(key) or self._build(function)
         self._built.move_to_end(key)
@@ -118,7 +120,7 @@ class OutboundPolicy:
     def _check(self, owner: str, url: str, spec: RemoteSpec) -> None:
         import httpx2
 
-        from perdure.activities.tools.transport import destination, refusal
+        from perdure.activities.tools.network.transport import destination, refusal
 
         if spec.on_worker or spec.held_headers:
             raise DefinitionError(
@@ -126,7 +128,7 @@ class OutboundPolicy:
             )
         if not self._allow_literals:
             _refuse_literals(owner, url.strip(), spec.headers)
-        endpoint = Endpoint(owner, url, spec.headers, submitted=True)
+        endpoint = UrlTemplate(owner, url, spec.headers, submitted=True)
         if routing := sorted(_ROUTING_HEADERS.intersection(map(str.lower, spec.headers))):
             raise DefinitionError(f"{owner} sets the header {routing[0]}, which a submitted tool cannot.")
         parts = credentials.split_url(endpoint.url)

@@ -1,7 +1,6 @@
 """Pure translation between Perdure's definitions and Conductor's agent formats."""
 
-from perdure.adapters.conductor.plan import to_workflow_def
-from perdure.adapters.conductor.reader import external_names, from_agent_config
+from perdure.adapters.conductor.read.agents import external_names, from_agent_config
 from perdure.adapters.conductor.tasks import (
     required_workers,
     task_input,
@@ -9,7 +8,8 @@ from perdure.adapters.conductor.tasks import (
     task_outcome,
     wire_messages,
 )
-from perdure.adapters.conductor.writer import to_agent_config
+from perdure.adapters.conductor.workflow_def.planner import to_workflow_def
+from perdure.adapters.conductor.write.agents import to_agent_config
 
 __all__ = [
     "external_names",

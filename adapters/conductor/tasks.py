@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from perdure.activities.secrets import scrub
+from perdure.activities.redaction import scrub
 from perdure.adapters.conductor.schema import present
 from perdure.core import limits
+from perdure.core.activity_io import Call, CallResult
 from perdure.core.base import Json, JsonObject, encodable
 from perdure.core.definitions import AgentDef, FunctionDef, functions_in
 from perdure.core.messages import Message
 from perdure.core.replies import too_deep
 from perdure.core.runs import Value
-from perdure.core.work import Call, Outcome
 
 Purpose = Literal["tool", "guardrail", "router", "stop_when", "gate", "handoff", "callback"]
 
@@ -82,18 +82,18 @@ def task_input(call: Call, state: JsonObject | None = None, messages: Sequence[M
     return {**args, _STATE: call.state if state is None else state}
 
 
-def task_outcome(call: Call, status: str, output: JsonObject | None, reason: str = "") -> Outcome:
+def task_outcome(call: Call, status: str, output: JsonObject | None, reason: str = "") -> CallResult:
     """What the engine is told of a task's last update. A reply that cannot be read is an error."""
     if status != "COMPLETED":
         cause = _masked(reason or f"the task ended as {status}")[:_REASON_CHARS]
-        return Outcome.of(call, "error", f"Error: {cause}")
+        return CallResult.of(call, "error", f"Error: {cause}")
     try:
         if too_deep(output):
             raise ValueError(f"is nested more than {limits.MAX_JSON_DEPTH} levels deep")
         value = Value.of(_masked(_value(call, output or {})))
     except ValueError as error:
-        return Outcome.of(call, "error", f"Error: {task_name(call)!r} ran, but its result {error}.")
-    return Outcome.of(call, "ok", value).but(state=_changes(call, output or {}))
+        return CallResult.of(call, "error", f"Error: {task_name(call)!r} ran, but its result {error}.")
+    return CallResult.of(call, "ok", value).replace(state=_changes(call, output or {}))
 
 
 def wire_messages(messages: Sequence[Message]) -> list[JsonObject]:

@@ -16,8 +16,8 @@ from lineup import LINEUP, NO_TELEMETRY
 from temporalio.client import Client
 from workloads import TEAM, Workload
 
-from perdure.worker.embedded import Lease
-from perdure.worker.embedded_command import server_environment, temporal_binary
+from perdure.worker.embedded.command import server_environment, temporal_binary
+from perdure.worker.embedded.lease import Lease
 from perdure.worker.settings import Settings
 
 HERE = Path(__file__).parent

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool
 
 from perdure.core import names
 from perdure.core.base import JsonObject
-from perdure.sdk.runtime import AsyncAgentRuntime
+from perdure.sdk.client.runtime import AsyncAgentRuntime
 from perdure.sdk.typed_json import read_json, read_object
 
 

@@ -11,15 +11,15 @@ from fastapi.responses import PlainTextResponse
 from pydantic_core import to_json
 
 from perdure.core.base import JsonObject
+from perdure.core.diagram import outline
 from perdure.core.errors import PerdureError, RunNotFoundError
-from perdure.core.outline import outline
-from perdure.gateway.console import shown
-from perdure.gateway.wire.stream import EventStream
-from perdure.sdk import listing
-from perdure.sdk.handle import AsyncHandle
-from perdure.sdk.history import Reader
-from perdure.sdk.runtime import AsyncAgentRuntime
-from perdure.sdk.status import status_of
+from perdure.gateway.conductor.stream import EventStream
+from perdure.gateway.console import views
+from perdure.sdk.client.handle import AsyncHandle
+from perdure.sdk.client.runtime import AsyncAgentRuntime
+from perdure.sdk.history import listing
+from perdure.sdk.history.reader import HistoryReader
+from perdure.sdk.history.status import status_of
 
 _SCAN = 3_000
 """Runs searched in one request. The page asks for the rest, showing what it has so far."""
@@ -56,7 +56,7 @@ def _add_lists(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
         connection = await runtime.link.connect()
         wanted = listing.Filter(agent=agent, status=status, session_id=session_id, tenant=tenant, text=text)
         return await listing.page(
-            Reader(connection.client),
+            HistoryReader(connection.client),
             wanted,
             limit=limit,
             after=after,
@@ -67,8 +67,10 @@ def _add_lists(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
     @routes.get("/console/api/approvals")
     async def approvals(limit: Annotated[int, Query(ge=1, le=500)] = 50) -> JsonObject:
         connection = await runtime.link.connect()
-        inbox = await listing.inbox_page(Reader(connection.client), indexed=connection.indexed, limit=limit)
-        return {"approvals": list(map(shown.approval, inbox.approvals)), "more": inbox.more}
+        inbox = await listing.inbox_page(
+            HistoryReader(connection.client), indexed=connection.indexed, limit=limit
+        )
+        return {"approvals": list(map(views.approval, inbox.approvals)), "more": inbox.more}
 
     @routes.get("/console/api/agents")
     async def agents() -> list[JsonObject]:
@@ -97,15 +99,15 @@ def _add_lists(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
 
 
 def _add_run(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
-    async def reader() -> Reader:
-        return Reader((await runtime.link.connect()).client)
+    async def reader() -> HistoryReader:
+        return HistoryReader((await runtime.link.connect()).client)
 
     @routes.get("/console/api/runs/{run_id}")
     async def status(run_id: str) -> JsonObject:
         found, _ = await status_of(await reader(), run_id)
         return {
             **found.model_dump(mode="json", exclude={"pending_approvals", "waiting_for", "output"}),
-            "approvals": list(map(shown.approval, found.pending_approvals)),
+            "approvals": list(map(views.approval, found.pending_approvals)),
             "holdups": [
                 line
                 for line in found.waiting_for.splitlines()
@@ -117,18 +119,18 @@ def _add_run(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
     async def given(run_id: str) -> JsonObject:
         began = await runtime.handle(run_id).input()
         agent, first = began.agent, max(0, began.transcript.length - _EARLIER_MESSAGES)
-        earlier = await runtime.link.archive.messages(began.transcript, first)
+        earlier = await runtime.link.transcripts.messages(began.transcript, first)
         kept = began.fork.messages if began.fork else ()
         return {
-            "earlier": [shown.message(message) for message in earlier if not message.blocked],
-            "kept": [shown.message(message) for message in kept[-_EARLIER_MESSAGES:] if not message.blocked],
+            "earlier": [views.message(message) for message in earlier if not message.blocked],
+            "kept": [views.message(message) for message in kept[-_EARLIER_MESSAGES:] if not message.blocked],
             "first_turn": began.fork.turn if began.fork else 1,
             "max_turns": agent.max_turns,
-            "prompt": list(map(shown.message, began.prompt)),
+            "prompt": list(map(views.message, began.prompt)),
             "shape": agent.shape,
             "model": next((model.name for model in agent.models), ""),
             "instructions": agent.instructions if isinstance(agent.instructions, str) else "",
-            "context": shown.as_json_text(began.lineage.context) if began.lineage.context else "",
+            "context": views.as_json_text(began.lineage.context) if began.lineage.context else "",
             "budget": began.budget.model_dump(),
             "outline": outline(agent).model_dump(),
         }
@@ -145,14 +147,14 @@ def _add_run(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
         return prompt[index].content
 
     @routes.get("/console/api/runs/{run_id}/events/{seq}/{part}", response_class=PlainTextResponse)
-    async def whole_part(run_id: str, seq: int, part: shown.Part) -> str:
+    async def whole_part(run_id: str, seq: int, part: views.Part) -> str:
         """What the stream cut short."""
         rest = runtime.handle(run_id).events(str(seq - 1), tokens=False)
         with suppress(TimeoutError):
             async with asyncio.timeout(_READING_SECONDS), aclosing(rest):
                 async for event in rest:
                     if event.workflow_id == run_id:
-                        return shown.as_text(getattr(event, part))
+                        return views.as_text(getattr(event, part))
         raise RunNotFoundError(f"Run {run_id} has no event {seq}.")
 
 
@@ -160,6 +162,6 @@ async def _frames(handle: AsyncHandle, after: str) -> AsyncGenerator[bytes, None
     try:
         async with aclosing(handle.events(after)) as events:
             async for event in events:
-                yield b"data:%b\n\n" % to_json(shown.event(event))
+                yield b"data:%b\n\n" % to_json(views.event(event))
     except PerdureError as error:
         yield b"event:problem\ndata:%b\n\n" % to_json(str(error), ensure_ascii=True)

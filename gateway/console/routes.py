@@ -9,9 +9,9 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 from fastapi.routing import APIRoute
 
+from perdure.gateway.conductor.stream import EventStream
 from perdure.gateway.console import actions, reading
-from perdure.gateway.wire.stream import EventStream
-from perdure.sdk.runtime import AsyncAgentRuntime
+from perdure.sdk.client.runtime import AsyncAgentRuntime
 
 POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from perdure.sdk.blocking import AgentRuntime
-    from perdure.sdk.testing.server import ModelServer
+    from perdure.sdk.client.sync import AgentRuntime
+    from perdure.sdk.testing.model_server import ModelServer
 
 
 @pytest.fixture(scope="session")
 def perdure_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[dict[str, str]]:
     """A real Temporal server for the session, apart from any other, as the settings that reach it."""
-    from perdure.worker.embedded import Lease
+    from perdure.worker.embedded.lease import Lease
     from perdure.worker.settings import Settings
 
     home: Path = tmp_path_factory.mktemp("perdure")
@@ -45,7 +45,7 @@ def perdure_runtime(perdure_env: dict[str, str]) -> Iterator["AgentRuntime"]:
     """A runtime on that server. Its task queue is its own, so no test works on another's runs."""
     import secrets
 
-    from perdure.sdk.blocking import AgentRuntime
+    from perdure.sdk.client.sync import AgentRuntime
 
     with AgentRuntime(task_queue=f"test-{secrets.token_hex(6)}", drain_seconds=1) as runtime:
         yield runtime
@@ -54,7 +54,7 @@ def perdure_runtime(perdure_env: dict[str, str]) -> Iterator["AgentRuntime"]:
 @pytest.fixture
 def model_server(monkeypatch: pytest.MonkeyPatch) -> Iterator["ModelServer"]:
     """A scripted model over HTTP, to which every `openai/…` model goes. Set its `script`."""
-    from perdure.sdk.testing.server import ModelServer
+    from perdure.sdk.testing.model_server import ModelServer
 
     with ModelServer() as server:
         for name, value in server.env.items():

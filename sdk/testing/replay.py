@@ -6,14 +6,14 @@ from typing import Any
 from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
-from perdure.activities.stores.blobs import Blobs
+from perdure.activities.storage.blobs import Blobs
 from perdure.core import names
 from perdure.core.errors import PerdureError
-from perdure.sdk.recordings import Recording
+from perdure.sdk.history.export import Recording
 from perdure.worker.connection import core_runtime
 from perdure.worker.converter import data_converter, keyring
-from perdure.worker.host import WORKFLOWS
 from perdure.worker.loops import LoopThread
+from perdure.worker.pool import WORKFLOWS
 from perdure.worker.settings import Settings
 
 Replayable = Recording | WorkflowHistory | str | os.PathLike[str] | dict[str, Any]

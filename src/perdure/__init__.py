@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from perdure.activities.providers.endpoint import Endpoint
     from perdure.activities.tools.function import OutcomeUnknown, ToolContext, ToolError
-    from perdure.activities.tools.http import http_tool
-    from perdure.activities.tools.mcp import mcp_tool
+    from perdure.activities.tools.http.tool import http_tool
+    from perdure.activities.tools.mcp.toolset import mcp_tool
     from perdure.core.approvals import Approval
     from perdure.core.errors import (
         ApprovalError,
@@ -22,21 +22,21 @@ if TYPE_CHECKING:
     from perdure.core.messages import Attachment, Message
     from perdure.core.runs import Status, StopReason
     from perdure.core.usage import Budget, Usage
-    from perdure.core.work import GuardrailResult
-    from perdure.sdk.agent import Agent
-    from perdure.sdk.agent_files import load_agent
-    from perdure.sdk.blocking import AgentRuntime, Handle
+    from perdure.core.activity_io import GuardrailResult
+    from perdure.sdk.agents.agent import Agent
+    from perdure.sdk.agent_files.loader import load_agent
+    from perdure.sdk.client.sync import AgentRuntime, Handle
     from perdure.sdk.builder import AgentBuilder, RunFailedError, string_tool
-    from perdure.sdk.guardrails import Guardrail, ModelGuardrail, RegexGuardrail, guardrail
-    from perdure.sdk.handle import AsyncHandle
-    from perdure.sdk.pipeline import Pipeline, Step, define_agent
-    from perdure.sdk.result import Result
-    from perdure.sdk.rules import max_messages, stop_message, text_mention, token_usage, tool_result, when
-    from perdure.sdk.runtime import AsyncAgentRuntime
-    from perdure.sdk.schedules import Schedule
-    from perdure.sdk.status import RunStatus
-    from perdure.sdk.tools import agent_tool, ask_person, tool, tools_from
-    from perdure.worker.telemetry import RunIdFilter
+    from perdure.sdk.parts.guardrails import Guardrail, ModelGuardrail, RegexGuardrail, guardrail
+    from perdure.sdk.client.handle import AsyncHandle
+    from perdure.sdk.agents.pipeline import Pipeline, Step, define_agent
+    from perdure.sdk.client.result import Result
+    from perdure.sdk.parts.conditions import max_messages, stop_message, text_mention, token_usage, tool_result, when
+    from perdure.sdk.client.runtime import AsyncAgentRuntime
+    from perdure.sdk.client.schedules import Schedule
+    from perdure.sdk.history.status import RunStatus
+    from perdure.sdk.parts.tools import agent_tool, ask_person, tool, tools_from
+    from perdure.worker.telemetry.setup import RunIdFilter
 
 __all__ = [
     "Agent",
@@ -97,8 +97,8 @@ __all__ = [
 _NAMES = {
     "activities.providers.endpoint": "Endpoint",
     "activities.tools.function": "OutcomeUnknown ToolContext ToolError",
-    "activities.tools.http": "http_tool",
-    "activities.tools.mcp": "mcp_tool",
+    "activities.tools.http.tool": "http_tool",
+    "activities.tools.mcp.toolset": "mcp_tool",
     "core.approvals": "Approval",
     "core.errors": "ApprovalError ConfigurationError DefinitionError PerdureError "
     "RunFinishedError RunNotFoundError StoreError",
@@ -106,21 +106,21 @@ _NAMES = {
     "core.messages": "Attachment Message",
     "core.runs": "Status StopReason",
     "core.usage": "Budget Usage",
-    "core.work": "GuardrailResult",
-    "sdk.agent": "Agent",
-    "sdk.blocking": "AgentRuntime Handle",
-    "sdk.guardrails": "Guardrail ModelGuardrail RegexGuardrail guardrail",
-    "sdk.handle": "AsyncHandle",
-    "sdk.pipeline": "Pipeline Step define_agent",
-    "sdk.result": "Result",
-    "sdk.rules": "max_messages stop_message text_mention token_usage tool_result when",
-    "sdk.runtime": "AsyncAgentRuntime",
-    "sdk.status": "RunStatus",
-    "sdk.tools": "agent_tool ask_person tool tools_from",
+    "core.activity_io": "GuardrailResult",
+    "sdk.agents.agent": "Agent",
+    "sdk.client.sync": "AgentRuntime Handle",
+    "sdk.parts.guardrails": "Guardrail ModelGuardrail RegexGuardrail guardrail",
+    "sdk.client.handle": "AsyncHandle",
+    "sdk.agents.pipeline": "Pipeline Step define_agent",
+    "sdk.client.result": "Result",
+    "sdk.parts.conditions": "max_messages stop_message text_mention token_usage tool_result when",
+    "sdk.client.runtime": "AsyncAgentRuntime",
+    "sdk.history.status": "RunStatus",
+    "sdk.parts.tools": "agent_tool ask_person tool tools_from",
     "sdk.builder": "AgentBuilder RunFailedError string_tool",
-    "sdk.schedules": "Schedule",
-    "worker.telemetry": "RunIdFilter",
-    "sdk.agent_files": "load_agent",
+    "sdk.client.schedules": "Schedule",
+    "worker.telemetry.setup": "RunIdFilter",
+    "sdk.agent_files.loader": "load_agent",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 

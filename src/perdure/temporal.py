@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from perdure.sdk.embedding import AgentResult, run_agent
+from perdure.sdk.temporal.run_agent import AgentResult, run_agent
 
 if TYPE_CHECKING:
-    from perdure.sdk.embedding_plugin import PerdurePlugin, encryption_codec
+    from perdure.sdk.temporal.plugin import PerdurePlugin, encryption_codec
 
 __all__ = ["AgentResult", "PerdurePlugin", "encryption_codec", "run_agent"]
 
@@ -15,4 +15,4 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'perdure.temporal' has no attribute {name!r}")
-        return getattr(import_module("perdure.sdk.embedding_plugin"), name)
+        return getattr(import_module("perdure.sdk.temporal.plugin"), name)

@@ -3,11 +3,11 @@
 The pytest fixtures `perdure_runtime`, `perdure_env` and `model_server` need no import.
 """
 
-from perdure.sdk.recordings import Recording
-from perdure.sdk.testing.regression import Divergence, rerun
+from perdure.sdk.history.export import Recording
+from perdure.sdk.testing.rerun.runner import Divergence, rerun
 from perdure.sdk.testing.replay import ReplayError, replay
-from perdure.sdk.testing.script import ScriptedModel, Turn, calls, fails, raw, says, scripted, stalls
-from perdure.sdk.testing.server import ModelServer
+from perdure.sdk.testing.scripted_model import ScriptedModel, Turn, calls, fails, raw, says, scripted, stalls
+from perdure.sdk.testing.model_server import ModelServer
 
 __all__ = [
     "Divergence",

@@ -17,8 +17,8 @@ from perdure import (
     tool,
     tool_result,
 )
-from perdure.sdk.agent_fields import AgentFields
-from perdure.sdk.agent_files import load_agent
+from perdure.sdk.agent_files.loader import load_agent
+from perdure.sdk.agent_files.schema import AgentFields
 from perdure.testing import calls, scripted
 
 M = "openai/gpt-4o"

@@ -15,7 +15,7 @@ from temporalio.worker import Worker
 from perdure import AsyncAgentRuntime, StopReason
 from perdure.adapters.conductor import from_agent_config, task_input, task_name, task_outcome
 from perdure.core import names
-from perdure.core.work import Call, Outcome
+from perdure.core.activity_io import Call, CallResult
 from perdure.testing import calls, fails, scripted
 
 MODEL = "openai/gpt-4o"
@@ -35,7 +35,7 @@ async def run(perdure_env, model_server):
     workers = {"tide": entries.ToolWorkerEntry.for_callable(tide._tool_def.func, "tide")}
 
     @activity.defn(name=names.CALL_ACTIVITY)
-    async def bridge(call: Call) -> Outcome:
+    async def bridge(call: Call) -> CallResult:
         given = task_input(call, messages=call.transcript.tail if call.transcript else ())
         start.tasks.append((task_name(call), given))
         worker = workers[task_name(call)]

@@ -2,10 +2,10 @@
 
 import pytest
 
-from perdure.activities.secrets import remember
+from perdure.activities.redaction import remember
 from perdure.adapters.conductor import task_input, task_outcome
 from perdure.adapters.conductor.tasks import client_function
-from perdure.core.work import Call
+from perdure.core.activity_io import Call
 
 
 def call(purpose="tool", **fields):

@@ -140,7 +140,7 @@ def test_text_that_a_guardrail_held_is_replaced(site, page):
 def test_a_decision_on_a_whole_turn_shows_every_call(site, page, ledger):
     agent = refunder(ledger, REFUND + calls("refund", order_id="B8", cents=1), name="batch")
     site.runtime.register(agent)
-    run = site.runtime.start(agent.compile().definition.but(approval_scope="turn"), "Go")
+    run = site.runtime.start(agent.compile().definition.replace(approval_scope="turn"), "Go")
     open_run(page, run)
     expect(page.locator(".approval dd")).to_have_text(["A7", "500", "B8", "1"])
     expect(page.locator(".call .pill")).to_have_text(["Needs a decision"] * 2)

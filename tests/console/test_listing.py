@@ -3,8 +3,8 @@
 import pytest
 
 from perdure import Agent, DefinitionError
-from perdure.sdk import listing
-from perdure.sdk.history import Reader
+from perdure.sdk.history import listing
+from perdure.sdk.history.reader import HistoryReader
 from perdure.testing import calls, fails, scripted
 from support.console import refunder
 from support.processes import eventually, pending
@@ -15,7 +15,7 @@ REFUND = calls("refund", order_id="A7", cents=500)
 @pytest.fixture(scope="module")
 def ask(site):
     """Call a function of the listing module."""
-    reader = Reader(site.runtime.call(site.runtime.inner.link.connect()).client)
+    reader = HistoryReader(site.runtime.call(site.runtime.inner.link.connect()).client)
     return lambda function, *args, **options: site.runtime.call(function(reader, *args, **options))
 
 

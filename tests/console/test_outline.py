@@ -4,7 +4,7 @@ import pytest
 
 from perdure import Agent, Pipeline, Step, agent_tool, ask_person, tool
 from perdure.core.definitions import AgentDef
-from perdure.core.outline import mermaid, outline
+from perdure.core.diagram import mermaid, outline
 
 
 @tool(approval_required=True)

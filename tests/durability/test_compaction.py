@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perdure import Agent, tool
-from perdure.core import window
+from perdure.core import context_window
 from perdure.core.messages import Message, ToolCall, user
 from perdure.testing import calls, fails, replay, says, scripted
 from support.durable import is_paired, results_in, unique
@@ -120,7 +120,7 @@ def test_no_cut_parts_a_call_from_its_result(turns, count):
         made = tuple(ToolCall(id=f"{number}.{n}", name="fetch") for n in range(width))
         messages.append(Message(role="user" if width < 0 else "assistant", calls=made))
         messages += [Message(role="tool", call_id=call.id, content="x" * size) for call in made]
-    cut, kept = window.compaction_cut(messages), window.latest(messages, count)
+    cut, kept = context_window.compaction_cut(messages), context_window.latest(messages, count)
 
     assert is_paired(messages[:cut]) and is_paired(messages[cut:])
     assert is_paired(kept) and kept[0].role == "user" and kept[-1] is messages[-1]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from perdure import Agent, AgentRuntime, PerdureError, RunNotFoundError, tool
-from perdure.sdk import launch
+from perdure.sdk.client import start
 from perdure.testing import calls, scripted
 from support.durable import client_of, is_paired, unique
 from support.processes import eventually, pending
@@ -140,7 +140,7 @@ def test_a_run_joins_by_itself_if_its_client_dies_first(runtime, chat, monkeypat
     async def never(*_): ...
 
     runtime.run(chat, "a", session_id="s")
-    monkeypatch.setattr(launch, "enqueue", never)
+    monkeypatch.setattr(start, "enqueue", never)
 
     assert runtime.run(chat, "b", session_id="s").output == "a b"
 

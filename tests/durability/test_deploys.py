@@ -4,7 +4,7 @@ import runpy
 import textwrap
 
 from perdure import Agent, AgentRuntime
-from perdure.sdk import launch
+from perdure.sdk.client import start
 from perdure.testing import scripted
 from support.durable import unique
 from support.processes import eventually, pending
@@ -83,9 +83,9 @@ def test_changed_code_strands_no_waiting_run(perdure_env, tmp_path):
 
 
 def test_a_run_from_a_later_version_waits_for_a_worker_that_can_read_it(runtime, monkeypatch):
-    monkeypatch.setattr(launch, "FORMAT", launch.FORMAT + 1)
+    monkeypatch.setattr(start, "FORMAT", start.FORMAT + 1)
     handle = runtime.start(Agent("desk", scripted("done")), "Go")
     eventually(lambda: "Upgrade Perdure" in handle.get_status().waiting_for)
 
-    monkeypatch.setattr("perdure.workflows.agent.FORMAT", launch.FORMAT)
+    monkeypatch.setattr("perdure.workflows.agent_workflow.FORMAT", start.FORMAT)
     assert handle.wait().output == "done"

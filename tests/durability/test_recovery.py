@@ -7,9 +7,9 @@ import time
 import pytest
 
 from perdure import Agent, AgentRuntime, AsyncAgentRuntime, mcp_tool, tool
-from perdure.core.work import HEARTBEAT_TIMEOUT_SECONDS
+from perdure.core.activity_io import HEARTBEAT_TIMEOUT_SECONDS
 from perdure.testing import calls, replay, scripted
-from perdure.worker.embedded import running_server
+from perdure.worker.embedded.lease import running_server
 from support.crash_desk import desk, remote, team
 from support.durable import Gate, recorded, unique
 from support.mcp_desk import HttpDesk

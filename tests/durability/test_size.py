@@ -7,8 +7,8 @@ import re
 import pytest
 
 from perdure import Agent, AgentRuntime, PerdureError, tool
-from perdure.activities.stores.blobs import Blobs
-from perdure.activities.transcripts import Archive
+from perdure.activities.storage.blobs import Blobs
+from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.core.messages import user
 from perdure.testing import calls, replay, says, scripted
 from support.durable import counting, is_paired, recorded, recorded_bytes, results_in, unique
@@ -109,13 +109,13 @@ def test_a_new_worker_pages_a_large_transcript_from_the_workflow(perdure_env):
 
 async def test_a_transcript_of_hundreds_of_segments_is_read_in_few_steps():
     blobs, head, reads = Blobs.holding({}), None, []
-    archive, said = Archive(blobs), [user(f"{n}:".ljust(500)) for n in range(500)]
+    archive, said = TranscriptStore(blobs), [user(f"{n}:".ljust(500)) for n in range(500)]
     for message in said:
         head = await archive.append("chat", head, [message])
     get = blobs.get
     blobs.get = lambda ref: reads.append(ref) or get(ref)
 
-    assert await Archive(blobs).stored(head) == said
+    assert await TranscriptStore(blobs).stored(head) == said
     assert len(reads) < 40
     assert await archive.stored(head, 123) == said[123:]
     assert sum(map(len, (await blobs.dump("chat")).values())) < 4 * 500 * 500

@@ -7,7 +7,7 @@ from perdure import Agent, AgentRuntime, ApprovalError, ToolContext, ask_person,
 from perdure.core import names
 from perdure.core.definitions import with_functions
 from perdure.testing import calls, replay, scripted
-from perdure.worker.embedded_command import temporal_binary
+from perdure.worker.embedded.command import temporal_binary
 from support.processes import eventually, pending
 
 
@@ -194,8 +194,10 @@ def test_an_approved_call_is_not_retried(runtime):
 def test_a_definition_cannot_lower_the_workers_gate(runtime, desk, paid):
     agent = desk(calls("refund", cents=1))
     runtime.register(agent)
-    definition = with_functions(agent.compile().definition, lambda function: function.but(effect="read"))
-    handle = runtime.start(definition.but(tools=(definition.tools[0].but(approval_required=False),)), "Go")
+    definition = with_functions(agent.compile().definition, lambda function: function.replace(effect="read"))
+    handle = runtime.start(
+        definition.replace(tools=(definition.tools[0].replace(approval_required=False),)), "Go"
+    )
     pending(handle)
     assert not paid
     handle.approve()

@@ -4,7 +4,7 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perdure.core import loop, names
+from perdure.core import names, turns
 from perdure.core.base import encodable, printable, slug
 from perdure.core.definitions import FunctionDef, ToolDef
 from perdure.core.messages import Message, ToolCall
@@ -16,7 +16,7 @@ TOOLS = {
     for name, limit in (("free", None), ("scarce", 2))
 }
 TARGETS = {"to_a": Peer(name="a"), "to_b": Peer(name="b")}
-turns = st.lists(
+call_lists = st.lists(
     st.builds(
         ToolCall,
         id=st.sampled_from(["", "call_0", "call_1", "x" * 300]),
@@ -33,19 +33,19 @@ json_values = st.recursive(
 
 
 @quick
-@given(st.lists(turns, max_size=4), st.randoms())
+@given(st.lists(call_lists, max_size=4), st.randoms())
 def test_however_turns_go_every_call_has_one_result_and_limits_hold(replies, random):
     transcript, used, counts, scarce = [], set(), {}, 0
     for number, asked in enumerate(replies):
-        calls = loop.with_unique_ids(asked, used, str(number))
+        calls = turns.with_unique_ids(asked, used, str(number))
         used.update(call.id for call in calls)
-        actions, counts = loop.plan(calls, TOOLS, TARGETS, counts)
+        actions, counts = turns.plan(calls, TOOLS, TARGETS, counts)
         assert [action.call for action in actions] == list(calls)
-        assert sum(isinstance(action, loop.Transfer) for action in actions) <= 1
-        assert all(isinstance(action, loop.Refuse) for action in actions if action.call.problem)
-        scarce += sum(isinstance(action, loop.Use) and action.tool.name == "scarce" for action in actions)
-        finished = {call.id: loop.result_for(call, Value()) for call in calls if random.random() < 0.5}
-        transcript += loop.whole_turn(Message(role="assistant", calls=calls), finished)
+        assert sum(isinstance(action, turns.Transfer) for action in actions) <= 1
+        assert all(isinstance(action, turns.Refuse) for action in actions if action.call.problem)
+        scarce += sum(isinstance(action, turns.Use) and action.tool.name == "scarce" for action in actions)
+        finished = {call.id: turns.result_for(call, Value()) for call in calls if random.random() < 0.5}
+        transcript += turns.whole_turn(Message(role="assistant", calls=calls), finished)
     ids = [call.id for message in transcript for call in message.calls]
     assert ids == [message.call_id for message in transcript if message.role == "tool"]
     assert len(set(ids)) == len(ids) == sum(map(len, replies)) and scarce <= 2
@@ -55,7 +55,7 @@ def test_however_turns_go_every_call_has_one_result_and_limits_hold(replies, ran
 @given(st.lists(st.text(max_size=80) | st.sampled_from(["free", "a b", "a_b"]), max_size=8))
 def test_listed_tools_get_unique_legal_names(listed):
     renamed = [
-        tool.name for tool in loop.with_legal_names((TOOLS["free"].but(name=n) for n in listed), TOOLS)
+        tool.name for tool in turns.with_legal_names((TOOLS["free"].replace(name=n) for n in listed), TOOLS)
     ]
     assert len({*renamed, *TOOLS}) == len(listed) + len(TOOLS)
     assert all(re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) for name in renamed)

@@ -22,7 +22,6 @@ from perdure import (
     tool,
 )
 from perdure.activities.attempts import Attempt
-from perdure.sdk import history
 from perdure.testing import calls, scripted
 from support.processes import eventually, pending
 
@@ -294,7 +293,7 @@ async def test_a_server_that_cannot_find_its_namespace_is_not_taken_to_have_lost
     perdure_env, monkeypatch
 ):
     """A stalled server says this of a namespace that exists. Here the namespace really is missing."""
-    monkeypatch.setattr(history, "PATIENCE", timedelta(seconds=0.3))
+    monkeypatch.setattr("perdure.sdk.history.reader.RPC_TIMEOUT", timedelta(seconds=0.3))
     async with AsyncAgentRuntime() as runtime:
         handle = await runtime.start(teller("a", approval_required=True), "Go")
         approval = await anext(event.approval async for event in handle.events() if event.approval)

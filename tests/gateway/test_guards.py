@@ -9,8 +9,8 @@ from starlette.datastructures import Headers
 
 from perdure.adapters.conductor import from_agent_config
 from perdure.core.errors import ConfigurationError, DefinitionError
-from perdure.gateway import access
-from perdure.gateway.bodies import MAX_CONTAINERS, MAX_DEPTH, excess
+from perdure.gateway import auth
+from perdure.gateway.body_limits import MAX_CONTAINERS, MAX_DEPTH, excess
 from perdure.gateway.settings import GatewaySettings
 from perdure.testing import calls, scripted
 from support.web import Site, reply
@@ -98,7 +98,7 @@ async def test_without_credentials_only_this_machine_is_served():
         sent.append(message)
 
     scope = {"type": "http", "path": "/", "headers": [(b"host", b"localhost")], "client": ("192.0.2.1", 1)}
-    await access.Access(None, GatewaySettings())(scope, None, send)
+    await auth.Access(None, GatewaySettings())(scope, None, send)
     assert sent[0]["status"] == 403
 
 
@@ -129,14 +129,14 @@ def test_with_credentials_every_path_needs_them_in_any_clients_form(gateway):
 
 
 def test_a_token_expires_and_is_good_only_for_its_own_secret(monkeypatch):
-    issuer = access.Credentials(GatewaySettings(key="id", secret=SECRET))
+    issuer = auth.Credentials(GatewaySettings(key="id", secret=SECRET))
     headers = Headers({"x-authorization": issuer.issue()})
     assert issuer.caller(headers) == "id"
-    assert access.Credentials(GatewaySettings(key="id", secret="rotated")).caller(headers) is None
-    unsigned = Headers({"x-authorization": access.Credentials(GatewaySettings()).issue()})
+    assert auth.Credentials(GatewaySettings(key="id", secret="rotated")).caller(headers) is None
+    unsigned = Headers({"x-authorization": auth.Credentials(GatewaySettings()).issue()})
     for given in (unsigned, Headers()):
-        assert access.Credentials(GatewaySettings(tokens="fixed")).caller(given) is None
-    later = time.time() + access.TOKEN_SECONDS + 1
+        assert auth.Credentials(GatewaySettings(tokens="fixed")).caller(given) is None
+    later = time.time() + auth.TOKEN_SECONDS + 1
     monkeypatch.setattr(time, "time", lambda: later)
     assert issuer.caller(headers) is None
 

@@ -9,8 +9,8 @@ import httpx2
 import pytest
 
 from perdure.gateway import server
+from perdure.gateway.conductor import stream
 from perdure.gateway.settings import GatewaySettings
-from perdure.gateway.wire import stream
 from perdure.testing import calls, scripted
 from support.processes import eventually
 from support.wire import Wire, agent, unique

@@ -10,8 +10,8 @@ from temporalio import workflow
 from perdure import DefinitionError
 from perdure.core import names
 from perdure.testing import Recording, ReplayError, replay
-from perdure.worker.host import WORKFLOWS
-from perdure.workflows import agent
+from perdure.worker.pool import WORKFLOWS
+from perdure.workflows import agent_workflow
 from support.durable import recorded
 from support.scenarios import SCENARIOS
 
@@ -58,7 +58,7 @@ def test_a_change_that_would_strand_runs_is_caught(monkeypatch):
     async def with_a_timer(*_):
         await workflow.sleep(1)
 
-    monkeypatch.setattr(agent, "check_input", with_a_timer)
+    monkeypatch.setattr(agent_workflow, "check_input", with_a_timer)
 
     with pytest.raises(ReplayError, match="does not replay"):
         replay(FILES["tools"])

@@ -1,8 +1,8 @@
 import pytest
 
 from perdure.activities.providers import endpoint
-from perdure.activities.providers.target import API_VARIABLE
-from perdure.sdk.testing.server import ModelServer
+from perdure.activities.providers.config import API_VARIABLE
+from perdure.sdk.testing.model_server import ModelServer
 from support.models import point_at
 
 

@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager
 import pytest
 from aiohttp import web
 
-from perdure.activities.providers import draft, stream
+from perdure.activities.providers import reply_builder, sse
 from perdure.activities.providers.endpoint import Endpoint
-from perdure.sdk.testing.script import calls, event, fails, raw, says, scripted, stalls
+from perdure.sdk.testing.scripted_model import calls, event, fails, raw, says, scripted, stalls
 from support.models import ask, delta, failure_of, fragment, until
 
 
@@ -238,8 +238,8 @@ async def test_cancelling_closes_the_connection(server, api):
     ids=["text", "calls", "one-line", "error-body"],
 )
 async def test_an_endless_reply_is_refused(server, monkeypatch, status, chunk):
-    monkeypatch.setattr(draft, "MAX_REPLY_CHARS", 50_000)
-    monkeypatch.setattr(stream, "_MAX_EVENT_BYTES", 50_000)
+    monkeypatch.setattr(reply_builder, "MAX_REPLY_CHARS", 50_000)
+    monkeypatch.setattr(sse, "_MAX_EVENT_BYTES", 50_000)
 
     async def handler(request):
         response = web.StreamResponse(status=status)

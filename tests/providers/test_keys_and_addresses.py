@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from perdure.activities.providers.config import resolve
 from perdure.activities.providers.endpoint import Endpoint
-from perdure.activities.providers.target import resolve
 from perdure.core.errors import ConfigurationError, DefinitionError
 from perdure.core.providers import PROFILES, parse_model
-from perdure.sdk.testing.script import fails
+from perdure.sdk.testing.scripted_model import fails
 from support.models import ask, failure_of
 
 

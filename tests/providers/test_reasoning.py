@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from perdure.activities.providers.apis.thinking import ThinkingFilter
+from perdure.activities.providers.config import API_VARIABLE
 from perdure.activities.providers.endpoint import Endpoint
-from perdure.activities.providers.target import API_VARIABLE
-from perdure.activities.providers.thinking import ThinkingFilter
 from perdure.core.messages import Message, ToolCall
 from perdure.core.model import ToolSpec
 from perdure.testing import fails, raw, says, scripted

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perdure.activities.providers.chat_reply import ChatReader
-from perdure.activities.providers.draft import Draft
-from perdure.activities.providers.responses import ResponsesReader
+from perdure.activities.providers.apis.chat_reply import ChatParser
+from perdure.activities.providers.apis.responses import ResponsesParser
+from perdure.activities.providers.reply_builder import ReplyBuilder
 from perdure.core.model import ModelFailure, ToolSpec
-from perdure.sdk.testing.script import calls, event, raw, says
+from perdure.sdk.testing.scripted_model import calls, event, raw, says
 from support.models import answered, ask, delta, fragment, until
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=100)
@@ -212,7 +212,7 @@ def test_text_survives_any_line_ending_and_any_split_of_the_bytes(pieces, ending
     events = [json.dumps(delta(content=piece), ensure_ascii=False) for piece in pieces]
     events.append('{"choices":\ndata: [{"finish_reason": "stop"}]}')
     body = ("\ufeff: hello\n" + "".join(f"data:{one}{ending}" for one in events)).rstrip().encode()
-    reader = ChatReader(draft := Draft(len))
+    reader = ChatParser(draft := ReplyBuilder(len))
     for at in range(0, len(body), size):
         reader.feed(body[at : at + size])
     reader.close()
@@ -237,7 +237,10 @@ usage = shaped(prompt_tokens=junk, total_tokens=junk, prompt_tokens_details=junk
 @quick
 @given(st.lists(shaped(choices=choice, usage=usage, output=item, type=junk, model=junk), max_size=3))
 def test_any_events_give_a_recordable_reply_or_a_classified_failure(events):
-    for reader in (ChatReader(Draft(len), keeps=("reasoning_details",)), ResponsesReader(Draft(len))):
+    for reader in (
+        ChatParser(ReplyBuilder(len), keeps=("reasoning_details",)),
+        ResponsesParser(ReplyBuilder(len)),
+    ):
         try:
             reader.feed(b"".join(map(event, [*events, "[DONE]"])))
             reader.close()

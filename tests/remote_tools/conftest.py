@@ -1,6 +1,6 @@
 import pytest
 
-from perdure.activities import secrets
+from perdure.activities import redaction
 from support.mcp_desk import HttpDesk
 from support.web import Site
 
@@ -8,7 +8,7 @@ from support.web import Site
 @pytest.fixture(autouse=True)
 def own_secrets(monkeypatch):
     """Secrets are remembered for the life of a process, and would be masked in other tests' results."""
-    monkeypatch.setattr(secrets, "_known", set())
+    monkeypatch.setattr(redaction, "_known", set())
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perdure.activities.tools.function import InvalidArguments, OutcomeUnknown, ToolError
-from perdure.activities.tools.http import http_tool
-from perdure.activities.tools.http_arguments import Layout
+from perdure.activities.tools.http.arguments import Layout
+from perdure.activities.tools.http.tool import http_tool
 from perdure.core.errors import DefinitionError
 from perdure.core.remote_tools import HttpSpec
 from support.web import CONTEXT, DROP, HANG, call, reply
@@ -164,7 +164,7 @@ async def test_a_write_without_an_answer_has_an_unknown_outcome(site, kept, faul
     tool = kept(http_tool("pay", url=site.url, method=method))
     await call(tool)
     site.routes["/"] = fault
-    tool.definition = tool.definition.but(timeout_seconds=0.5 if fault == HANG else 30)
+    tool.definition = tool.definition.replace(timeout_seconds=0.5 if fault == HANG else 30)
     with pytest.raises(error, match="'pay'"):
         await call(tool)
     assert len(site.seen) <= 2

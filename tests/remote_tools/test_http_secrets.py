@@ -5,10 +5,10 @@ import logging
 
 import pytest
 
-from perdure.activities import secrets
+from perdure.activities import redaction
 from perdure.activities.tools.function import OutcomeUnknown, ToolError
-from perdure.activities.tools.http import http_tool
-from perdure.activities.tools.mcp import mcp_tool
+from perdure.activities.tools.http.tool import http_tool
+from perdure.activities.tools.mcp.toolset import mcp_tool
 from support.web import DROP, call, reply
 
 KEY = "k3y-8f2a91c47b06d35e77aa"
@@ -27,7 +27,7 @@ async def test_references_are_read_at_each_call(site, kept, monkeypatch):
         ("/botfirst:secret/orders?key=first%3Asecret", "Bearer first:secret"),
         ("/botsecond%26secret/orders?key=second%26secret", "Bearer second&secret"),
     ]
-    assert secrets.scrub(f"{site.url} first:secret") == f"{site.url} [secret]"
+    assert redaction.scrub(f"{site.url} first:secret") == f"{site.url} [secret]"
     assert tool.definition.config["headers"] == {"Authorization": "Bearer ${SHOP_KEY}"}
 
 
@@ -100,9 +100,9 @@ def test_credentials_are_masked_in_results_and_ordinary_values_are_not():
         "X-Tenant-Id": "6f1c2a9e-77b0-4c1d-9d55-0a1b2c3d4e5f",
     }
     http_tool("get", url="https://shop.example/?sort_key=created_at&token=querytoken", headers=headers)
-    assert secrets.scrub(f"plainwords cookievalue {KEY} querytoken").split() == ["[secret]"] * 4
+    assert redaction.scrub(f"plainwords cookievalue {KEY} querytoken").split() == ["[secret]"] * 4
     ordinary = f"application/json nautical-miles created_at {headers['X-Tenant-Id']}"
-    assert secrets.scrub(ordinary) == ordinary
+    assert redaction.scrub(ordinary) == ordinary
 
 
 async def test_errors_and_logs_hold_no_secret(site, kept, caplog):

@@ -11,8 +11,8 @@ import pytest
 from mcp import types
 
 from perdure.activities.tools.function import InvalidArguments, OutcomeUnknown, ToolError
-from perdure.activities.tools.mcp import mcp_tool
-from perdure.activities.tools.mcp_results import result_value
+from perdure.activities.tools.mcp.results import result_value
+from perdure.activities.tools.mcp.toolset import mcp_tool
 from perdure.core.errors import DefinitionError
 from support import mcp_desk
 from support.mcp_desk import PAGES, text
@@ -27,7 +27,7 @@ def member(server, name):
 
 def hurry(server):
     """Shorten the timeout, now that connecting is behind."""
-    server.definition = server.definition.but(timeout_seconds=0.3)
+    server.definition = server.definition.replace(timeout_seconds=0.3)
 
 
 def is_running(pid):

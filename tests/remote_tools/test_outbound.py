@@ -11,13 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perdure.activities import secrets
-from perdure.activities.tools import addresses
-from perdure.activities.tools.addresses import HostPatterns, is_forbidden
+from perdure.activities import redaction
 from perdure.activities.tools.function import ToolError
-from perdure.activities.tools.http import http_tool
+from perdure.activities.tools.http.tool import http_tool
+from perdure.activities.tools.network import addresses
+from perdure.activities.tools.network.addresses import HostPatterns, is_forbidden
+from perdure.activities.tools.network.transport import GuardedBackend, Refused
 from perdure.activities.tools.outbound import OutboundPolicy
-from perdure.activities.tools.transport import GuardedBackend, Refused
 from perdure.core.definitions import FunctionDef
 from perdure.core.errors import ConfigurationError, DefinitionError
 from perdure.core.remote_tools import HttpSpec, McpSpec
@@ -147,7 +147,7 @@ async def test_an_allowed_literal_is_sent_and_cannot_censor_other_results(site, 
     policy = kept(OutboundPolicy(allow_literal_credentials=True))
     await call(policy.resolve(http(site.url, Authorization="Bearer approved")))
     assert site.seen[0].headers["authorization"] == "Bearer approved"
-    assert secrets.scrub("approved") == "approved"
+    assert redaction.scrub("approved") == "approved"
 
 
 async def test_a_redirect_reaches_only_allowed_hosts(site, other_site, kept):

@@ -5,17 +5,19 @@ import asyncio
 import pytest
 
 from perdure.activities.providers import endpoint
+from perdure.activities.providers.config import API_VARIABLE, IDLE_VARIABLE
 from perdure.activities.providers.endpoint import Endpoint
-from perdure.activities.providers.target import API_VARIABLE, IDLE_VARIABLE
 from perdure.core.messages import Message, user
-from perdure.core.model import Frame, ModelFailure, ModelRequest
+from perdure.core.model import ModelFailure, ModelRequest, RequestConfig
 from perdure.core.providers import PROFILES
-from perdure.sdk.testing.script import raw
+from perdure.sdk.testing.scripted_model import raw
 
 
 async def ask(model="openai/test", messages=None, on_text=len, agent="", **frame):
     model = Endpoint(model) if isinstance(model, str) else model
-    request = ModelRequest(Frame(**frame), [user("Hi")] if messages is None else messages, agent=agent)
+    request = ModelRequest(
+        RequestConfig(**frame), [user("Hi")] if messages is None else messages, agent=agent
+    )
     return await model.complete(request, on_text)
 
 

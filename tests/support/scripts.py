@@ -8,7 +8,7 @@ import sys
 import pytest
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["perdure.sdk.blocking", "perdure.worker.host", "openai", "support.scripts"])
+_FORKS.set_forkserver_preload(["perdure.sdk.client.sync", "perdure.worker.pool", "openai", "support.scripts"])
 
 
 def run_script(path, folder, typed=""):

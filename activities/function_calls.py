@@ -1,0 +1,300 @@
+"""The call activity: the one door through which any function is run.
+
+Once a function has started, this activity returns an outcome and does not raise, unless running
+the function again is what its effect or its `retries` ask for.
+"""
+
+import asyncio
+import json
+import time
+import traceback
+from collections.abc import Sequence, Set, ValuesView
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_json
+from temporalio import activity
+
+from perdure.activities.attempts import MAX_LOST, Attempt, logger, safe_error_text
+from perdure.activities.redaction import scrub
+from perdure.activities.registry import Missing, Registry
+from perdure.activities.storage.transcripts import TranscriptStore
+from perdure.activities.tools import executor
+from perdure.activities.tools.builtins import Builtin
+from perdure.activities.tools.function import (
+    Function,
+    InvalidArguments,
+    OutcomeUnknown,
+    ToolContext,
+    ToolError,
+)
+from perdure.core import limits, names
+from perdure.core.activity_io import LOCAL_SECONDS, TASK_TIMEOUT_SECONDS, Call, CallResult, unknown_outcome
+from perdure.core.base import JsonObject, encodable
+from perdure.core.errors import StoreError
+from perdure.core.runs import Value
+
+_STRICTNESS = {"read": 0, "write": 1, "once": 2}
+_GRACE_SECONDS = 2.0
+"""How long a call that cannot be repeated may go on after its run is cancelled."""
+_UNCLAIMED_SECONDS = 30
+
+
+class RetryCall(Exception):
+    """The function failed, and has retries left."""
+
+
+class FunctionCalls:
+    def __init__(self, registry: Registry, transcripts: TranscriptStore) -> None:
+        self._registry, self._transcripts = registry, transcripts
+        self._overrunning: dict[bytes, asyncio.Task[CallResult]] = {}
+        """Calls that outlasted their local activity, for the regular one to pick up."""
+
+    @activity.defn(name=names.CALL_ACTIVITY)
+    async def call(self, call: Call) -> CallResult:
+        with Attempt() as attempt:
+            if attempt.info.is_local and time.time() - call.issued > TASK_TIMEOUT_SECONDS:
+                # This worker stalled, so another has probably been given the workflow task.
+                return CallResult(status="elsewhere")
+            if (
+                call.function.effect == "once" and attempt.spent and not call.gated
+            ) or attempt.lost >= MAX_LOST:
+                return CallResult.of(call, "unknown", unknown_outcome("its worker was lost"))
+            try:
+                job = self._overrunning.pop(call.encoded(), None) if self._overrunning else None
+                job = job or await self._start(call, attempt)
+            except (Missing, StoreError) as reason:
+                if attempt.info.is_local:
+                    return CallResult(status="elsewhere")
+                raise attempt.decline(str(reason)) from None
+            if attempt.info.is_local:
+                return await self._briefly(call, job)
+            try:
+                outcome = await self._to_the_end(call, job, attempt)
+            except RetryCall as again:
+                raise attempt.retry(str(again), "tool_error", min(0.2 * 2**attempt.beat.raised, 30)) from None
+            return await self._recordable(call, outcome, attempt)
+
+    async def _start(self, call: Call, attempt: Attempt) -> "asyncio.Task[CallResult]":
+        root_id = names.root_of(attempt.run_id)
+        found: Any
+        if call.function.kind == "builtin":
+            found, execution = (
+                Builtin(call.function, self._transcripts.blobs, _scope(call, attempt)),
+                self._registry.execution,
+            )
+        else:
+            queue = attempt.info.task_queue
+            found, execution = self._registry.find(
+                call.function, root_id, queue, unclaimed=attempt.is_unclaimed
+            )
+        args = {**call.args, **await self._loaded(call.values)}
+        if call.transcript:
+            args["messages"] = await self._transcripts.messages(call.transcript)
+        context = ToolContext(
+            run_id=attempt.run_id,
+            root_id=root_id,
+            idempotency_key=call.key,
+            context=call.lineage.context,
+            agent=call.agent,
+            parent_chain=call.lineage.parents,
+            session_id=call.lineage.session_id,
+            attempt=attempt.spent + 1,
+            approved_by=call.approved_by,
+            services=execution.services,
+            outputs=await self._loaded(call.outputs),
+        )
+        await attempt.confirm()
+        executor.current_execution.set(execution)
+        executor.interruptible.set(call.function.effect != "once")
+        may_retry = call.function.effect != "once" and attempt.beat.raised < call.function.retries
+        return asyncio.create_task(_execute(call, found, args, context, may_retry))
+
+    async def _loaded(self, values: dict[str, Value]) -> JsonObject:
+        return {name: (await self._transcripts.whole(value)).parsed for name, value in values.items()}
+
+    async def _briefly(self, call: Call, job: "asyncio.Task[CallResult]") -> CallResult:
+        """Wait as long as a workflow task may be held. A longer call goes on, to be picked up."""
+        await asyncio.wait([job], timeout=LOCAL_SECONDS)
+        if job.done() and not job.exception() and (call.role != "tool" or _is_small(job.result())):
+            return job.result()
+        key = call.encoded()
+        self._overrunning[key] = job
+        asyncio.get_running_loop().call_later(_UNCLAIMED_SECONDS, self._abandon, key, job)
+        return CallResult(status="elsewhere" if job.done() else "slow")
+
+    def _abandon(self, key: bytes, job: "asyncio.Task[CallResult]") -> None:
+        if self._overrunning.get(key) is job:
+            del self._overrunning[key]
+            job.cancel()
+
+    async def _to_the_end(self, call: Call, job: "asyncio.Task[CallResult]", attempt: Attempt) -> CallResult:
+        try:
+            await asyncio.wait([job])
+            return job.result()
+        except asyncio.CancelledError:
+            if call.function.effect == "once":
+                await asyncio.wait([job], timeout=_GRACE_SECONDS)
+            job.cancel()
+            with suppress(asyncio.CancelledError, RetryCall):
+                return await job
+        details = activity.cancellation_details()
+        if call.function.effect != "once" and not (details and details.cancel_requested):
+            raise attempt.decline("The worker shut down before the call ended.")
+        return CallResult.of(call, "unknown", unknown_outcome("the call was interrupted"))
+
+    async def _recordable(self, call: Call, outcome: CallResult, attempt: Attempt) -> CallResult:
+        """Store a large result here, waiting for the store if need be, so that it is not made twice."""
+        while call.role in ("tool", "step") and not _is_small(outcome):
+            try:
+                return outcome.replace(
+                    value=await self._transcripts.store_value(_scope(call, attempt), outcome.value)
+                )
+            except StoreError as error:
+                attempt.send(
+                    note=safe_error_text(
+                        f"{call.function.name!r} has run, and its result is being held. {error}"
+                    )
+                )
+                await asyncio.sleep(1)
+        return outcome
+
+
+def _scope(call: Call, attempt: Attempt) -> str:
+    return call.lineage.scope or names.root_of(attempt.run_id)
+
+
+def _is_small(outcome: CallResult) -> bool:
+    length = len(outcome.value.text)
+    # A character takes at most six bytes in JSON.
+    return length * 6 < limits.INLINE_RESULT_BYTES or (
+        length < limits.INLINE_RESULT_BYTES and len(outcome.value.encoded()) < limits.INLINE_RESULT_BYTES
+    )
+
+
+async def _execute(
+    call: Call, found: object, given: JsonObject, context: ToolContext, may_retry: bool
+) -> CallResult:
+    definition, started = call.function, False
+    try:
+        async with asyncio.timeout(definition.timeout_seconds) as deadline:
+            if not isinstance(found, Function):
+                raise ToolError(f"{definition.name!r} is a model, not a function.")
+            function = found.select(definition.config)
+            if function.has_validators:
+                args = await executor.run_user(lambda: function.check(given), is_async=False)
+            else:
+                args = function.check(given)
+            if call.gated or (call.approved_by is None and await function.needs_approval(args, context)):
+                return CallResult(status="needs_approval")
+            if _STRICTNESS[function.definition.effect] > _STRICTNESS[definition.effect]:
+                return CallResult(status="stricter")
+            started = True
+            result = await function.run(args, context)
+    except InvalidArguments as error:
+        return CallResult.of(call, "error", safe_error_text(f"Not run: invalid arguments. {error}"))
+    except ToolError as error:
+        return CallResult.of(call, "error", safe_error_text(_text_of(error)))
+    except asyncio.CancelledError:
+        context.cancelled.set()
+        raise
+    except Exception as error:
+        context.cancelled.set()
+        unsure = deadline.expired() or isinstance(error, OutcomeUnknown)
+        cause = (
+            f"it timed out after {definition.timeout_seconds:g} s"
+            if deadline.expired()
+            else _described(error)
+        )
+        logger.warning(
+            "Run %s: %r failed: %s%s",
+            context.run_id,
+            definition.name,
+            safe_error_text(cause),
+            _place_of(error),
+        )
+        if may_retry and started:
+            raise RetryCall(f"{definition.name!r} failed: {cause}.") from None
+        if unsure and started and definition.effect != "read":
+            return CallResult.of(call, "unknown", safe_error_text(unknown_outcome(cause.rstrip("."))))
+        return CallResult.of(call, "error", safe_error_text(f"Error: {cause}"))
+    if call.role == "toolset":
+        result = [_listed_by(call, tool) for tool in result]
+    return _returned(call, result)
+
+
+def _described(error: BaseException) -> str:
+    if isinstance(error, BaseExceptionGroup):
+        return "; ".join(map(_described, error.exceptions[:10]))
+    text = _text_of(error)
+    return text if isinstance(error, OutcomeUnknown) else f"{type(error).__name__}: {text}".removesuffix(": ")
+
+
+def _text_of(error: BaseException) -> str:
+    """An error's `__str__` may itself raise, and that must not fail the activity and repeat the call."""
+    try:
+        return str(error)
+    except Exception:
+        return ""
+
+
+def _place_of(error: Exception) -> str:
+    """The outermost and innermost lines of user code. A whole traceback could show secrets."""
+    lines = [
+        f"{frame.f_code.co_filename}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("perdure", "asyncio")
+    ]
+    return f" (at {', in '.join(dict.fromkeys((lines[0], lines[-1])))})" if lines else ""
+
+
+def _listed_by(call: Call, tool: Any) -> Any:
+    """Tie a listed tool to the same object on the worker that the listing came from."""
+    identity = {"name": call.function.name, "origin": call.function.origin, "variant": call.function.variant}
+    return tool.replace(function=tool.function.replace(**identity)).model_dump(
+        mode="json", exclude_defaults=True
+    )
+
+
+def _returned(call: Call, result: Any) -> CallResult:
+    ran = f"{call.function.name!r} ran, but its result"
+    try:
+        text = result if isinstance(result, str) else _json_of(result)
+    except (PydanticSerializationError, ValueError) as error:
+        return CallResult.of(
+            call, "error", safe_error_text(f"Error: {ran} cannot be written as JSON: {error}")
+        )
+    if len(text) > limits.MAX_RESULT_BYTES:
+        return CallResult.of(
+            call, "error", f"Error: {ran} is over the limit of {limits.MAX_RESULT_BYTES >> 20} MB."
+        )
+    masked = scrub(encodable(str.__str__(text)))
+    return CallResult.of(
+        call, "ok", Value(text=masked, is_json=not isinstance(result, str) and _still_json(text, masked))
+    )
+
+
+def _json_of(result: Any) -> str:
+    return to_json(result, inf_nan_mode="null", fallback=_plain).decode()
+
+
+def _plain(value: Any) -> Any:
+    """Database rows, arrays and other containers that pydantic does not know."""
+    if hasattr(value, "keys") and hasattr(value, "__getitem__"):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Sequence | Set | ValuesView):
+        return list(value)
+    raise ValueError(f"it holds a {type(value).__name__}. Return text, JSON types, dataclasses or models.")
+
+
+def _still_json(text: str, masked: str) -> bool:
+    """Masking a secret that was a number leaves text that no longer parses."""
+    if masked == text:
+        return True
+    try:
+        json.loads(masked)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""A request writer and a reply parser for each model API."""

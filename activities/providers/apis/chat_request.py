@@ -1,0 +1,118 @@
+"""Write a Chat Completions request."""
+
+from perdure.activities.providers.apis import encoding
+from perdure.activities.providers.apis.encoding import Writer, dump
+from perdure.activities.providers.apis.ordering import arrange
+from perdure.activities.providers.apis.output_format import output_format
+from perdure.core.base import JsonObject
+from perdure.core.messages import Attachment, Message, ToolCall
+from perdure.core.model import ModelFailure, ModelRequest, RequestConfig
+
+# Google's documented stand-in for a call that Gemini did not make itself.
+_NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+_THINKING_TOKENS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
+
+
+class ChatWriter(Writer):
+    path = "/chat/completions"
+
+    def body(self, request: ModelRequest) -> bytes:
+        opening, messages = arrange(request, self.dialect)
+        frame = request.frame
+        parts = self.messages.each(messages, self._message)
+        if opening:
+            parts.insert(0, _system(frame, *opening))
+        elif frame.system:
+            parts.insert(0, self.systems.of(frame, _system))
+        return encoding.joined(self.frames.of(frame, self._options), b"messages", parts)
+
+    def _options(self, frame: RequestConfig) -> bytes:
+        dialect = self.dialect
+        options: JsonObject = {"model": self.model, "stream": True}
+        if dialect.stream_options:
+            options["stream_options"] = {"include_usage": True}
+        if frame.tools:
+            options["tools"] = [{"type": "function", "function": encoding.function(t)} for t in frame.tools]
+        if schema := output_format(frame, dialect):
+            options["response_format"] = {"type": "json_schema", "json_schema": schema}
+        if frame.temperature is not None:
+            options["temperature"] = frame.temperature
+        if frame.max_tokens is not None:
+            options[dialect.cap] = frame.max_tokens
+        if frame.reasoning_effort:
+            options |= self._effort(frame.reasoning_effort, frame.max_tokens)
+        return dump(options | self.extra)
+
+    def _effort(self, effort: str, cap: int | None) -> JsonObject:
+        form = self.dialect.effort
+        if form == "reasoning":
+            return {form: {"effort": effort}}
+        if form == "reasoning_effort" or (form == "thinking_switch" and effort != "none"):
+            return {"reasoning_effort": effort}
+        if effort == "none":
+            return {"thinking": {"type": "disabled"}}
+        if form == "thinking_adaptive":
+            return {"thinking": {"type": "adaptive"}, "output_config": {"effort": effort}}
+        # Thinking counts against the output cap, so half of that is left for the answer.
+        budget = _THINKING_TOKENS.get(effort, _THINKING_TOKENS["high"])
+        budget = max(_THINKING_TOKENS["minimal"], min(budget, cap // 2)) if cap else budget
+        return {"thinking": {"type": "enabled", "budget_tokens": budget}}
+
+    def _message(self, message: Message) -> bytes:
+        entry: JsonObject = {"role": message.role, "content": message.content}
+        if message.role == "tool":
+            entry["tool_call_id"] = encoding.call_id(message.call_id, self.dialect)
+        elif message.role == "assistant":
+            state = message.native.get(self.owner, {})
+            entry |= {name: state[name] for name in self.dialect.keeps if name in state}
+            if self.dialect.needs_reasoning:
+                entry.setdefault("reasoning_content", "")
+            if message.calls:
+                entry["content"] = message.content if message.content.strip() else None
+                entry["tool_calls"] = calls = [self._call(call) for call in message.calls]
+                if self.dialect.needs_signature:
+                    calls[0].setdefault("extra_content", _NO_SIGNATURE)
+            if thought := entry.pop("thinking", None):
+                said = [_text(entry["content"])] if entry["content"] else []
+                entry["content"] = [{"type": "thinking", "thinking": [_text(thought)]}, *said]
+        elif message.attachments:
+            text = [_text(message.content)] if message.content else []
+            entry["content"] = parts = [*text, *map(self._attachment, message.attachments)]
+            if all(part["type"] == "text" for part in parts):
+                entry["content"] = "\n\n".join(part["text"] for part in parts)
+        return dump(entry)
+
+    def _call(self, call: ToolCall) -> JsonObject:
+        return {
+            "id": encoding.call_id(call.id, self.dialect),
+            "type": "function",
+            "function": {"name": encoding.call_name(call.name), "arguments": dump(call.args).decode()},
+            **call.native.get(self.owner, {}),
+        }
+
+    def _attachment(self, attachment: Attachment) -> JsonObject:
+        if (text := encoding.inline_text(attachment)) is not None:
+            return _text(text)
+        family, _, subtype = attachment.media_type.partition("/")
+        source, name = encoding.source(attachment), encoding.file_name(attachment)
+        if family != "image" and self.dialect.documents == "none":
+            # Sent anyway, it would be dropped in silence and the model would guess at its content.
+            raise ModelFailure("bad_request", f"This provider cannot read {name!r}. Attach text or images.")
+        if family == "audio" and attachment.data:
+            audio_format = {"mpeg": "mp3", "x-wav": "wav", "wave": "wav"}.get(subtype, subtype)
+            return {"type": "input_audio", "input_audio": {"data": attachment.data, "format": audio_format}}
+        if family == "image" or self.dialect.documents == "image_url":
+            return {"type": "image_url", "image_url": {"url": source}}
+        if self.dialect.documents == "document_url":
+            return {"type": "document_url", "document_url": source}
+        if attachment.url and self.dialect.documents == "file":
+            raise ModelFailure("bad_request", "This provider fetches only images. Attach a file by its path.")
+        return {"type": "file", "file": {"filename": name, "file_data": source}}
+
+
+def _text(text: str) -> JsonObject:
+    return {"type": "text", "text": text}
+
+
+def _system(frame: RequestConfig, *opening: str) -> bytes:
+    return dump({"role": "system", "content": "\n\n".join(filter(None, (frame.system, *opening)))})

@@ -1,0 +1,50 @@
+"""Decide whether, and how strictly, a server is asked to enforce an output schema."""
+
+from perdure.core.base import Json, JsonObject
+from perdure.core.model import RequestConfig
+from perdure.core.providers import Dialect
+
+_STRICT_KEYWORDS = frozenset(
+    {"type", "title", "description", "enum", "const", "properties", "required", "additionalProperties"}
+    | {"items", "anyOf", "$defs", "$ref", "minimum", "maximum", "minItems", "maxItems"}
+)
+
+
+class _NotStrict(Exception):
+    """The schema uses something that strict mode refuses."""
+
+
+def output_format(frame: RequestConfig, dialect: Dialect) -> JsonObject | None:
+    """The `name`, `schema` and `strict` to send, or None to rely on the system text alone."""
+    schema = frame.output_schema
+    if not schema or schema.get("type") != "object" or dialect.schema == "never":
+        return None
+    if frame.tools and dialect.schema == "without_tools":
+        return None
+    try:
+        return {"name": "output", "schema": _closed(schema), "strict": True}
+    except _NotStrict:
+        return {"name": "output", "schema": schema, "strict": False}
+
+
+def _closed(schema: Json) -> JsonObject:
+    """Forbid unnamed properties throughout. What fits the result also fits the original."""
+    if not isinstance(schema, dict) or schema.keys() - _STRICT_KEYWORDS:
+        raise _NotStrict
+    if not schema.keys() & {"type", "anyOf", "$ref"} or ("$ref" in schema and len(schema) > 1):
+        raise _NotStrict
+    closed = dict(schema)
+    types = schema.get("type", [])
+    if "object" in types:
+        names = set(schema.get("properties", ()))
+        is_open = schema.get("additionalProperties", False) is not False
+        if not names or is_open or names != set(schema.get("required", ())):
+            raise _NotStrict
+        closed["additionalProperties"] = False
+    if "array" in types:
+        closed["items"] = _closed(schema.get("items"))
+    if "anyOf" in schema:
+        closed["anyOf"] = [_closed(option) for option in schema["anyOf"]]
+    for keyword in schema.keys() & {"properties", "$defs"}:
+        closed[keyword] = {name: _closed(part) for name, part in schema[keyword].items()}
+    return closed

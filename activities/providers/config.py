@@ -1,0 +1,173 @@
+"""Work out, from the worker's settings, where a model call goes and which key goes with it."""
+
+import base64
+import math
+import os
+import re
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from perdure.activities.redaction import remember
+from perdure.core.base import digest
+from perdure.core.errors import ConfigurationError
+from perdure.core.providers import PROFILES, Api, Dialect, Profile, dialect_for, hosted_at
+
+API_VARIABLE = "PERDURE_OPENAI_API"
+IDLE_VARIABLE = "PERDURE_MODEL_IDLE_SECONDS"
+DEFAULT_IDLE_SECONDS = 600.0
+
+_APIS: dict[str, Api] = {"chat": "chat", "chat_completions": "chat", "responses": "responses"}
+_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?(/|$)", re.IGNORECASE)
+_PRINTABLE = re.compile(r"[!-~]+")
+_KEY_PARAMETER = re.compile(r"key|token|secret|password|^sig|^code$", re.IGNORECASE)
+_ACCOUNT_HEADERS = (("OpenAI-Organization", "OPENAI_ORG_ID"), ("OpenAI-Project", "OPENAI_PROJECT_ID"))
+
+
+@dataclass(frozen=True)
+class Address:
+    """A base URL, taken apart so that `base` holds nothing secret."""
+
+    base: str
+    query: str
+    is_loopback: bool
+    host: Profile | None
+    basic: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class ModelTarget:
+    """Everything about a call but its content."""
+
+    name: str
+    model: str
+    address: Address
+    dialect: Dialect
+    api_is_forced: bool
+    owner: str
+    """The key of this provider's entries in `native`."""
+    prices: str
+    url_setting: str
+    key_setting: str
+    idle_seconds: float
+    headers: dict[str, str] = field(repr=False)
+
+
+def resolve(profile: Profile, model: str, api_key: str | None, base_url: str | None) -> ModelTarget:
+    """Read the settings as they are now, or raise `ConfigurationError`."""
+    name = f"{profile.name}/{model}"
+    url_setting, url = _first(profile.url_variables) if base_url is None else ("base_url", _trimmed(base_url))
+    if not url and (base_url is not None or not profile.base_url):
+        raise ConfigurationError(f"The model {name!r} needs an address. Set {url_setting}.")
+    address = _address(url or profile.base_url, url_setting, profile.root_path)
+
+    if api_key is None and base_url is None:
+        key_setting, key = _first(profile.key_variables)
+    else:
+        key_setting, key = "api_key", _trimmed(api_key or "")
+    is_other_server = base_url is not None or (profile.name == "openai" and bool(url))
+    if not key and (address.host or (profile.needs_key and not is_other_server)):
+        raise ConfigurationError(f"The model {name!r} needs a key. Set {key_setting} on the worker.")
+
+    headers = {}
+    if key:
+        _check_header(key_setting, remember(key))
+        headers[profile.key_header] = f"Bearer {key}" if profile.key_header == "Authorization" else key
+    if address.basic:
+        headers["Authorization"] = f"Basic {address.basic}"
+    if address.host is profile and profile.name == "openai" and key_setting != "api_key":
+        for header, variable in _ACCOUNT_HEADERS:
+            if value := _setting(variable):
+                headers[header] = _check_header(variable, value)
+
+    dialect = _dialect(profile.name, model, address.base if url else None, api := _forced_api(profile))
+    return ModelTarget(
+        name=name,
+        model=model,
+        address=address,
+        dialect=dialect,
+        api_is_forced=api is not None,
+        # Two endpoints of one provider name may be two companies.
+        owner=profile.name if base_url is None else f"{profile.name}@{digest(address.base, length=8)}",
+        prices=(address.host or profile).prices,
+        url_setting=url_setting,
+        key_setting=key_setting,
+        idle_seconds=idle_seconds(),
+        headers=headers,
+    )
+
+
+def idle_seconds() -> float:
+    """How long a model may go without making progress."""
+    text = _setting(IDLE_VARIABLE)
+    try:
+        seconds = float(text.removesuffix("s")) if text else DEFAULT_IDLE_SECONDS
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise ConfigurationError(f"{IDLE_VARIABLE} is {text!r}. Set it to a number of seconds above zero.")
+    return seconds
+
+
+@lru_cache(maxsize=256)
+def _dialect(provider: str, model: str, base_url: str | None, api: Api | None) -> Dialect:
+    dialect = dialect_for(PROFILES[provider], model, base_url)
+    return replace(dialect, api=api) if api else dialect
+
+
+def _forced_api(profile: Profile) -> Api | None:
+    text = _setting(API_VARIABLE).lower() if profile.name in ("openai", "azure") else ""
+    if text in ("", "auto"):
+        return None
+    if text not in _APIS:
+        raise ConfigurationError(f"{API_VARIABLE} is {text!r}. Set it to 'responses', 'chat' or 'auto'.")
+    return _APIS[text]
+
+
+def _trimmed(value: str) -> str:
+    # Docker's --env-file keeps the quotes that a shell would remove.
+    return value.strip().strip("\"'").strip()
+
+
+def _setting(variable: str) -> str:
+    return _trimmed(os.environ.get(variable, ""))
+
+
+def _first(variables: tuple[str, ...]) -> tuple[str, str]:
+    for variable in variables:
+        if value := _setting(variable):
+            return variable, value
+    return variables[0], ""
+
+
+def _check_header(setting: str, value: str) -> str:
+    if not _PRINTABLE.fullmatch(value):
+        fault = "a line break" if len(value.splitlines()) > 1 else "a space or a character outside ASCII"
+        raise ConfigurationError(f"{setting} holds {fault}. Copy the value again, on one line.")
+    return value
+
+
+@lru_cache(maxsize=256)
+def _address(url: str, setting: str, root_path: str) -> Address:
+    try:
+        parts = urlsplit(f"http://{url}" if _LOOPBACK.match(url) else url)
+        is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or not url.isprintable() or " " in url:
+        # The value is not shown: it may be a key that was put in the wrong variable.
+        raise ConfigurationError(f"{setting} is not an address such as https://example.com/v1.")
+    if any(_KEY_PARAMETER.search(name) for name, _ in parse_qsl(parts.query)):
+        raise ConfigurationError(
+            f"{setting} has a key in its query, where logs would show it. Give the key as the API key."
+        )
+    login, _, host = parts.netloc.rpartition("@")
+    basic = ""
+    if login:
+        remember(unquote(parts.password or login))
+        pair = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
+        basic = remember(base64.b64encode(pair.encode()).decode())
+    path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/responses")
+    owner = hosted_at(f"//{host}")
+    base = f"{parts.scheme}://{host}{path or (urlsplit(owner.base_url).path if owner else root_path)}"
+    return Address(base, parts.query, bool(_LOOPBACK.match(host)), owner, basic)

@@ -1,0 +1,190 @@
+"""A reply while it arrives, and the rules for when it counts as whole."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from perdure.core.base import Json, JsonObject, encodable
+from perdure.core.limits import MAX_JSON_DEPTH
+from perdure.core.messages import Message, ToolCall
+from perdure.core.model import ModelFailure, ModelReply
+from perdure.core.usage import Usage
+
+MAX_REPLY_CHARS = 16 * 1024 * 1024
+"""Text, reasoning and arguments together: about four million tokens."""
+_CALL_CHARS = 1024
+"""What a call counts for by itself, so that endless empty ones also reach the limit."""
+
+Finish = Literal["stop", "length", "content_filter"]
+
+
+def as_object(value: Json) -> JsonObject:
+    return value if isinstance(value, dict) else {}
+
+
+def as_objects(value: Json) -> list[JsonObject]:
+    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict)]
+
+
+def as_text(value: Json) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def as_arguments(value: Json) -> str:
+    """Argument text, from a server that may have sent the object itself."""
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value)
+
+
+def too_large() -> ModelFailure:
+    return ModelFailure("bad_request", "The reply is too large to keep. Set `max_tokens` on the agent.")
+
+
+@dataclass
+class PartialCall:
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+    native: JsonObject = field(default_factory=dict)
+
+
+class ReplyBuilder:
+    """Collects text, calls, opaque state and usage, whichever API they came through."""
+
+    def __init__(self, on_text: Callable[[str], None], owner: str = "") -> None:
+        self.calls: list[PartialCall] = []
+        self.native: JsonObject = {}
+        self.finish: Finish | None = None
+        self.ended = False
+        """The server said that nothing more will come."""
+        self.refused = False
+        self.usage: JsonObject = {}
+        self.model = ""
+        self.size = 0
+        """Grows whenever the model makes progress, and only then."""
+        self._on_text = on_text
+        self._owner = owner
+        self._text: list[str] = []
+        self._half = ""
+
+    @property
+    def is_whole(self) -> bool:
+        return self.finish is not None or (self.ended and bool(self._text or self.calls))
+
+    def grow(self, characters: int) -> None:
+        self.size += characters
+        if self.size > MAX_REPLY_CHARS:
+            raise too_large()
+
+    def say(self, piece: str) -> None:
+        self.grow(len(piece))
+        if self._half or not piece.isascii():
+            # A server that escapes its JSON may split a surrogate pair between two pieces.
+            piece, self._half = self._half + piece, ""
+            if "\ud800" <= piece[-1] <= "\udbff":
+                piece, self._half = piece[:-1], piece[-1]
+            piece = encodable(piece)
+        if piece:
+            self._text.append(piece)
+            self._on_text(piece)
+
+    def new_call(self) -> PartialCall:
+        self.grow(_CALL_CHARS)
+        self.calls.append(PartialCall())
+        return self.calls[-1]
+
+    def tokens(self) -> Usage:
+        """The tokens that the server reported, without a price."""
+        usage = self.usage
+        prompt = _count(usage, "prompt_tokens", "input_tokens")
+        prompt_details = as_object(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+        details = as_object(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
+        completion = _count(usage, "completion_tokens", "output_tokens")
+        # Gemini and xAI count reasoning in the total only.
+        hidden = max(0, _count(usage, "total_tokens") - prompt - completion) if prompt else 0
+        cached = _count(prompt_details, "cached_tokens") or _count(usage, "prompt_cache_hit_tokens")
+        return Usage(
+            input_tokens=prompt,
+            output_tokens=completion + hidden,
+            cached_tokens=min(cached, prompt),
+            reasoning_tokens=_count(details, "reasoning_tokens") or hidden,
+            requests=1,
+        )
+
+    def reply(self, usage: Usage) -> ModelReply:
+        """The finished reply. Raises `ModelFailure` if the stream stopped short of one."""
+        if not self.is_whole:
+            raise ModelFailure("unavailable", "The stream ended before the reply was complete.")
+        if self._half:
+            self._half = ""
+            self.say("\ufffd")
+        finish = "content_filter" if self.refused else self.finish or "stop"
+        # What a filter stopped is not acted on, however whole it looks.
+        made = () if finish == "content_filter" else self.calls
+        calls = (call for call in made if call.id or call.name or any(call.arguments))
+        message = Message(
+            role="assistant",
+            content="".join(self._text),
+            calls=tuple(self._call(call, was_stopped=finish != "stop") for call in calls),
+            native=self._owned(self.native),
+        )
+        return ModelReply(message=message, finish=finish, usage=usage)
+
+    def _call(self, call: PartialCall, *, was_stopped: bool) -> ToolCall:
+        args, problem = _parse_arguments("".join(call.arguments), was_stopped)
+        return ToolCall(
+            id=encodable(call.id),
+            name=encodable(call.name.strip()),
+            args=args,
+            problem=problem,
+            native=self._owned(call.native),
+        )
+
+    def _owned(self, state: JsonObject) -> dict[str, JsonObject]:
+        try:
+            return {self._owner: _storable(state)} if state else {}
+        except ValueError as error:
+            raise ModelFailure("unavailable", f"The reply's reasoning state is unusable: {error}.") from None
+
+
+def _count(usage: JsonObject, *names: str) -> int:
+    for name in names:
+        value = usage.get(name)
+        if isinstance(value, int | float) and 0 < value < 2**40:
+            return int(value)
+    return 0
+
+
+def _parse_arguments(text: str, was_stopped: bool) -> tuple[JsonObject, str]:
+    cut_off = "The call was cut off before its arguments were complete."
+    if text.strip() in ("", "null"):
+        return {}, cut_off if was_stopped else ""
+    try:
+        # Models often put a real line break inside a string, which can mean only one thing.
+        value = json.loads(text, strict=False)
+        if isinstance(value, str) and value.startswith("{"):  # A proxy encoded them twice.
+            value = json.loads(value, strict=False)
+        value = _storable(value)
+    except RecursionError:
+        return {}, f"The arguments are not usable: nesting is deeper than {MAX_JSON_DEPTH} levels."
+    except json.JSONDecodeError as error:
+        return {}, cut_off if was_stopped else f"The arguments are not valid JSON: {error}."
+    except ValueError as error:
+        return {}, f"The arguments are not usable: {error}."
+    return (value, "") if isinstance(value, dict) else ({}, "The arguments must be a JSON object.")
+
+
+def _storable(value: Json, depth: int = 1) -> Json:
+    """Copy parsed JSON into a form that history can hold, or raise `ValueError`."""
+    if isinstance(value, str):
+        return encodable(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("a number is NaN, infinite or too large")
+    if not isinstance(value, dict | list):
+        return value
+    if depth > MAX_JSON_DEPTH:
+        raise ValueError(f"nesting is deeper than {MAX_JSON_DEPTH} levels")
+    if isinstance(value, list):
+        return [_storable(item, depth + 1) for item in value]
+    return {encodable(key): _storable(item, depth + 1) for key, item in value.items()}

@@ -1,0 +1,1 @@
+"""The payload store, which holds large payloads, large results and transcript segments."""

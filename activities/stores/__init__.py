@@ -1,1 +1,0 @@
-"""Where large payloads and transcript segments are kept."""

@@ -1,0 +1,106 @@
+"""Run users' functions where they cannot stall the worker.
+
+The worker's own event loop sends the heartbeats, so no user code runs on it. A plain function
+gets a thread, and a coroutine runs on the user's loop, where their clients and pools live.
+"""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import ctypes
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+_SETTLE_SECONDS = 1.0
+
+
+@dataclass
+class ExecutionContext:
+    """Where a runtime's functions run, and the live objects that they are given."""
+
+    loop: asyncio.AbstractEventLoop
+    services: Mapping[str, Any] = field(default_factory=dict)
+
+
+current_execution: contextvars.ContextVar[ExecutionContext] = contextvars.ContextVar("perdure_home")
+interruptible: contextvars.ContextVar[bool] = contextvars.ContextVar("perdure_interruptible", default=True)
+
+
+class Interrupted(BaseException):
+    """Raised inside a blocking function whose call was cancelled or timed out."""
+
+
+async def run_user(function: Callable[[], Any], *, is_async: bool) -> Any:
+    """Return the function's result. If cancelled, stop it, but keep a result that it still gives."""
+    done: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    done.set_running_or_notify_cancel()
+    stop = _on_loop(function, done) if is_async else _on_thread(function, done)
+    waiter = asyncio.wrap_future(done)
+    try:
+        # Not `shield`, which from Python 3.14 logs the error of a function that was stopped.
+        await asyncio.wait([waiter])
+    except asyncio.CancelledError:
+        stop()
+        await asyncio.wait([waiter], timeout=_SETTLE_SECONDS)
+        if not waiter.done() or waiter.exception():
+            waiter.cancel()
+            raise
+        return waiter.result()
+    result = waiter.result()
+    # A plain function may hand back a coroutine, as a lambda or a decorator does.
+    return await run_user(lambda: result, is_async=True) if inspect.isawaitable(result) else result
+
+
+def _fail(done: concurrent.futures.Future[Any], error: BaseException) -> None:
+    """SystemExit and its kin from a user's function are its errors, not the worker's."""
+    ordinary = isinstance(error, Exception) and not isinstance(
+        error, StopIteration | concurrent.futures.CancelledError
+    )
+    done.set_exception(error if ordinary else RuntimeError(f"it raised {error!r}"))
+
+
+def _on_loop(
+    function: Callable[[], Awaitable[Any]], done: concurrent.futures.Future[Any]
+) -> Callable[[], object]:
+    async def call() -> None:
+        try:
+            done.set_result(await function())
+        except BaseException as error:
+            _fail(done, error)
+
+    if (loop := current_execution.get().loop).is_closed():  # As between two calls of `asyncio.run`.
+        return _on_thread(lambda: asyncio.run(_awaited(function)), done)
+    return asyncio.run_coroutine_threadsafe(call(), loop).cancel
+
+
+async def _awaited(function: Callable[[], Awaitable[Any]]) -> Any:
+    return await function()
+
+
+def _on_thread(function: Callable[[], Any], done: concurrent.futures.Future[Any]) -> Callable[[], object]:
+    def call() -> None:
+        with suppress(Interrupted):
+            try:
+                result = function()
+            except BaseException as error:
+                _fail(done, error)
+            else:
+                done.set_result(result)
+
+    # A daemon thread of its own: a pool would cap concurrency, and a hung tool would block exit.
+    thread = threading.Thread(
+        target=contextvars.copy_context().run, args=[call], name="perdure-tool", daemon=True
+    )
+    thread.start()
+
+    def interrupt() -> None:
+        if interruptible.get() and thread.ident and not done.done():
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(thread.ident), ctypes.py_object(Interrupted)
+            )
+
+    return interrupt

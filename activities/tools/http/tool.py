@@ -1,0 +1,194 @@
+"""A tool that is one HTTP request, with no function to write."""
+
+import asyncio
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal
+from urllib.parse import quote
+
+from perdure.activities.tools.function import InvalidArguments, Tool, ToolContext, ToolError
+from perdure.activities.tools.http.arguments import Layout, refuse_overrides
+from perdure.activities.tools.network import options
+from perdure.activities.tools.network.addresses import HostPatterns
+from perdure.activities.tools.network.connections import Connections, import_off_loop, own_deadline
+from perdure.activities.tools.network.url_template import TOKEN, UrlTemplate, header_value
+from perdure.activities.tools.python.approval_predicate import ApprovalPredicate, with_predicate
+from perdure.activities.tools.schemas import schema_checker
+from perdure.core.base import JsonObject
+from perdure.core.definitions import Effect, ToolDef
+from perdure.core.errors import DefinitionError
+from perdure.core.limits import MAX_RESULT_BYTES
+from perdure.core.remote_tools import MAX_RESPONSE_BYTES, HttpSpec
+
+
+class HttpTool(Tool):
+    """Made by `http_tool`. It runs from its own fields, whatever a call's definition says."""
+
+    def __init__(
+        self,
+        name: str,
+        spec: HttpSpec,
+        *,
+        description: str = "",
+        approval_required: bool | Callable[..., Any] = False,
+        timeout_seconds: float = 30,
+        effect: Effect | None = None,
+        retries: int = 0,
+        task_queue: str | None = None,
+        guardrails: Sequence[Any] = (),
+        max_response_bytes: int = MAX_RESPONSE_BYTES,
+        allowed_hosts: HostPatterns | None = None,
+    ) -> None:
+        """`allowed_hosts` marks a submitted tool, whose every connection is guarded."""
+        self._owner = owner = f"HTTP tool {name!r}"
+        spec = spec.replace(method=spec.method.strip().upper())
+        if not TOKEN.fullmatch(spec.method) or spec.method in ("CONNECT", "TRACE"):
+            raise DefinitionError(f"{owner} needs a method such as GET, POST, PUT, PATCH or DELETE.")
+        if not (isinstance(approval_required, bool) or callable(approval_required)):
+            raise DefinitionError(f"approval_required of {owner} must be True, False or a function.")
+        if not 0 < max_response_bytes <= MAX_RESULT_BYTES:
+            raise DefinitionError(f"max_response_bytes of {owner} must be from 1 to {MAX_RESULT_BYTES:,}.")
+        self.name, self.description, self.guardrails = name, description, guardrails
+        self.url, self.method, self.headers = spec.url, spec.method, spec.headers
+        self.accept, self.input_schema = spec.accept, spec.input_schema
+        given = {header.lower(): value for header, value in spec.headers.items()}
+        self.content_type = spec.content_type
+        self._accept = header_value(owner, "Accept", ", ".join(spec.accept) or "*/*")
+        self._content_type = header_value(owner, "Content-Type", spec.content_type)
+
+        self._endpoint = UrlTemplate(owner, spec.url, spec.headers, submitted=allowed_hosts is not None)
+        media = given.get("content-type", spec.content_type)
+        self._layout = Layout(owner, self._endpoint.url, spec.replace(content_type=media))
+        # A slot that the user did not describe is shown as a string, and takes a number too.
+        enforced = {**self._layout.schema, "properties": spec.input_schema.get("properties", {})}
+        self._problems = schema_checker(enforced, f"The input_schema of {owner}")
+        self.gate = approval_required
+        self._gate = ApprovalPredicate(self.gate, owner, self._layout.schema) if callable(self.gate) else None
+        self._client_settings = (max_response_bytes, allowed_hosts)
+        self.connections: Connections[Any] = Connections()
+
+        # The schema is in `tool` already, and history should hold it once.
+        public = spec.replace(
+            url=self._endpoint.public_url, input_schema={}, on_worker=True, **self._endpoint.public_headers
+        )
+        with options.naming_fields(owner):
+            definition = public.function(name, effect, timeout_seconds)
+            definition = options.checked(owner, definition, retries=retries, task_queue=task_queue or "")
+            self.definition = with_predicate(self._endpoint.identified(definition), self.gate)
+            self.tool = ToolDef(
+                name=name,
+                description=description,
+                input_schema=self._layout.schema,
+                function=self.definition,
+                approval_required=approval_required is True,
+            )
+
+    def __repr__(self) -> str:
+        return f"<{self._owner}: {self.definition.origin}>"
+
+    def check(self, args: JsonObject) -> JsonObject:
+        if problems := self._problems(args):
+            raise InvalidArguments(problems)
+        self._layout.place(args)
+        return args
+
+    async def needs_approval(self, args: Any, context: ToolContext) -> bool:
+        return await self._gate.holds(args, context) if self._gate else self.tool.approval_required
+
+    async def run(self, args: JsonObject, context: ToolContext) -> Any:
+        deadline = asyncio.get_running_loop().time() + own_deadline(self.definition.timeout_seconds)
+        placed = self._layout.place(args)
+        target = self._endpoint.resolve(placed.url)
+        try:
+            refuse_overrides(target.url, placed.query)  # A secret may have brought a query of its own.
+        except InvalidArguments as error:
+            raise ToolError(str(error)) from None
+        headers = {"accept": self._accept}
+        if placed.body is not None:
+            headers["content-type"] = self._content_type
+        if self.method not in ("GET", "HEAD"):
+            headers["idempotency-key"] = quote(context.idempotency_key, safe="/:@=+")
+        headers.update((name.lower(), value) for name, value in target.headers)
+        url = target.url + (placed.query and ("&" if "?" in target.url else "?") + placed.query)
+
+        await import_off_loop("perdure.activities.tools.http.exchange")
+        from perdure.activities.tools.http.exchange import Exchange, open_client
+
+        exchange = Exchange(
+            self._owner,
+            target,
+            writes=self.definition.effect != "read",
+            may_retry=self.definition.retries > 0,
+        )
+        async with self.connections.use(None, partial(open_client, *self._client_settings)) as connection:
+            client = await connection.client()
+            return await exchange.send(
+                client, deadline, method=self.method, url=url, headers=headers, content=placed.body
+            )
+
+    async def close(self) -> None:
+        await self.connections.close()
+
+
+def http_tool(
+    name: str,
+    description: str = "",
+    url: str = "",
+    *,
+    method: str = "GET",
+    headers: Mapping[str, str] | None = None,
+    input_schema: JsonObject | None = None,
+    accept: str | Sequence[str] | None = None,
+    content_type: str = "application/json",
+    arguments_in: Literal["query", "body"] | None = None,
+    query_arguments: Collection[str] = (),
+    body_argument: str | None = None,
+    approval_required: bool | Callable[..., Any] = False,
+    timeout_seconds: float = 30,
+    effect: Effect | None = None,
+    retries: int = 0,
+    task_queue: str | None = None,
+    guardrails: Sequence[Any] = (),
+    max_response_bytes: int = MAX_RESPONSE_BYTES,
+) -> HttpTool:
+    """Make a tool of an HTTP endpoint.
+
+    Arguments fill the `{slots}` of `url`. The rest form the query of a GET, HEAD, DELETE or
+    OPTIONS and the body of any other method. `${NAME}` in the URL or a header is read from the
+    worker's environment at each call. Header values and credentials in the URL never enter history.
+
+    Args:
+        arguments_in: Where the arguments without a slot go, if the method's default is wrong.
+        query_arguments: Arguments that go in the query although the rest form the body.
+        body_argument: The argument that is the whole body. The rest go in the query.
+        approval_required: True, or a function of the arguments that says whether a person must approve.
+        effect: `read` for GET and HEAD and `write` otherwise, unless given.
+        retries: Further attempts after a failed connection or HTTP 408, 429, 500, 502, 503 or 504.
+        max_response_bytes: The limit on a response, counted after decompression.
+    """
+    if not url and "://" in description:
+        raise DefinitionError(f"HTTP tool {name!r} has a URL as its description. Pass it as url=...")
+    with options.naming_fields(f"HTTP tool {name!r}"):
+        spec = HttpSpec(
+            url=url,
+            method=method,
+            headers=options.texts(headers),
+            input_schema=input_schema or {},
+            accept=options.names(accept or "application/json"),
+            content_type=content_type,
+            arguments_in=arguments_in,
+            query_arguments=options.names(query_arguments),
+            body_argument=body_argument,
+        )
+    return HttpTool(
+        name,
+        spec,
+        description=description,
+        approval_required=approval_required,
+        timeout_seconds=timeout_seconds,
+        effect=effect,
+        retries=retries,
+        task_queue=task_queue,
+        guardrails=guardrails,
+        max_response_bytes=max_response_bytes,
+    )

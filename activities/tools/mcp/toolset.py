@@ -1,0 +1,261 @@
+"""The tools of an MCP server, and the worker's own say over which of them run, and when."""
+
+import asyncio
+import functools
+import json
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from perdure.activities import redaction
+from perdure.activities.tools.function import Function, InvalidArguments, ToolContext, ToolError, Toolset
+from perdure.activities.tools.mcp.command import Command
+from perdure.activities.tools.network import credentials, options
+from perdure.activities.tools.network.addresses import HostPatterns
+from perdure.activities.tools.network.connections import Connections, import_off_loop, own_deadline
+from perdure.activities.tools.network.url_template import UrlTemplate
+from perdure.activities.tools.python.approval_predicate import ApprovalPredicate, with_predicate
+from perdure.activities.tools.schemas import schema_checker
+from perdure.core.base import Json, JsonObject
+from perdure.core.definitions import Effect, ToolDef
+from perdure.core.errors import DefinitionError
+from perdure.core.limits import MAX_TOOLS
+from perdure.core.remote_tools import McpSpec
+
+if TYPE_CHECKING:
+    from perdure.activities.tools.mcp.client import Operation
+
+MEMBER_KEYS = ("tool", "input_schema")
+"""What a listed tool's config adds to its server's."""
+DEFAULT_NAME = "mcp_tools"
+
+
+class McpServer(Toolset):
+    """Made by `mcp_tool`. A call's config picks one of its tools, and can change nothing else."""
+
+    def __init__(
+        self,
+        name: str,
+        spec: McpSpec,
+        *,
+        description: str | None = None,
+        command: Command | None = None,
+        effect: Effect = "write",
+        timeout_seconds: float = 120,
+        task_queue: str | None = None,
+        guardrails: Sequence[Any] = (),
+        allowed_hosts: HostPatterns | None = None,
+        gate: Callable[..., Any] | None = None,
+    ) -> None:
+        """`allowed_hosts` marks a submitted server, whose every connection is guarded."""
+        self.name, self.description, self.guardrails = name, description, guardrails
+        self.server_url, self.headers = spec.server_url or None, spec.headers
+        self.tool_names, self.exclude = spec.tool_names, spec.exclude
+        self.approval_required, self.max_tools = spec.approval_required, spec.max_tools
+        self.command = command.command if command else None
+        self.connections: Connections[Any] = Connections()
+        self._allowed_hosts = allowed_hosts
+        self._owner = f"MCP server {name!r}"
+
+        self.gate = gate
+        self._gate = ApprovalPredicate(gate, self._owner) if gate else None
+
+        self._source: Command | UrlTemplate
+        if command:
+            self._source, origin, place = command, command.identity, command.program_name
+            public = spec.replace(on_worker=True)
+            for value in command.env.values():
+                credentials.references(value, self._owner)
+            for secret in command.literal_secrets():
+                redaction.remember(secret)
+        else:
+            endpoint = UrlTemplate(
+                self._owner, spec.server_url, spec.headers, submitted=allowed_hosts is not None
+            )
+            self._source, origin, place = endpoint, endpoint.public_url, endpoint.public_url
+            public = spec.replace(server_url=origin, on_worker=True, **endpoint.public_headers)
+        with options.naming_fields(self._owner):
+            definition = public.function(name, effect, timeout_seconds)
+        definition = options.checked(self._owner, definition, origin=origin, task_queue=task_queue or "")
+        self.definition = with_predicate(self._source.identified(definition), gate)
+        self._owner += f" ({place})"
+
+    def __repr__(self) -> str:
+        return f"<{self._owner}>"
+
+    def select(self, config: JsonObject) -> Function:
+        if "tool" not in config:
+            return self
+        return McpTool(self, str(config["tool"]), config.get("input_schema"))
+
+    def offers(self, tool: str) -> bool:
+        return tool not in self.exclude and (self.tool_names is None or tool in self.tool_names)
+
+    def gates(self, tool: str) -> bool:
+        gated = self.approval_required
+        return gated if isinstance(gated, bool) else tool in gated
+
+    async def holds(self, tool: str, args: JsonObject, context: ToolContext) -> bool:
+        return await self._gate.holds(args, context, tool) if self._gate else self.gates(tool)
+
+    async def run(self, args: Any, context: ToolContext) -> list[ToolDef]:
+        """List the tools that pass the filters."""
+        listed = await (await self.operation()).list_tools()
+        self._refuse_unknown_names([tool.name for tool in listed])
+        offered = [tool for tool in listed if self.offers(tool.name)]
+        if len(offered) > (limit := min(self.max_tools, MAX_TOOLS)):
+            raise ToolError(
+                f"{self._owner} offers {len(offered):,} tools, and max_tools allows {limit:,}. "
+                "Choose among them with tool_names or exclude."
+            )
+        return [
+            ToolDef(
+                name=tool.name,
+                description=tool.description or tool.title or "",
+                input_schema=tool.input_schema,
+                approval_required=self.gates(tool.name),
+                function=self.definition.replace(
+                    config={**self.definition.config, "tool": tool.name, "input_schema": tool.input_schema}
+                ),
+            )
+            for tool in offered
+        ]
+
+    async def operation(self) -> "Operation":
+        """Start the clock for a listing or a call, with the secrets as they are now."""
+        deadline = asyncio.get_running_loop().time() + own_deadline(self.definition.timeout_seconds)
+        source = self._source
+        settings = source.resolve(self._owner) if isinstance(source, Command) else source.resolve()
+        if find_spec("mcp") is None:
+            raise ToolError(f"{self._owner} needs the mcp package on the worker: pip install 'perdure[mcp]'")
+        await import_off_loop("perdure.activities.tools.mcp.client")
+        from perdure.activities.tools.mcp.client import Operation
+
+        return Operation(self._owner, settings, self._allowed_hosts, self.connections, deadline)
+
+    async def close(self) -> None:
+        await self.connections.close()
+
+    def _refuse_unknown_names(self, listed: list[str]) -> None:
+        """A misspelt name would leave the real tool offered, or running without approval."""
+        gated = () if isinstance(self.approval_required, bool) else self.approval_required
+        named = {"tool_names": self.tool_names or (), "exclude": self.exclude, "approval_required": gated}
+        for option, names in named.items():
+            if unknown := sorted(set(names).difference(listed)):
+                raise ToolError(
+                    f"{self._owner} has no tool {unknown[0]!r}, which {option} names. Correct or remove "
+                    f"the name. It has: {', '.join(listed)[:1500] or 'none'}."
+                )
+
+
+class McpTool(Function):
+    """One tool of a server, under the name that the server gave it."""
+
+    def __init__(self, server: McpServer, name: str, schema: Json) -> None:
+        self.definition = server.definition
+        self._server, self._name, self._schema = server, name, schema
+
+    def check(self, args: JsonObject) -> JsonObject:
+        if not self._server.offers(self._name):
+            raise InvalidArguments(self._not_offered)
+        if problems := _checker(json.dumps(self._schema))(args):
+            raise InvalidArguments(problems)
+        return args
+
+    async def needs_approval(self, args: Any, context: ToolContext) -> bool:
+        return await self._server.holds(self._name, args, context)
+
+    async def run(self, args: JsonObject, context: ToolContext) -> Any:
+        if not self._server.offers(self._name):
+            raise ToolError(self._not_offered)
+        operation = await self._server.operation()
+        writes = self.definition.effect != "read"
+        return await operation.call(self._name, args, context.idempotency_key, writes=writes)
+
+    @property
+    def _not_offered(self) -> str:
+        return f"The worker does not offer the tool {self._name[:200]!r} of MCP server {self._server.name!r}."
+
+
+@functools.lru_cache(maxsize=MAX_TOOLS)
+def _checker(schema: str) -> Callable[[Json], str]:
+    """Servers publish schemas that Python cannot compile, such as JavaScript patterns. They check those."""
+    parsed = json.loads(schema)
+    try:
+        return schema_checker(parsed if isinstance(parsed, dict) else {}, "The tool's schema")
+    except DefinitionError:
+        return lambda _: ""
+
+
+def mcp_tool(
+    server_url: str | None = None,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    command: str | os.PathLike[str] | None = None,
+    args: Sequence[str | os.PathLike[str]] = (),
+    env: Mapping[str, str] | None = None,
+    cwd: str | os.PathLike[str] | None = None,
+    headers: Mapping[str, str] | None = None,
+    tool_names: Collection[str] | None = None,
+    exclude: Collection[str] | None = None,
+    approval_required: bool | Collection[str] | Callable[..., Any] = False,
+    effect: Effect = "write",
+    timeout_seconds: float = 120,
+    max_tools: int | None = None,
+    task_queue: str | None = None,
+    guardrails: Sequence[Any] = (),
+) -> McpServer:
+    """Give an agent the tools of an MCP server: one at `server_url`, or one that `command` starts.
+
+    The tools are listed once per run. `${NAME}` in the URL, a header or `env` is read from the
+    worker's environment at each call. The command and all literal values stay on the worker.
+
+    Args:
+        env: Variables for the command. Of the worker's own it gets only a few, such as PATH and HOME.
+        tool_names: Offer only these, by the server's names.
+        exclude: Offer all but these.
+        approval_required: Whether every call waits for a person, the names of the tools that do, or a
+            function that decides from a dict of the arguments and, if it asks, `tool_name`.
+        effect: For all of its tools. The server's own hints are not trusted.
+        timeout_seconds: For the listing and for each call, connecting included.
+        max_tools: Fail the listing if more tools than this pass the filters.
+    """
+    owner = f"MCP server {name or DEFAULT_NAME!r}"
+    if bool(server_url) == bool(command):
+        raise DefinitionError(f"{owner} needs either a server_url or a command, and not both.")
+    if command and headers:
+        raise DefinitionError(f"{owner} runs a command, which takes no headers. Use env.")
+    if server_url and (args or env or cwd):
+        raise DefinitionError(f"{owner} has a server_url, so args, env and cwd do not apply. Use headers.")
+    if isinstance(args, str):
+        raise DefinitionError(f"args of {owner} must be a list, with one item for each argument.")
+    with options.naming_fields(owner):
+        spec = McpSpec(
+            server_url=server_url or "",
+            headers=options.texts(headers),
+            tool_names=options.names(tool_names),
+            exclude=options.names(exclude or ()),
+            approval_required=False if callable(approval_required) else options.names(approval_required),
+            max_tools=MAX_TOOLS if max_tools is None else max_tools,
+        )
+        started = None
+        if command:
+            started = Command(
+                command=str(command) if isinstance(command, os.PathLike) else command,
+                args=tuple(map(str, args)),
+                env=options.texts(env),
+                cwd=None if cwd is None else str(cwd),
+            )
+    return McpServer(
+        name or DEFAULT_NAME,
+        spec,
+        description=description,
+        command=started,
+        effect=effect,
+        timeout_seconds=timeout_seconds,
+        task_queue=task_queue,
+        guardrails=guardrails,
+        gate=approval_required if callable(approval_required) else None,
+    )

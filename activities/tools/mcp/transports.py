@@ -1,0 +1,103 @@
+"""Open a client of the `mcp` package over streamable HTTP or over a child's pipes."""
+
+import asyncio
+import logging
+import os
+import threading
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import httpx2
+from mcp import Client, StdioServerParameters, stdio_client
+from mcp.client import Transport
+from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
+
+from perdure.activities.tools.mcp.command import Launch
+from perdure.activities.tools.network import transport
+from perdure.activities.tools.network.addresses import HostPatterns
+from perdure.activities.tools.network.connections import root_cause
+from perdure.activities.tools.network.url_template import ResolvedUrl
+from perdure.core.remote_tools import MAX_RESPONSE_BYTES
+
+logger = logging.getLogger("perdure.mcp")
+
+
+@dataclass
+class Answers:
+    """What HTTP said to one operation. The package reports most statuses as the same error."""
+
+    status: int = 0
+    accepted: bool = False
+    had_session: bool = False
+
+
+answers: ContextVar[Answers | None] = ContextVar("answers", default=None)
+"""The package sends each request in its caller's context, so concurrent calls do not mix."""
+
+
+@asynccontextmanager
+async def open_http(target: ResolvedUrl, allowed: HostPatterns | None) -> AsyncIterator[Client]:
+    transport.log_mask.set(target.mask)
+    answers.set(handshake := Answers())
+    async with await transport.new_client(MAX_RESPONSE_BYTES, allowed) as http:
+        http.headers.update(target.headers)
+        http.event_hooks["response"].append(_note)
+        streams = streamable_http_client(
+            target.url, http_client=http, max_sse_event_size=None, keep_open_on_network_error=True
+        )
+        try:
+            async with _client(streams) as client:
+                yield client
+        except Exception as error:
+            if handshake.status < 400:
+                raise
+            raise ConnectionError(f"it answered HTTP {handshake.status}") from error
+
+
+@asynccontextmanager
+async def open_stdio(launch: Launch, owner: str) -> AsyncIterator[Client]:
+    transport.log_mask.set(launch.mask)
+    parameters = StdioServerParameters(
+        command=launch.program, args=list(launch.args), env=dict(launch.env), cwd=launch.cwd
+    )
+    last_lines: deque[str] = deque(maxlen=8)
+    reading, writing = os.pipe()
+
+    def relay() -> None:
+        # The child's own stderr would put its secrets in the worker's log.
+        with open(reading, errors="replace") as stderr:
+            while line := stderr.readline(64 * 1024):
+                last_lines.append(text := launch.mask(line).rstrip()[:1000])
+                logger.info("%s: %s", owner, text)
+
+    reader = threading.Thread(target=relay, name="perdure-mcp-stderr", daemon=True)
+    reader.start()
+    try:
+        with open(writing, "w") as errlog:
+            async with _client(stdio_client(parameters, errlog)) as client:
+                yield client
+    except OSError as error:
+        raise ConnectionError(
+            f"its command could not be started ({error.strerror}). Check `command` and `cwd`, "
+            "and pass the arguments in `args`"
+        ) from None
+    except Exception as error:
+        await asyncio.to_thread(reader.join, 1)
+        said = "\n".join(last_lines)[-1000:]
+        raise ConnectionError(f"{root_cause(error)}{said and '. It wrote: ' + said}") from None
+
+
+def _client(streams: Transport) -> Client:
+    # Validating a result would list the tools again, and could fail a call that has taken effect.
+    return Client(streams, cache=None, validate_tool_results=False)
+
+
+async def _note(response: httpx2.Response) -> None:
+    seen = answers.get()
+    if seen and response.request.method == "POST":
+        seen.status = response.status_code
+        seen.accepted |= response.is_success
+        seen.had_session = MCP_SESSION_ID in response.request.headers

@@ -1,0 +1,1 @@
+"""What HTTP and MCP tools share: URLs, credentials, connections and the HTTP client."""

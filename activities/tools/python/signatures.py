@@ -1,0 +1,219 @@
+"""Read a Python function: its parameters, its docstring, and the schema that they make."""
+
+import functools
+import inspect
+import math
+import operator
+import re
+import sys
+import typing
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+
+from perdure.activities.tools.function import Tool, ToolContext, UnboundTool
+from perdure.activities.tools.python.fingerprints import innermost, layers, namesake
+from perdure.core.base import Json, JsonObject
+from perdure.core.errors import DefinitionError
+
+UNTYPED = inspect.Parameter.empty
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_NOT_FINITE = re.compile(r"\s*[+-]?(nan|inf(inity)?|[\d_.]+e\+?\d{3,})\s*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Signature:
+    parameters: tuple[inspect.Parameter, ...]
+    """The named parameters other than the context, with their annotations resolved."""
+    context: str | None
+    """The parameter that takes the `ToolContext`."""
+    returns: Any
+    is_async: bool
+    is_variadic: bool
+    positional: tuple[inspect.Parameter, ...]
+    fixed: dict[str, Any]
+    """Keywords that `functools.partial` has filled. A model neither sees nor sets them."""
+
+    def call(self, function: Callable[..., Any], values: dict[str, Any], context: ToolContext) -> Any:
+        values = {**values, self.context: context} if self.context else dict(values)
+        return function(*[values.pop(p.name, p.default) for p in self.positional], **values)
+
+
+def caller_names() -> dict[str, Any]:
+    """The locals of the user's calling frame, where a postponed annotation may find its class."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "perdure":
+        frame = frame.f_back
+    return dict(frame.f_locals) if frame else {}
+
+
+def declared_by(function: Callable[..., Any]) -> inspect.Signature:
+    """The signature, even if its annotations name things that do not exist yet."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
+def wraps_tool(function: object) -> bool:
+    return any(isinstance(layer, Tool | UnboundTool) for layer in list(layers(function))[1:])
+
+
+def signature_of(function: Callable[..., Any], owner: str, names: dict[str, Any]) -> Signature:
+    if wraps_tool(function):
+        raise DefinitionError(
+            f"{owner} wraps a tool, whose approval and other settings would be skipped. "
+            "Put @tool above other decorators, or wrap the tool's `.function` and make a tool of that."
+        )
+    inner = innermost(function)
+    if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+        raise DefinitionError(f"{owner} is a generator. Return its whole result instead.")
+    try:
+        declared = declared_by(function)
+    except ValueError:  # Some built-ins, such as `int`, do not say.
+        declared = inspect.Signature([inspect.Parameter("value", inspect.Parameter.POSITIONAL_ONLY)])
+
+    def resolved(annotation: Any) -> Any:
+        holder = type("Holder", (), {"__annotations__": {"it": annotation}})
+        return typing.get_type_hints(holder, getattr(inner, "__globals__", {}), names, include_extras=True)[
+            "it"
+        ]
+
+    partials = [layer for layer in layers(function) if isinstance(layer, functools.partial)]
+    fixed = {name: value for partial in reversed(partials) for name, value in partial.keywords.items()}
+    named = []
+    for parameter in declared.parameters.values():
+        if parameter.kind in _VARIADIC or parameter.name in fixed:
+            continue
+        try:
+            named.append(parameter.replace(annotation=resolved(parameter.annotation)))
+        except NameError as error:
+            raise DefinitionError(
+                f"{owner}: the type of parameter {parameter.name!r} cannot be found ({error}). "
+                "Import it at run time, above the function."
+            ) from None
+    try:
+        returns = resolved(declared.return_annotation)
+    except NameError:
+        returns = UNTYPED
+    context = next(
+        (p.name for p in named if ToolContext in (p.annotation, *typing.get_args(p.annotation))), None
+    )
+    return Signature(
+        parameters=tuple(p for p in named if p.name != context),
+        context=context,
+        returns=returns,
+        is_async=inspect.iscoroutinefunction(function)
+        or inspect.iscoroutinefunction(type(function).__call__),
+        is_variadic=any(p.kind in _VARIADIC for p in declared.parameters.values()),
+        positional=tuple(p for p in named if p.kind is p.POSITIONAL_ONLY),
+        fixed=fixed,
+    )
+
+
+def docs_of(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
+    """The docstring's prose and its notes on parameters, in Google, NumPy or Sphinx style."""
+    described = function if inspect.isroutine(function) else innermost(function)
+    text = inspect.getdoc(described if described.__doc__ else namesake(function)) or ""
+    if "\n" not in text:
+        return text, {}
+    import griffe
+
+    styles: tuple[griffe.DocstringStyle, ...] = ("google", "numpy", "sphinx")
+    sections = max((griffe.Docstring(text).parse(style, warnings=False) for style in styles), key=len)
+    prose = "\n\n".join(s.value for s in sections if isinstance(s, griffe.DocstringSectionText))
+    listed = (p for s in sections if isinstance(s, griffe.DocstringSectionParameters) for p in s.value)
+    notes = {parameter.name: parameter.description for parameter in listed}
+    return (prose.strip(), notes) if notes else (text, {})
+
+
+class _Untitled(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def arguments_model(
+    signature: Signature, notes: dict[str, str], owner: str
+) -> tuple[type[BaseModel], JsonObject]:
+    """A model that validates a call's arguments, and its JSON Schema.
+
+    Fields are numbered and aliased, so that a parameter may have any name, even `schema` or `_id`.
+    """
+    if signature.is_variadic:
+        raise DefinitionError(f"{owner} takes *args or **kwargs. Name its parameters, or pass input_schema=.")
+    fields: dict[str, Any] = {}
+    for index, parameter in enumerate(signature.parameters):
+        if parameter.annotation is UNTYPED:
+            raise DefinitionError(
+                f"{owner}: parameter {parameter.name!r} has no type hint. "
+                f"Add one, such as `{parameter.name}: str`, "
+                "or pass input_schema=."
+            )
+        note: dict[str, Any] = {"description": notes[parameter.name]} if parameter.name in notes else {}
+        annotation = typing.Annotated[parameter.annotation, Field(alias=parameter.name, **note)]  # type: ignore[name-defined]
+        fields[f"p{index}"] = (annotation, ... if parameter.default is UNTYPED else parameter.default)
+    try:
+        model = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
+        schema = model.model_json_schema(schema_generator=_Untitled)
+    except PydanticUserError as error:
+        raise DefinitionError(
+            f"{owner} has a parameter that a model cannot fill in as JSON ({error.message.split('. ')[0]}). "
+            "Use a JSON type, a dataclass or a pydantic model; "
+            "give live objects through ToolContext.services."
+        ) from None
+    return model, {
+        key: value for key, value in schema.items() if key not in ("title", "additionalProperties")
+    }
+
+
+def has_validators(schema: Any) -> bool:
+    """Whether validating by this pydantic core schema calls Python functions."""
+    if isinstance(schema, dict):
+        calls = str(schema.get("type")).startswith("function-") or schema.get("post_init")
+        return bool(calls or schema.get("custom_init")) or any(map(has_validators, schema.values()))
+    return isinstance(schema, list | tuple) and any(map(has_validators, schema))
+
+
+def values_of(signature: Signature, arguments: BaseModel) -> dict[str, Any]:
+    """The validated arguments by parameter name. A plain default is left to the function itself."""
+    return {
+        parameter.name: getattr(arguments, f"p{index}")
+        for index, parameter in enumerate(signature.parameters)
+        if f"p{index}" in arguments.model_fields_set or isinstance(parameter.default, FieldInfo)
+    }
+
+
+def false_numbers(given: JsonObject, arguments: BaseModel) -> Iterator[str]:
+    """Problems where validation took `true` for 1, or "NaN", which slips under any limit, for a number.
+
+    It may take "5" for 5, which is what the model meant.
+    """
+    if suspects := list(_suspects(given, ())):
+        read = arguments.model_dump(by_alias=True, warnings=False)
+        for path, is_flag in suspects:
+            with suppress(LookupError, TypeError):
+                value, where = functools.reduce(operator.getitem, path, read), ".".join(map(str, path))
+                if is_flag and isinstance(value, Number) and not isinstance(value, bool):
+                    yield f"{where}: Input should be a number, not true or false"
+                elif isinstance(value, float) and not math.isfinite(value):
+                    yield f"{where}: Input should be a finite number"
+
+
+def _suspects(value: Json, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], bool]]:
+    if isinstance(value, bool) or (isinstance(value, str | float) and _NOT_FINITE.fullmatch(str(value))):
+        yield path, isinstance(value, bool)
+    elif isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _suspects(item, (*path, key))
+
+
+def problems_in(error: ValidationError) -> str:
+    found = error.errors(include_url=False)
+    return "; ".join(f"{'.'.join(map(str, e['loc'])) or 'value'}: {e['msg']}" for e in found[:10])

@@ -1,0 +1,136 @@
+"""Rebuild a run's transcript on the worker from the few messages that each activity is sent.
+
+The cache only saves a query. History stays the source of truth, and a miss pages from the workflow.
+"""
+
+import asyncio
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from temporalio import activity
+
+from perdure.activities.lru import Lru
+from perdure.activities.storage.transcripts import TranscriptStore
+from perdure.core import context_window, limits, names
+from perdure.core.activity_io import MessagePage, ModelCall, TranscriptDelta
+from perdure.core.messages import Message
+from perdure.core.model import RequestConfig
+from perdure.core.runs import Value
+from perdure.core.turns import READ_RESULT
+
+T = TypeVar("T")
+
+_QUERY_TIMEOUT = timedelta(seconds=20)
+
+
+class NotReplayed(Exception):
+    """The query was answered by a worker that is behind. A later attempt will do."""
+
+
+@dataclass
+class CachedTranscript:
+    """What this worker has of one Temporal run."""
+
+    recorded: list[Message] = field(default_factory=list)
+    """The run's own messages, as history has them."""
+    frame: RequestConfig | None = None
+    first: int | None = None
+    """The index in the whole transcript at which `readable` begins."""
+    readable: list[Message] = field(default_factory=list)
+    """Messages as the model reads them."""
+    call_ids: set[str] = field(default_factory=set)
+    paging_frame: RequestConfig | None = None
+    has_previews: bool = False
+    size: int = 0
+    busy: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class TranscriptCache:
+    def __init__(self, transcripts: TranscriptStore) -> None:
+        self._transcripts = transcripts
+        self._runs: Lru[CachedTranscript] = Lru(entries=500, size=48 * 1024 * 1024)
+
+    async def recorded(self, view: TranscriptDelta) -> list[Message]:
+        """The messages after `view.base`."""
+        known = self._known()
+        async with known.busy:
+            await self._catch_up(known, view)
+        return known.recorded[: view.known + len(view.new)]
+
+    async def readable(
+        self, call: ModelCall, *, own: bool = True
+    ) -> tuple[RequestConfig, list[Message], CachedTranscript]:
+        """The frame, and the messages after any summary. A view that is not the run's `own` is whole."""
+        known, view = self._known() if own else CachedTranscript(), call.view
+        scope = call.scope or names.root_of(activity.info().workflow_id or "")
+        async with known.busy:
+            await self._catch_up(known, view)
+            known.frame = known.frame or call.frame or await _query(names.REQUEST_CONFIG_QUERY, RequestConfig)
+            start, base = view.summary.upto if view.summary else 0, view.base.length if view.base else 0
+            if known.first is None or known.first > start:
+                known.readable, known.first = [], start
+            if known.first + len(known.readable) < base:
+                await self._read(
+                    known, await self._transcripts.stored(view.base, known.first + len(known.readable)), scope
+                )
+            await self._read(known, known.recorded[known.first + len(known.readable) - base :], scope)
+        if own:
+            self._runs.put(activity.info().workflow_run_id, known, known.size)
+        if known.has_previews:
+            known.paging_frame = known.paging_frame or known.frame.replace(
+                tools=(*known.frame.tools, READ_RESULT.spec)
+            )
+        end = base + view.known + len(view.new)
+        return (
+            known.paging_frame or known.frame,
+            known.readable[start - known.first : end - known.first],
+            known,
+        )
+
+    def _known(self) -> CachedTranscript:
+        run_id = activity.info().workflow_run_id
+        known = self._runs.get(run_id) or CachedTranscript()
+        self._runs.put(run_id, known, known.size)
+        return known
+
+    async def _catch_up(self, known: CachedTranscript, view: TranscriptDelta) -> None:
+        while len(known.recorded) < view.known:
+            page = await _query(names.MESSAGES_QUERY, MessagePage, len(known.recorded), view.known)
+            if not page.messages:
+                raise NotReplayed("the workflow has not yet replayed as far as this activity")
+            _record(known, page.messages)
+        _record(known, view.new[len(known.recorded) - view.known :])
+
+    async def _read(self, known: CachedTranscript, messages: list[Message], scope: str) -> None:
+        for message in messages:
+            known.call_ids.update(call.id for call in message.calls)
+            stored, message = message.stored, await self._transcripts.whole_message(message)
+            if (message.role == "tool" or message.child) and len(message.content) > limits.MODEL_RESULT_CHARS:
+                # A sub-agent's answer comes whole, so it is stored here for the model to page through.
+                stored = (
+                    stored or (await self._transcripts.store_value(scope, Value(text=message.content))).stored
+                )
+                assert stored
+                known.has_previews = True
+                message = message.replace(content=context_window.preview(message.content, stored))
+            known.size += _weight(message)
+            known.readable.append(message)
+
+
+def _record(known: CachedTranscript, messages: tuple[Message, ...]) -> None:
+    known.recorded += messages
+    known.size += sum(map(_weight, messages))
+
+
+def _weight(message: Message) -> int:
+    return 300 + (
+        context_window.size_of(message) if message.calls or message.attachments else len(message.content)
+    )
+
+
+async def _query(name: str, result: type[T], *args: Any) -> T:
+    info = activity.info()
+    handle = activity.client().get_workflow_handle(info.workflow_id or "", run_id=info.workflow_run_id)
+    answer: T = await handle.query(name, args=args, result_type=result, rpc_timeout=_QUERY_TIMEOUT)
+    return answer

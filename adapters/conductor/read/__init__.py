@@ -1,0 +1,1 @@
+"""From an AgentConfig to a definition."""

@@ -1,0 +1,117 @@
+"""Turn an agent into a Conductor WorkflowDef.
+
+Agents whose every setting has a known form there become Conductor's own tasks. Any other becomes
+one task that carries its config, so that nothing is left out.
+"""
+
+import json
+import math
+
+from perdure.adapters.conductor.schema import present
+from perdure.adapters.conductor.workflow_def import teams
+from perdure.adapters.conductor.workflow_def.loop import LoopPlan
+from perdure.adapters.conductor.workflow_def.tasks import (
+    Task,
+    identifier,
+    literal,
+    output,
+    run_inputs,
+    task,
+    workflow,
+)
+from perdure.adapters.conductor.write.agents import Compilable, Writer
+from perdure.core import limits
+from perdure.core.base import JsonObject
+from perdure.core.definitions import AgentDef, with_functions
+from perdure.core.errors import DefinitionError
+from perdure.core.turns import as_peer
+
+AGENT_TASK = "perdure_agent"
+MAX_COPIES = 2 * limits.MAX_AGENTS
+"""A handoff team holds its first member twice, so nested ones double at each level."""
+
+_KNOWN = {"name", "description", "model", "instructions", "tools", "strategy", "maxTurns", "timeoutSeconds"}
+_KNOWN |= {"external", "temperature", "maxTokens", "reasoningEffort", "metadata"}
+_KNOWN_OF_TOOLS = {"name", "description", "inputSchema", "outputSchema", "toolType", "config"}
+_KNOWN_OF_TOOLS |= {"approvalRequired", "timeoutSeconds"}
+
+
+def to_workflow_def(agent: AgentDef | Compilable) -> JsonObject:
+    """The agent as a Conductor workflow definition. It holds no credential that was written literally."""
+    writer = Writer(agent, with_credentials=False)
+    if _copies(writer.definition) > MAX_COPIES:
+        raise DefinitionError(
+            f"The plan of agent {writer.definition.name!r} would hold more than {MAX_COPIES} workflows. "
+            "Nest fewer handoff teams in `agents`."
+        )
+    # Through JSON, so that no two places in the result share an object.
+    plan: JsonObject = json.loads(json.dumps(_Planner(writer).workflow(writer.definition)))
+    return plan
+
+
+class _Planner:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+
+    def workflow(self, agent: AgentDef) -> JsonObject:
+        tasks, outputs = self._body(agent)
+        description = agent.description or f"Agent workflow for {agent.name}"
+        definition = workflow(agent.name, description, tasks, outputs)
+        if agent.timeout_seconds:
+            definition |= {"timeoutSeconds": math.ceil(agent.timeout_seconds), "timeoutPolicy": "TIME_OUT_WF"}
+        if "rejectionReason" in outputs:
+            definition["variables"] = {"rejectionReason": None}
+        found = sorted({each for below in agent.walk() for each in _capabilities(below)})
+        return definition | {"metadata": literal(agent.metadata) | {"agent_capabilities": found}}
+
+    def _body(self, agent: AgentDef) -> tuple[list[Task], JsonObject]:
+        try:
+            config = self._writer.alone(agent)
+            if not _has_known_form(agent, config):
+                return _one_task(agent, agentConfig=config | present(agents=self._configs(agent)))
+        except DefinitionError:
+            portable = with_functions(agent, lambda function: function.replace(variant=""))
+            return _one_task(agent, definition=json.loads(portable.encoded()))
+        if agent.shape == "loop":
+            return LoopPlan(config).build()
+        members = list(map(self.workflow, agent.agents))
+        if agent.shape == "handoff":
+            return teams.handoff(config, members, list(map(as_peer, agent.agents)))
+        return (teams.sequential if agent.shape == "sequential" else teams.parallel)(config, members)
+
+    def _configs(self, agent: AgentDef) -> list[JsonObject]:
+        return list(map(self._writer.agent, agent.agents))
+
+
+def _has_known_form(agent: AgentDef, config: JsonObject) -> bool:
+    if config.keys() - _KNOWN:
+        return False
+    if agent.shape == "loop":
+        return all(map(_is_known_tool, config.get("tools", ())))
+    return (
+        agent.shape in ("handoff", "sequential", "parallel")
+        and "tools" not in config
+        and not any(member.gate or member.name == teams.DONE for member in agent.agents)
+    )
+
+
+def _is_known_tool(tool: JsonObject) -> bool:
+    kinds = ("worker", "http") if tool.get("approvalRequired") else ("worker", "http", "mcp")
+    needs_secrets = tool["toolType"] == "worker" and "config" in tool
+    return tool["toolType"] in kinds and tool.keys() <= _KNOWN_OF_TOOLS and not needs_secrets
+
+
+def _one_task(agent: AgentDef, **carried: JsonObject) -> tuple[list[Task], JsonObject]:
+    whole = task(f"{identifier(agent.name)}_agent", "SIMPLE", run_inputs() | literal(carried))
+    return [whole | {"name": AGENT_TASK}], {"result": output(whole)}
+
+
+def _capabilities(agent: AgentDef) -> list[str]:
+    found = ["tool-calling"] if agent.tools or agent.toolsets else []
+    found += [f"multi-agent-{agent.strategy}"] if agent.agents else []
+    return found or ["simple"]
+
+
+def _copies(agent: AgentDef) -> int:
+    counts = list(map(_copies, agent.agents))
+    return 1 + sum(counts) + (counts[0] if agent.shape == "handoff" else 0)

@@ -1,0 +1,1 @@
+"""From an agent to an AgentConfig."""

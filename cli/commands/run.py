@@ -1,0 +1,183 @@
+"""`perdure run` and `perdure chat`: start runs and stay with them."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from perdure.cli.connect import require_catalog
+from perdure.cli.exits import ExitCode
+from perdure.cli.loader import load_services, load_target, naming
+from perdure.cli.options import Json, Services, Target, TaskQueue, Tools, pairs, read_json, read_text
+from perdure.cli.terminal import asking, output
+from perdure.core.errors import DefinitionError
+
+if TYPE_CHECKING:
+    from perdure.sdk.agents.agent import Agent
+    from perdure.sdk.client.sync import AgentRuntime
+
+Session = Annotated[str | None, typer.Option(metavar="ID", help="Continue the conversation with this id.")]
+Context = Annotated[
+    list[str] | None,
+    typer.Option("--context", "-c", metavar="KEY=VALUE", help="Text for tools, which no model sees."),
+]
+NoWorker = Annotated[bool, typer.Option("--no-worker", help="Leave the work to `perdure worker`.")]
+
+
+def run(
+    target: Target,
+    prompt: Annotated[
+        list[str] | None, typer.Argument(metavar="PROMPT", help="Without one, standard input is read.")
+    ] = None,
+    value: Annotated[
+        str | None,
+        typer.Option("--input", metavar="JSON", help="A value or messages in place of a prompt. Or @FILE."),
+    ] = None,
+    attach: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="An image or a file for the model, or its URL.")
+    ] = None,
+    session: Session = None,
+    context: Context = None,
+    idempotency_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="The same key again gives the same run.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="The whole run's token budget.")
+    ] = None,
+    max_cost: Annotated[
+        float | None, typer.Option(metavar="USD", min=0, help="The most it may cost.")
+    ] = None,
+    max_seconds: Annotated[
+        float | None, typer.Option(metavar="N", min=0.001, help="The longest it may take.")
+    ] = None,
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Print the run's id and leave.")] = False,
+    no_worker: NoWorker = False,
+    tools: Tools = None,
+    task_queue: TaskQueue = None,
+    services: Services = None,
+    as_json: Json = False,
+    events: Annotated[bool, typer.Option("--events", help="Write each event as a line of JSON.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
+) -> None:
+    """Run an agent, and print its answer.
+
+    Progress goes to standard error. Approvals are asked on a terminal; elsewhere the run waits for
+    `perdure approve`. Ctrl-C cancels the run. Exits with 1 unless the run succeeds.
+    """
+    from perdure.cli.terminal.watch import watch_to_end
+
+    with _opened(target, tools, task_queue, services, worker=not (no_worker or detach)) as (runtime, agent):
+        handle = runtime.start(
+            agent,
+            _request(prompt, value),
+            stream=events or output.is_terminal(aside=True),
+            session_id=session,
+            context=pairs(context, "--context"),
+            budget={
+                name: limit
+                for name, limit in (("tokens", max_tokens), ("cost_usd", max_cost), ("seconds", max_seconds))
+                if limit is not None
+            },
+            idempotency_key=idempotency_key,
+            attachments=attach or (),
+        )
+        if not detach:
+            if not (quiet or events):
+                output.note(f"Run {handle.workflow_id}", "dim")
+            watch_to_end(handle, as_json=as_json, events=events, quiet=quiet)
+        if as_json:
+            output.print_json({"workflow_id": handle.workflow_id})
+        else:
+            output.say(handle.workflow_id)
+        status = handle.get_status()
+        if not (status.is_complete or runtime.call(runtime.inner.link.catalog.is_polled(status.task_queue))):
+            output.note(
+                f"No worker polls {status.task_queue}, so the run waits for `perdure worker`.", "yellow"
+            )
+
+
+def chat(
+    target: Target,
+    session: Session = None,
+    context: Context = None,
+    no_worker: NoWorker = False,
+    tools: Tools = None,
+    task_queue: TaskQueue = None,
+    services: Services = None,
+) -> None:
+    """Talk with an agent, in a conversation that can be resumed.
+
+    Each line is one message. Ctrl-C cancels a reply, and Ctrl-D or /exit leaves.
+    """
+    from perdure.cli.terminal import watch
+    from perdure.cli.terminal.progress import Progress
+
+    session, given, code = session or os.urandom(6).hex(), pairs(context, "--context"), ExitCode.OK
+    with _opened(target, tools, task_queue, services, worker=not no_worker) as (runtime, agent):
+        name = agent if isinstance(agent, str) else agent.name
+        output.note(f"Talking with {name}. To come back, add --session {shlex.quote(session)}", "dim")
+        for message in _messages():
+            handle = runtime.start(
+                agent, message, stream=output.is_terminal(aside=True), session_id=session, context=given
+            )
+            with suppress(KeyboardInterrupt) if asking.can_ask() else nullcontext():
+                with watch.owning(handle):
+                    done = watch.follow(handle, Progress())
+                if done.output is not None:
+                    output.say(output.shown(done.output, indent=2))
+                watch.conclude(done, quiet=not watch.exit_code(done))
+                code = max(code, watch.exit_code(done))
+    raise typer.Exit(code)
+
+
+@contextmanager
+def _opened(
+    target: str, tools: list[str] | None, task_queue: str | None, services: str | None, *, worker: bool
+) -> Iterator[tuple["AgentRuntime", "Agent | str"]]:
+    from perdure.sdk.client.sync import AgentRuntime
+
+    agent = load_target(target, tools)
+    with naming(target):
+        require_catalog(agent)
+    with (
+        output.reserving_stdout(),
+        AgentRuntime(worker=worker, task_queue=task_queue, services=load_services(services)) as runtime,
+    ):
+        with naming(target):
+            runtime.call(runtime.inner.link.place(agent))
+        yield runtime, agent
+
+
+def _request(words: list[str] | None, value: str | None) -> Any:
+    if value is not None:
+        if words:
+            raise DefinitionError("Give a prompt or --input, not both.")
+        return read_json(value, "--input", may_round=True)
+    if words:
+        return read_text(" ".join(words))
+    return None if not sys.stdin or sys.stdin.isatty() else read_text("-")
+
+
+def _messages() -> Iterator[str]:
+    for line in _typed() if asking.can_ask() else sys.stdin or ():
+        if line.strip() in ("/exit", "/quit"):
+            return
+        if line.strip():
+            yield line.strip()
+
+
+def _typed() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  Importing it gives input() its editing keys.
+    while True:
+        try:
+            with output.using_stdout():
+                line = input("> ")
+        except EOFError:
+            output.note("")
+            return
+        yield line

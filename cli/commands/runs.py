@@ -1,0 +1,137 @@
+"""`perdure runs` and `perdure show`: find runs and read them. No worker needs to be up."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from perdure.cli.connect import NOTHING_HERE, client, has_server
+from perdure.cli.options import Json
+from perdure.cli.terminal import output
+from perdure.core.errors import RunNotFoundError
+
+if TYPE_CHECKING:
+    from perdure.sdk.client.sync import AgentRuntime, Handle
+    from perdure.sdk.history.status import RunSummary
+
+_VALUE_CHARS = 300
+
+
+def runs(
+    agent: Annotated[str | None, typer.Option(metavar="NAME", help="Only this agent's.")] = None,
+    status: Annotated[
+        str | None,
+        typer.Option(
+            metavar="STATE", help="running, waiting, paused, completed, failed, cancelled or timed_out."
+        ),
+    ] = None,
+    session: Annotated[str | None, typer.Option(metavar="ID", help="Only this conversation's.")] = None,
+    tenant: Annotated[str | None, typer.Option(metavar="ID", help="Only this tenant's.")] = None,
+    search: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Only those with this in their id, request or session.")
+    ] = None,
+    limit: Annotated[int, typer.Option("--limit", "-n", metavar="N", min=1, help="At most this many.")] = 20,
+    ids: Annotated[bool, typer.Option("--ids", "-q", help="Print only the ids.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List runs: open ones first, then the latest to end."""
+    found, nothing = [], NOTHING_HERE
+    if has_server():
+        with client() as runtime:
+            found = runtime.runs(
+                agent=agent, status=status, session_id=session, tenant=tenant, text=search, limit=limit + 1
+            )
+        nothing = (
+            "No run matches." if agent or status or session or tenant or search else "There are no runs yet."
+        )
+    listed = found[:limit]
+    if as_json:
+        output.print_json(listed)
+    elif ids:
+        for run in listed:
+            output.say(run.workflow_id)
+    elif listed:
+        output.table(
+            ("RUN", "STATUS", "STARTED", "REQUEST"),
+            ((run.workflow_id, _state(run), output.when(run.started_at), run.prompt) for run in listed),
+        )
+    if not found:
+        output.note(nothing)
+    elif len(found) > limit:
+        output.note(f"There are more than these {limit}. Raise --limit to see them.", "dim")
+
+
+def show(
+    run_id: Annotated[
+        str | None, typer.Argument(metavar="RUN", help="The default is the latest run to start.")
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on until the run ends; exit with 1 unless it succeeds.")
+    ] = False,
+    full: Annotated[bool, typer.Option("--full", help="Do not shorten arguments and results.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Write JSON: one object, or with --follow an event a line.")
+    ] = False,
+) -> None:
+    """Show what a run has done, and what it waits for."""
+    from perdure.cli.terminal import watch, wording
+    from perdure.cli.terminal.progress import Progress
+    from perdure.core.events import EventType
+    from perdure.core.usage import Usage
+
+    with client() as runtime:
+        handle = runtime.handle(run_id or _latest(runtime))
+        progress = Progress(aside=False, times=True, limit=None if full else _VALUE_CHARS)
+        if not as_json:
+            _heading(handle, full)
+        if follow:
+            done = watch.follow(handle, None if as_json else progress, events=as_json, ask=False)
+            if not as_json:
+                watch.summarise(done)
+            raise typer.Exit(watch.exit_code(done))
+        status, events = handle.get_status(), list(handle.events(tokens=False, follow=False))
+    done_now = events[-1] if events and events[-1].type is EventType.DONE else None
+    turns = (event.usage for event in events if event.type in (EventType.MESSAGE, EventType.COMPACTION))
+    usage = (done_now and done_now.usage) or sum(filter(None, turns), Usage())
+    if as_json:
+        output.print_json(
+            {
+                **status.model_dump(mode="json"),
+                "pending_approvals": list(map(wording.approval_json, status.pending_approvals)),
+                "usage": usage.to_dict(),
+                "events": list(map(wording.event_json, events)),
+            }
+        )
+        return
+    with progress:
+        for event in events:
+            progress.show(event)
+    if done_now:
+        return watch.summarise(done_now)
+    output.say(f"\nStatus: {_state(status)}, {wording.spent(usage)} so far", "bold")
+    for holdup in status.waiting_for.splitlines():
+        if not any(approval.id in holdup for approval in status.pending_approvals):
+            output.say(f"Waits for {holdup}", "yellow")
+    for approval in status.pending_approvals:
+        output.say(f"{wording.request(approval)}\n  {wording.how_to_decide(approval)}")
+
+
+def _latest(runtime: "AgentRuntime") -> str:
+    # Open runs come first in a list, however old they are.
+    found = [run for state in (None, "completed", "failed") for run in runtime.runs(status=state, limit=20)]
+    if not found:
+        raise RunNotFoundError("There are no runs yet. Start one with `perdure run`.")
+    return max(found, key=lambda run: run.started_at.timestamp() if run.started_at else 0).workflow_id
+
+
+def _heading(handle: "Handle", full: bool) -> None:
+    status, given = handle.get_status(), handle.input()
+    session = f", session {output.one_line(status.session_id)}" if status.session_id else ""
+    output.say(f"Run {status.workflow_id}, started {output.when(status.started_at)}{session}", "bold")
+    asked = next((m.content for m in reversed(given.prompt) if m.role == "user"), status.prompt)
+    output.say(f"Request: {output.quoted(asked) if full else output.one_line(asked, _VALUE_CHARS)}\n")
+
+
+def _state(run: "RunSummary") -> str:
+    from perdure.cli.terminal import wording
+
+    return "waiting" if run.is_waiting and run.is_running else wording.state(run.status, run.stop_reason)

@@ -1,0 +1,141 @@
+"""Put events, approvals and totals into words, the same way in every command."""
+
+import json
+from collections.abc import Iterator
+
+from perdure.cli.terminal.output import one_line, shown, when
+from perdure.core.approvals import Approval
+from perdure.core.base import Json, JsonObject
+from perdure.core.events import Event, EventType
+from perdure.core.names import root_of
+from perdure.core.runs import Status, StopReason
+from perdure.core.usage import Usage
+
+
+def event_line(event: Event, limit: int | None) -> tuple[str, str]:
+    """An event's text and style. The text is empty if there is nothing to tell.
+
+    Each value in it takes one line of about `limit` characters, or with None stays as it is.
+    """
+
+    def cut(text: str) -> str:
+        return text if limit is None else one_line(text, limit)
+
+    said, tool = cut(event.content), one_line(event.tool_name)
+    because = f": {said}" if said else ""
+    by = f" by {one_line(event.by)}" if event.by else ""
+    match event.type:
+        case EventType.MESSAGE if event.content.strip():
+            return f"{event.agent}: {event.content.strip()}", ""
+        case EventType.USER_MESSAGE:
+            return f"user: {event.content}", "bold"
+        case EventType.TOOL_CALL:
+            return f"{event.agent} calls {tool}({cut(exact(event.args or {}))})", "cyan"
+        case EventType.TOOL_RESULT:
+            result = cut(shown(event.result))
+            return (
+                (f"{tool} failed: {result}", "red") if event.is_error else (f"{tool} gives {result}", "dim")
+            )
+        case EventType.HANDOFF:
+            return f"{event.agent} hands work to {event.target}", "magenta"
+        case EventType.AGENT_DONE if event.stop_reason and not event.stop_reason.is_success:
+            return f"{event.target} ended with {event.stop_reason}: {cut(event.error)}", "red"
+        case EventType.WAITING if event.approval:
+            return f"{event.agent} waits for {subject(event.approval)}", "yellow"
+        case EventType.APPROVED:
+            edit = "" if event.args is None else f", with {cut(exact(event.args))}"
+            return f"{tool or 'request'} approved{by}{edit}{because}", "green"
+        case EventType.REJECTED:
+            return f"{tool or 'request'} rejected{by}{because}", "red"
+        case EventType.EXPIRED:
+            return f"{tool or 'request'} expired before anyone decided", "red"
+        case EventType.PAUSED | EventType.RESUMED:
+            return f"{event.agent} {event.type}", "yellow"
+        case EventType.GUARDRAIL_FAIL:
+            return f"guardrail {one_line(event.name)} objects{because}", "red"
+        case EventType.ROUTE:
+            return f"{event.agent} routes to {event.target}{because}", "magenta"
+        case EventType.STEP:
+            problem = f": {cut(event.error)}" if event.error else ""
+            return f"step {one_line(event.name)} {said}{problem}".rstrip(), "red" if problem else "cyan"
+        case EventType.COMPACTION:
+            return f"{event.agent} summarised its earlier turns", "dim"
+        case EventType.FALLBACK:
+            return f"{event.agent} falls back to {one_line(event.name)}{because}", "yellow"
+    return "", ""
+
+
+def subject(approval: Approval) -> str:
+    match approval.kind:
+        case "question":
+            return "an answer"
+        case "speaker":
+            return "the choice of the next speaker"
+        case "guardrail":
+            return "a review"
+    tools = [call.name for call in approval.calls] or [approval.tool_name]
+    return f"approval of {one_line(', '.join(tools))}"
+
+
+def details(approval: Approval) -> Iterator[str]:
+    """All that a person needs in order to decide. Arguments are never cut short."""
+    if approval.prompt:
+        yield from approval.prompt.split("\n")
+    if approval.options:
+        yield f"options: {', '.join(map(one_line, approval.options))}"
+    if len(approval.calls) > 1:
+        yield from (f"{one_line(call.name)}({exact(call.args)})" for call in approval.calls)
+    elif approval.kind in ("tool", "guardrail"):
+        for name, value in approval.args.items():
+            yield f"{name if name.isidentifier() else exact(name)} = {exact(value)}"
+    if approval.expires_at:
+        yield f"(expires at {when(approval.expires_at)})"
+
+
+def request(approval: Approval) -> str:
+    """Who asks for what, and its details, as an indented block."""
+    first = f"  {approval.agent} waits for {subject(approval)}, since {when(approval.requested_at)}"
+    return "\n    ".join((first, *details(approval)))
+
+
+def how_to_decide(approval: Approval) -> str:
+    if approval.kind in ("question", "speaker"):
+        return f"perdure answer {approval.id} TEXT"
+    return f"perdure approve {approval.id}  (or reject)"
+
+
+def exact(value: Json) -> str:
+    """JSON on one line, with every character that a reader could miss spelled out."""
+    text = json.dumps(value, ensure_ascii=False)
+    return (
+        text if text.isprintable() else "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text)
+    )
+
+
+def state(status: Status | None, reason: StopReason | None) -> str:
+    """`completed`, or `failed (max_turns)` where the reason adds something."""
+    is_plain = reason in (None, StopReason.END_TURN, StopReason.CANCELLED, StopReason.TIMEOUT)
+    return str(status).lower() + ("" if is_plain else f" ({reason})")
+
+
+def ending(done: Event) -> str:
+    return state(done.status, done.stop_reason) + (f", {spent(done.usage)}" if done.usage else "")
+
+
+def spent(usage: Usage) -> str:
+    cost = "cost unknown" if usage.cost_usd is None else f"${usage.cost_usd:.4f}"
+    return f"{usage.total_tokens:,} tokens, {cost}"
+
+
+def approval_json(approval: Approval) -> JsonObject:
+    """`workflow_id` is the root run, and `run_id` the run that asks, which may be a sub-agent's."""
+    ids = {"workflow_id": root_of(approval.run_id), "run_id": approval.run_id}
+    return {**approval.model_dump(mode="json"), **ids}
+
+
+def event_json(event: Event) -> JsonObject:
+    """The fields that apply to the event."""
+    fields = event.model_dump(mode="json", exclude_defaults=True)
+    if event.approval:
+        fields["approval"] = approval_json(event.approval)
+    return {**fields, "usage": event.usage.to_dict()} if event.usage else fields

@@ -1,0 +1,137 @@
+"""Who may call: the checks of Host, Origin and credentials that stand before every route.
+
+A token is a signed expiry time, so every gateway with the same key and secret accepts it.
+"""
+
+import base64
+import hashlib
+import hmac
+import json
+import time
+from contextlib import suppress
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from perdure.activities.tools.network.addresses import HostPatterns
+from perdure.gateway.errors import refusal
+from perdure.gateway.settings import GatewaySettings, is_loopback
+
+TOKEN_SECONDS = 24 * 3600
+
+_OPEN_PATHS = ("/health", "/api/health", "/api/token")
+_CHALLENGE = {"WWW-Authenticate": 'Basic realm="Perdure", charset="UTF-8"'}
+
+
+class Credentials:
+    def __init__(self, settings: GatewaySettings) -> None:
+        self._key, self._secret = settings.key, settings.secret.get_secret_value()
+        self._tokens = [token.get_secret_value() for token in settings.tokens]
+
+    def matches(self, key: str, secret: str) -> bool:
+        return bool(self._key) & _same(key, self._key) & _same(secret, self._secret)
+
+    def issue(self) -> str:
+        """A token in the form of a JWT, since some clients read its `exp` to renew in time."""
+        parts = ({"alg": "HS256", "typ": "JWT"}, {"exp": int(time.time()) + TOKEN_SECONDS})
+        return self._signed(".".join(_base64(json.dumps(part).encode()) for part in parts))
+
+    def caller(self, headers: Headers) -> str | None:
+        """The name that a request's credentials go by, or None if it has no valid ones."""
+        scheme, _, value = headers.get("authorization", "").partition(" ")
+        if self.matches(headers.get("x-auth-key", ""), headers.get("x-auth-secret", "")):
+            return self._key
+        if scheme.lower() == "basic":
+            with suppress(ValueError):
+                user, _, password = base64.b64decode(value).decode().partition(":")
+                return self._key if self.matches(user, password) else self._holder(password)
+        return self._holder(headers.get("x-authorization") or value)
+
+    def _holder(self, token: str) -> str | None:
+        token = token.strip().removeprefix("Bearer ")
+        matches = [_same(token, known) for known in self._tokens]
+        if any(matches):
+            return f"token {matches.index(True) + 1}"
+        if self._key and _same(token, self._signed(token.rpartition(".")[0])):
+            claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
+            return self._key if claims["exp"] > time.time() else None
+        return None
+
+    def _signed(self, text: str) -> str:
+        signature = hmac.digest(_bytes(f"{self._key}\n{self._secret}"), _bytes(text), "sha256")
+        return f"{text}.{_base64(signature)}"
+
+
+class Access:
+    """Middleware. It leaves the caller's name in `request.state.caller`: empty without credentials."""
+
+    def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
+        self._app, self._settings = app, settings
+        self._credentials, self._names = Credentials(settings), HostPatterns(settings.names)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refused = self._refusal(scope) if scope["type"] == "http" else None
+        await (refused or self._app)(scope, receive, send)
+
+    def _refusal(self, scope: Scope) -> Response | None:
+        headers = Headers(scope=scope)
+        if problem := self._wrong_host(headers) or self._wrong_site(scope, headers):
+            return refusal(403, problem)
+        caller: str | None = ""
+        if not self._settings.has_credentials:
+            # The app may have been given to a server that listens elsewhere than the settings say.
+            with suppress(ValueError):
+                if scope.get("client") and not is_loopback(str(ip_address(scope["client"][0]))):
+                    return refusal(403, "This gateway has no credentials, so it serves only its own machine.")
+        elif scope["path"] in _OPEN_PATHS:
+            return None
+        else:
+            caller = self._credentials.caller(headers)
+        if caller is None:
+            message = "Credentials are missing, wrong or expired. Send the key and secret, or a token."
+            return refusal(401, message, code="INVALID_TOKEN", headers=_CHALLENGE)
+        scope.setdefault("state", {})["caller"] = caller
+        return None
+
+    def _wrong_host(self, headers: Headers) -> str:
+        """A page can point its own name at loopback. It cannot send another Host, or know a credential."""
+        if self._settings.is_public and not self._settings.names:
+            return ""
+        host = headers.get("host", "")
+        with suppress(ValueError):
+            url = urlsplit(f"//{host}")
+            name = url.hostname if url.netloc == host and "@" not in host else None
+            if name and (is_loopback(name) or self._names.match(name, url.port or 0)):
+                return ""
+        return f"This gateway does not answer to the host {host[:100]!r}. See PERDURE_GATEWAY_NAMES."
+
+    def _wrong_site(self, scope: Scope, headers: Headers) -> str:
+        origin, host = headers.get("origin", "").lower(), headers.get("host", "").lower()
+        if origin:
+            name = origin.partition("://")[2]
+            # A proxy may replace Host, but the browser's own word on the matter comes through.
+            is_own = name == host or headers.get("sec-fetch-site") == "same-origin"
+            if is_own or origin in self._settings.origins:
+                return ""
+        elif headers.get("sec-fetch-site") not in ("cross-site", "same-site") or (
+            headers.get("sec-fetch-dest") == "document" and not scope["path"].startswith("/api/")
+        ):
+            return ""
+        site = origin[:100] or "other sites"
+        return f"Pages of {site} may not call this gateway. See PERDURE_GATEWAY_ORIGINS."
+
+
+def _same(given: str, known: str) -> bool:
+    """Compare in a time that tells neither the content nor the length of `known`."""
+    return hmac.compare_digest(hashlib.sha256(_bytes(given)).digest(), hashlib.sha256(_bytes(known)).digest())
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def _base64(data: bytes) -> str:
+    return base64.urlsafe_b64encode(data).rstrip(b"=").decode()

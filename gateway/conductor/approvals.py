@@ -1,0 +1,90 @@
+"""Show what waits for a person, and take the answer.
+
+The wire's answer names no approval. It goes to the one that the run waits for as the request
+arrives, and is refused if there is none or several, or if nobody has seen it. It is
+never kept for a later one.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from perdure.core import names
+from perdure.core.approvals import Approval
+from perdure.core.base import JsonObject
+from perdure.core.errors import ApprovalError
+from perdure.core.runs import Value
+from perdure.gateway.conductor.schemas import Reply
+from perdure.gateway.conductor.seen_approvals import SeenApprovals
+from perdure.sdk.client import approvals
+from perdure.sdk.history.reader import HistoryReader
+from perdure.sdk.history.status import status_of
+
+_ANSWER_KEYS = ("selected", "agent", "edited_output", "answer", "response", "message", "output", "text")
+_EDIT_KEYS = ("args", "arguments", "parameters", "edited_args", "editedArgs")
+
+
+def pending_tool(approval: Approval) -> JsonObject:
+    calls = [(call.name, call.args) for call in approval.calls] or [(approval.tool_name, approval.args)]
+    shown = {
+        "taskRefName": approval.id,
+        "approvalId": approval.id,
+        "executionId": approval.run_id,
+        "kind": approval.kind,
+        "tool_name": approval.tool_name or None,
+        "parameters": approval.args,
+    }
+    extra = {
+        "toolCalls": [{"name": name, "args": args} for name, args in calls]
+        if approval.kind == "tool"
+        else None,
+        "prompt": approval.prompt,
+        "options": list(approval.options),
+    }
+    return shown | {key: value for key, value in extra.items() if value}
+
+
+def answerable(run_id: str, pending: Sequence[Approval]) -> Sequence[Approval]:
+    """What an answer sent to this run would be for: its own oldest approval, else its sub-agents'."""
+    return [approval for approval in pending if approval.run_id == run_id][:1] or pending
+
+
+async def respond(reader: HistoryReader, seen: SeenApprovals, run_id: str, reply: Reply, by: str) -> None:
+    pending = (await status_of(reader, run_id))[0].pending_approvals
+    if reply.approval_id and not names.is_within(names.run_of(reply.approval_id), run_id):
+        raise ApprovalError(f"approvalId: {reply.approval_id[:300]!r} is not an approval of run {run_id}.")
+    wanted = reply.approval_id or approvals.the_one(answerable(run_id, pending), run_id)
+    approval = next((each for each in pending if each.id == wanted), None)
+    if approval is None:
+        raise ApprovalError(f"Approval {wanted[:300]!r} is not pending: it is unknown, decided or expired.")
+    verdict = _verdict(approval, reply)
+    if verdict["approved"] and not reply.approval_id:
+        await seen.require(wanted)
+    await seen.note(approval)
+    await approvals.decide(reader, wanted, by=by, **verdict)
+
+
+def _verdict(approval: Approval, reply: Reply) -> dict[str, Any]:
+    said = {key: value for key, value in (reply.model_extra or {}).items() if value not in ({}, "")}
+    if approval.kind in ("question", "speaker") and reply.approved is not False:
+        if not (said or reply.approved):
+            raise ApprovalError('The run asks a question. Answer it, as in {"message": "..."}.')
+        whole = said if reply.approved is None else {"approved": True, **said}
+        answer = next((said[key] for key in _ANSWER_KEYS if key in said and len(said) == 1), whole)
+        return {"approved": True, "answer": Value.of(said.get("selected", answer)).text}
+    edited = said.pop("edited_output", None) if approval.kind == "guardrail" else None
+    if reply.approved is None and edited is None:
+        raise ApprovalError(
+            f"approved: must be true or false, since {approval.tool_name} waits for a decision."
+        )
+    if approval.kind == "tool" and reply.approved:
+        for key in (key for key in _EDIT_KEYS if said.get(key) not in (None, approval.args)):
+            raise ApprovalError(
+                f"{key}: the call would run as the model asked, since this API cannot edit it. "
+                "Edit it in the console or with `perdure approve --args`."
+            )
+    feedback = (reply.reason, *(f"{key}: {Value.of(value).text}" for key, value in said.items()))
+    return {
+        "approved": reply.approved is not False,
+        "reason": "\n".join(filter(None, feedback)),
+        "answer": None if edited is None else Value.of(edited).text,
+    }

@@ -1,0 +1,59 @@
+"""Say how a run ended in the wire's terms.
+
+There, a run that a rejection, a stop or a limit of turns or tokens ended is COMPLETED, and its
+`finishReason` tells it from one that answered.
+"""
+
+from dataclasses import dataclass
+
+from perdure.core.base import JsonObject
+from perdure.core.runs import Status, StopReason, Value
+from perdure.sdk.client.connection import RuntimeConnection
+from perdure.sdk.client.result import Result, ResultBuilder
+from perdure.sdk.history.reader import HistoryReader
+
+_FINISHES = {
+    StopReason.END_TURN: "STOP",
+    StopReason.TERMINATION: "STOP",
+    StopReason.REJECTED: "rejected",
+    StopReason.STOPPED: "stopped",
+    StopReason.MAX_TOKENS: "LENGTH",
+    StopReason.MAX_TURNS: "tool_calls",
+}
+_LIMITS = (StopReason.MAX_TOKENS, StopReason.MAX_TURNS)
+
+
+@dataclass(frozen=True)
+class Ending:
+    result: Result
+    status: str
+    output: JsonObject
+    error: str | None
+    """Set unless the status is COMPLETED."""
+
+
+def wire_status(status: Status, reason: StopReason | None) -> str:
+    return (
+        "COMPLETED" if reason in _FINISHES else "TERMINATED" if status is Status.CANCELLED else status.value
+    )
+
+
+async def ending_of(link: RuntimeConnection, run_id: str) -> Ending:
+    reader = HistoryReader((await link.connect()).client)
+    result = await ResultBuilder(link.transcripts, None).result(await reader.outcome(run_id))
+    reason, status = result.stop_reason, wire_status(result.status, result.stop_reason)
+    shape = (await reader.input(run_id)).agent.shape if result.children else "loop"
+    if reason in _LIMITS and shape not in ("loop", "handoff", "supervisor"):
+        status = "FAILED"  # A member met the limit, and the rest of the team's work was not done.
+    output: JsonObject = {"result": result.output}
+    if status == "COMPLETED":
+        output["finishReason"] = _FINISHES[reason]
+    if reason is StopReason.REJECTED:
+        output |= {"result": None, "rejectionReason": result.error or ""}
+    if shape == "parallel":
+        answers = {name: each.output for name, each in result.sub_results.items() if each.is_success}
+        output["subResults"] = {
+            name: Value.of("" if text is None else text).text for name, text in answers.items()
+        }
+    error = None if status == "COMPLETED" else result.error or f"The run ended: {reason}."
+    return Ending(result, status, output, error)

@@ -1,0 +1,156 @@
+"""The routes that define, start, read and steer runs."""
+
+import asyncio
+import json
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi.responses import PlainTextResponse
+
+from perdure.adapters.conductor import required_workers, to_workflow_def
+from perdure.core.base import JsonObject
+from perdure.core.runs import Status
+from perdure.gateway.conductor import approvals, schemas
+from perdure.gateway.conductor.service import Service, Wire
+from perdure.gateway.conductor.stream import EventStream, frames
+from perdure.sdk.history.status import RunSummary, summary_of
+
+_SETTLE_SECONDS = 2
+
+router = APIRouter(prefix="/api", tags=["Runs"])
+
+
+@router.post("/agent/start")
+async def start(body: schemas.Start, wire: Wire) -> schemas.Started:
+    """Start a run of `agentConfig`, or of the agent called `name`."""
+    run_id, agent = await wire.launcher.start(body)
+    return schemas.Started(
+        execution_id=run_id, agent_name=agent.name, required_workers=required_workers(agent)
+    )
+
+
+@router.post("/workflow", response_class=PlainTextResponse)
+async def start_by_name(body: schemas.StartWorkflow, wire: Wire) -> str:
+    """Start a deployed agent, or one that Perdure workers serve, and return the run's id."""
+    return await wire.launcher.start_workflow(body)
+
+
+@router.post("/agent/compile")
+async def compile_agent(body: schemas.Submission, wire: Wire) -> schemas.Compiled:
+    """Check an agent, and give it as a Conductor workflow definition. Nothing runs."""
+    if body.agent_config and not body.agent_config.get("name"):
+        body.agent_config["name"] = "agent_plan"
+    agent = (await wire.launcher.read(body)).definition
+    return schemas.Compiled(workflow_def=to_workflow_def(agent), required_workers=required_workers(agent))
+
+
+@router.post("/agent/deploy")
+async def deploy(body: schemas.Submission, wire: Wire) -> schemas.Deployed:
+    """Keep an agent under its name, in place of any earlier one."""
+    agent = await wire.launcher.deploy(body)
+    return schemas.Deployed(agent_name=agent.name, required_workers=required_workers(agent))
+
+
+@router.get("/agent/{run_id}/status", response_model_exclude_none=True)
+async def status(run_id: str, wire: Wire) -> schemas.Report:
+    return await wire.reports.status(run_id)
+
+
+@router.get(
+    "/agent/stream/{run_id}", response_class=Response, responses={200: {"content": {"text/event-stream": {}}}}
+)
+async def stream(
+    run_id: str, request: Request, wire: Wire, last_event_id: Annotated[int, Header(ge=0)] = 0
+) -> Response:
+    """The run's events from the first, or after `Last-Event-ID`, until `done` or `error`."""
+    await wire.reader.describe(run_id)
+    return EventStream(frames(wire.runtime, wire.seen, run_id, last_event_id), request.app.state.closing)
+
+
+@router.get("/agent/execution/{run_id}", response_model_exclude_none=True)
+@router.get("/workflow/{run_id}", response_model_exclude_none=True)
+async def execution(
+    run_id: str, wire: Wire, include_tasks: Annotated[bool, Query(alias="includeTasks")] = True
+) -> schemas.Execution:
+    """A run with its input, output, messages, tool calls and sub-agents."""
+    return await wire.reports.execution(run_id, with_tasks=include_tasks)
+
+
+@router.get("/agent/executions", response_model_exclude_none=True)
+async def executions(
+    wire: Wire,
+    agent: Annotated[str, Query(alias="agentName")] = "",
+    session_id: Annotated[str, Query(alias="freeText", description="A session id.")] = "",
+    status: str = "",
+    start: Annotated[int, Query(ge=0)] = 0,
+    size: Annotated[int, Query(ge=1, le=1_000)] = 20,
+) -> schemas.Listing:
+    """Open runs first, then the latest to end. `totalHits` counts at most one run past the page."""
+    return await wire.reports.listing(agent, "" if session_id == "*" else session_id, status, start, size)
+
+
+@router.post("/agent/{run_id}/respond", response_class=Response)
+async def respond(run_id: str, body: schemas.Reply, request: Request, wire: Wire) -> None:
+    """Decide what the run waits for. One decision covers a turn's calls, and a rejection ends the run."""
+    await approvals.respond(
+        wire.reader, wire.seen, run_id, body, by=request.state.caller or "a gateway client"
+    )
+
+
+@router.put("/agent/{run_id}/pause", response_class=Response)
+@router.put("/workflow/{run_id}/pause", response_class=Response)
+async def pause(run_id: str, wire: Wire) -> None:
+    await wire.runtime.handle(run_id).pause()
+    await _settle(wire, run_id, lambda run: not run.is_running)
+
+
+@router.put("/agent/{run_id}/resume", response_class=Response)
+@router.put("/workflow/{run_id}/resume", response_class=Response)
+async def resume(run_id: str, wire: Wire) -> None:
+    await wire.runtime.handle(run_id).resume()
+    await _settle(wire, run_id, lambda run: run.status is not Status.PAUSED)
+
+
+@router.delete("/agent/{run_id}/cancel", response_class=Response)
+@router.delete("/workflow/{run_id}", response_class=Response)
+async def cancel(run_id: str, wire: Wire, reason: str = "") -> None:
+    await wire.runtime.handle(run_id).cancel(reason)
+    await _settle(wire, run_id, lambda run: run.is_complete)
+
+
+@router.post("/agent/{run_id}/stop", response_class=Response)
+async def stop(run_id: str, wire: Wire) -> None:
+    """End the run after its current turn."""
+    await wire.runtime.handle(run_id).stop()
+
+
+@router.post("/agent/{run_id}/signal", response_class=Response)
+async def signal(run_id: str, body: schemas.Signal, wire: Wire) -> None:
+    """Give the agent text that it reads before its next turn."""
+    await wire.runtime.handle(run_id).send(body.message)
+
+
+@router.post("/workflow/{run_id}/messages", response_class=PlainTextResponse)
+async def send_message(run_id: str, body: JsonObject, wire: Wire) -> str:
+    """Give the agent any object to read before its next turn."""
+    handle, text = wire.runtime.handle(run_id), body.get("message")
+    if body == {"_signal": "stop"}:
+        await handle.stop()
+    else:
+        await handle.send(
+            text if isinstance(text, str) and len(body) == 1 else json.dumps(body, ensure_ascii=False)
+        )
+    return str(uuid.uuid4())
+
+
+async def _settle(wire: Service, run_id: str, holds: Callable[[RunSummary], bool]) -> None:
+    """On the wire the next status shows the change, so give a worker a moment to make it."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_SETTLE_SECONDS):
+            while not holds(
+                await summary_of(wire.reader, (await wire.reader.describe(run_id)).workflow_execution_info)
+            ):
+                await asyncio.sleep(0.02)

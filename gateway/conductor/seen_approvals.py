@@ -1,0 +1,52 @@
+"""Keep a repeated approval from landing on a later call, which nobody has seen.
+
+A client's `approve()` names no approval, so a retry looks just like a decision on whatever waits
+next. A gateway therefore notes in the root run's history each approval that it shows or decides.
+Once a run has such a note, an approval that lacks one cannot be approved without its id.
+"""
+
+from contextlib import suppress
+
+from temporalio.service import RPCError
+
+from perdure.activities.lru import Lru
+from perdure.core import names
+from perdure.core.approvals import Approval
+from perdure.core.errors import ApprovalError
+from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader
+
+_REMEMBERED = 10_000
+
+
+class SeenApprovals:
+    def __init__(self, reader: HistoryReader) -> None:
+        self._reader = reader
+        self._noted: Lru[bool] = Lru(entries=_REMEMBERED, size=_REMEMBERED)
+
+    async def note(self, *approvals: Approval) -> None:
+        for approval_id in (each.id for each in approvals if not self._noted.get(each.id)):
+            root = self._reader.client.get_workflow_handle(_root_of(approval_id))
+            with suppress(RPCError):  # The run has ended, or the next sighting tries again.
+                await root.signal(names.SEEN_SIGNAL, approval_id, rpc_timeout=RPC_TIMEOUT)
+                self._noted.put(approval_id, True, 1)
+
+    async def require(self, approval_id: str) -> None:
+        """Raise `ApprovalError` if a decision that names no approval may be meant for an earlier one."""
+        if self._noted.get(approval_id):
+            return
+        has_earlier = False
+        async for event in self._reader.backwards(_root_of(approval_id)):
+            signal = event.workflow_execution_signaled_event_attributes
+            if signal.signal_name == names.SEEN_SIGNAL and signal.input.payloads:
+                if await self._reader.decode(signal.input.payloads[0], str) == approval_id:
+                    return
+                has_earlier = True
+        if has_earlier:
+            raise ApprovalError(
+                "The run now waits for another approval, which no client has been shown. "
+                "Read its status or its stream, then decide again."
+            )
+
+
+def _root_of(approval_id: str) -> str:
+    return names.root_of(names.run_of(approval_id))

@@ -1,0 +1,1 @@
+"""Worker tasks: calls of functions that live in a client."""

@@ -1,0 +1,144 @@
+"""One attempt of a call that a client carries out. It is a Temporal activity that stays open meanwhile.
+
+Its id says where Temporal keeps it, and its heartbeat details count what earlier attempts did,
+so any gateway can take up any job.
+"""
+
+import re
+from collections.abc import Awaitable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from temporalio.api.common.v1 import Payloads
+from temporalio.api.enums.v1 import PendingActivityState
+from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse
+from temporalio.client import AsyncActivityCancelledError, AsyncActivityHandle
+from temporalio.service import RPCError
+
+from perdure.activities.attempts import failure
+from perdure.activities.rpc_errors import is_not_found
+from perdure.core import names
+from perdure.core.activity_io import Call, CallResult, HeartbeatDetails
+from perdure.core.errors import RunNotFoundError
+from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader
+
+_ID = re.compile(
+    r"([\w.-]{1,255})~([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})~([0-9]{1,9})~([0-9]{1,9})", re.ASCII
+)
+
+
+class Lease(HeartbeatDetails):
+    renewals: int = 0
+    """How often the client has said that it is still working."""
+
+
+@dataclass(frozen=True)
+class Job:
+    reader: HistoryReader
+    run_id: str
+    temporal_run: str
+    activity_id: str
+    attempt: int
+    call: Call
+    lease: Lease
+    started_at: datetime
+    is_current: bool = True
+    """False once this attempt has been given up, and another is due or under way."""
+
+    @classmethod
+    async def polled(cls, reader: HistoryReader, task: PollActivityTaskQueueResponse) -> Self:
+        run = task.workflow_execution
+        call = await reader.decode(task.input.payloads[0], Call)
+        lease = await _lease(reader, task.heartbeat_details)
+        started_at = task.started_time.ToDatetime(UTC)
+        return cls(
+            reader, run.workflow_id, run.run_id, task.activity_id, task.attempt, call, lease, started_at
+        )
+
+    @classmethod
+    async def find(cls, reader: HistoryReader, task_id: str, call: Call | None = None) -> Self | None:
+        """The job as it stands, or None if its call has ended. Knowing its `call` saves a read."""
+        if not (parts := _ID.fullmatch(task_id)):
+            raise RunNotFoundError(f"There is no task {task_id[:200]!r}.")
+        run_id, temporal_run, activity_id, attempt = parts.groups()
+        described = await reader.describe(run_id, temporal_run)
+        pending = next(
+            (each for each in described.pending_activities if each.activity_id == activity_id), None
+        )
+        if not pending or pending.activity_type.name != names.CALL_ACTIVITY or pending.attempt < int(attempt):
+            return None
+        call = call or await _scheduled(reader, run_id, temporal_run, activity_id)
+        if not call or call.function.kind != "remote":
+            return None
+        is_started = pending.state != PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
+        if pending.attempt == int(attempt) and not is_started:
+            return None
+        return cls(
+            *(reader, run_id, temporal_run, activity_id, int(attempt), call),
+            lease=await _lease(reader, pending.heartbeat_details),
+            started_at=pending.last_started_time.ToDatetime(UTC),
+            is_current=pending.attempt == int(attempt),
+        )
+
+    @property
+    def id(self) -> str:
+        return f"{self.run_id}~{self.temporal_run}~{self.activity_id}~{self.attempt}"
+
+    @property
+    def spent(self) -> int:
+        """Earlier attempts that may have reached a client."""
+        return self.attempt - 1 - self.lease.declined
+
+    @property
+    def is_overdue(self) -> bool:
+        return (datetime.now(UTC) - self.started_at).total_seconds() > self.call.function.timeout_seconds
+
+    async def finish(self, outcome: CallResult) -> None:
+        await _unless_over(self._handle.complete(outcome, rpc_timeout=RPC_TIMEOUT))
+
+    async def retry(self, why: str, delay: float) -> None:
+        await self._fail(failure(why, "tool_error", retry_in=delay))
+
+    async def give_back(self, why: str, delay: float = 0) -> None:
+        """End an attempt that did nothing, so that it counts against no bound."""
+        # Temporal drops the details that come with a failure by id.
+        await self._beat(declined=self.lease.declined + 1)
+        await self._fail(failure(why, "declined", retry_in=delay))
+
+    async def renew(self, *, by_client: bool) -> None:
+        await self._beat(renewals=self.lease.renewals + by_client)
+
+    async def _beat(self, **changes: int) -> None:
+        await _unless_over(self._handle.heartbeat(self.lease.replace(**changes), rpc_timeout=RPC_TIMEOUT))
+
+    async def _fail(self, error: Exception) -> None:
+        await _unless_over(self._handle.fail(error, rpc_timeout=RPC_TIMEOUT))
+
+    @property
+    def _handle(self) -> AsyncActivityHandle:
+        return self.reader.client.get_async_activity_handle(
+            workflow_id=self.run_id, run_id=self.temporal_run, activity_id=self.activity_id
+        )
+
+
+async def _lease(reader: HistoryReader, details: Payloads) -> Lease:
+    return await reader.decode(details.payloads[0], Lease) if details.payloads else Lease()
+
+
+async def _scheduled(reader: HistoryReader, run_id: str, temporal_run: str, activity_id: str) -> Call | None:
+    async for event in reader.backwards(run_id, temporal_run):
+        if (scheduled := event.activity_task_scheduled_event_attributes).activity_id == activity_id:
+            return await reader.decode(scheduled.input.payloads[0], Call)
+    return None
+
+
+async def _unless_over(request: Awaitable[Any]) -> None:
+    """Clients repeat their updates, and runs get cancelled, so an activity that has ended is no error."""
+    try:
+        with suppress(AsyncActivityCancelledError):
+            await request
+    except RPCError as error:
+        if not is_not_found(error):
+            raise

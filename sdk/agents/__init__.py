@@ -1,0 +1,1 @@
+"""The agent classes that users instantiate."""

@@ -1,0 +1,136 @@
+"""Agents as users write them. `perdure.sdk.compiler` turns one into a definition."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from perdure.core import limits
+from perdure.core.base import JsonObject, slug
+from perdure.core.definitions import Strategy
+from perdure.core.errors import DefinitionError
+from perdure.core.model import Model
+
+if TYPE_CHECKING:
+    from perdure.activities.registry import Compiled
+    from perdure.sdk.builder import AgentBuilder
+    from perdure.sdk.parts.conditions import Rule
+
+
+@dataclass(eq=False, repr=False)
+class Agent:
+    """A model with instructions and tools, or a team of other agents.
+
+    It holds no state of any run, so one object serves any number of runs at once.
+    """
+
+    name: str
+    model: str | Model | None = None
+    """`provider/model`, an `Endpoint` or a scripted model. The default is `AGENT_LLM_MODEL`."""
+    _: KW_ONLY
+    instructions: str | Callable[..., Any] = ""
+    """Text, or a function that is called once when a run begins. It may take a `ToolContext`."""
+    description: str = ""
+    """What other agents' models read when they choose this one."""
+    tools: Sequence[Any] = field(default_factory=list)
+    """Tools, plain functions, agents, MCP servers, or the names of tools that a worker serves."""
+    max_turns: int | None = None
+    """Model calls in a run, or speakers in a discussion. The default is 25, or 30 with `protocol="steps"`."""
+    temperature: float | None = None
+    max_tokens: int | None = None
+    reasoning_effort: str | None = None
+    fallback_models: Sequence[str | Model] = ()
+    output_type: Any = None
+    """A pydantic model, a dataclass, a list of them, or a JSON Schema."""
+    output_repairs: int = 2
+    guardrails: Sequence[Any] = field(default_factory=list)
+    timeout_seconds: float | None = None
+    termination: "Rule | Callable[..., Any] | None" = None
+    protocol: Literal["native", "steps"] = "native"
+    """`steps` gives tools to a model without native tool calls."""
+    metadata: JsonObject = field(default_factory=dict)
+
+    compaction: bool = True
+    """Summarise older turns when the context is full, instead of ending the run."""
+    context_tokens: int | None = None
+    """Compact once a request reaches this size, before the provider has to refuse one."""
+    max_messages: int | None = None
+    """Send the model about this many of the latest messages."""
+
+    agents: Sequence["Agent"] = field(default_factory=list)
+    strategy: Strategy = "handoff"
+    introduction: str = ""
+    """A line that opens a shared discussion in which this agent takes part."""
+    gate: "Rule | Callable[..., Any] | None" = None
+    """As a member of a sequential team: end the team after this agent when the rule holds."""
+
+    router: "Callable[..., Any] | Agent | None" = None
+    """For `router`: a function from the request to a member's name, or an agent whose model chooses."""
+    min_confidence: float = 0.0
+    patterns: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For `router`: text to look for in the request, by member, when nothing else has chosen."""
+    fallback: "str | Agent | None" = None
+
+    max_concurrent_tasks: int = 8
+    max_tasks: int = 100
+    max_depth: int = 3
+    """For `supervisor`: levels of tasks, its own being the first."""
+    on_failure: Literal["continue", "cancel_siblings"] = "continue"
+
+    handoffs: "Mapping[str, Rule | Callable[..., Any]]" = field(default_factory=dict)
+    """For `swarm`: by member, when it speaks next if the speaker chose nobody."""
+    allowed_transitions: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    synthesize: bool = True
+    """Whether a swarm ends with one more model call that writes the answer."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise DefinitionError(f"An agent's `name` must be text, not {type(self.name).__name__}.")
+        if self.strategy not in get_args(Strategy):
+            raise DefinitionError(
+                f"Agent {self.name!r}: `strategy` is {self.strategy!r}. "
+                f"Use one of {', '.join(get_args(Strategy))}."
+            )
+        if self.termination and self.strategy in ("parallel", "router"):
+            raise DefinitionError(
+                f"Agent {self.name!r}: a {self.strategy} team takes no turns for `termination` to end. "
+                "Put the rule on a member."
+            )
+        if self.max_turns is None:
+            self.max_turns = 30 if self.protocol == "steps" else 25
+        self._is_chain = False
+        self._wrappers: dict[tuple[str, int], tuple[object, Any]] = {}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    def __rshift__(self, other: "Agent") -> "Agent":
+        """`a >> b` is a sequential team: the output of `a` is the input of `b`."""
+        if not isinstance(other, Agent):
+            return NotImplemented
+        members = [member for side in (self, other) for member in (side.agents if side._is_chain else [side])]
+        name = "_".join(member.name for member in members)
+        chain = Agent(
+            name if len(name) <= limits.MAX_NAME_LENGTH else slug(name), agents=members, strategy="sequential"
+        )
+        chain._is_chain = True
+        return chain
+
+    @staticmethod
+    def builder() -> "AgentBuilder":
+        """Build an agent step by step."""
+        from perdure.sdk.builder import AgentBuilder
+
+        return AgentBuilder()
+
+    def compile(self) -> "Compiled":
+        """Check the agent. The result holds its `definition`, and the objects behind its functions."""
+        from perdure.sdk.compiler import compile_agent
+
+        return compile_agent(self)
+
+    def wrapper(self, role: str, thing: object, make: Callable[[], Any]) -> Any:
+        """What the compiler made of one of this agent's parts, so that each is inspected only once."""
+        key = (role, id(thing))
+        if key not in self._wrappers:
+            self._wrappers[key] = (thing, make())
+        return self._wrappers[key][1]

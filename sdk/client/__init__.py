@@ -1,0 +1,1 @@
+"""The runtime and its handles: start, follow, steer and remove runs."""

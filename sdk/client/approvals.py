@@ -1,0 +1,100 @@
+"""Send a person's decision, and make sure that it is the one which applies."""
+
+import asyncio
+import getpass
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import ValidationError
+from temporalio.service import RPCError
+
+from perdure.activities.rpc_errors import is_not_found
+from perdure.activities.tools.python.signatures import problems_in
+from perdure.activities.tools.schemas import schema_checker
+from perdure.core import names
+from perdure.core.activity_io import TASK_TIMEOUT_SECONDS
+from perdure.core.approvals import Approval, Decision, decision_error
+from perdure.core.errors import ApprovalError, DefinitionError
+from perdure.sdk.client.prompts import as_json
+from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
+from perdure.sdk.history.status import decisions_on, describe_open, pending_in
+
+
+def the_one(approvals: Sequence[Approval], run_id: str) -> str:
+    """The id of the only approval, for a caller that named none."""
+    if not approvals:
+        raise ApprovalError(f"Run {run_id} is not waiting for a decision.")
+    if len(approvals) > 1:
+        listed = ", ".join(f"{approval.id} ({approval.tool_name})" for approval in approvals[:10])
+        raise ApprovalError(
+            f"Run {run_id} waits for {len(approvals)} decisions. Name one by its id: {listed}."
+        )
+    return approvals[0].id
+
+
+async def decide(reader: HistoryReader, approval_id: str, *, by: str | None, **verdict: Any) -> Approval:
+    """Raise `ApprovalError` unless this decision is the first valid one for a pending approval."""
+    try:
+        fields = as_json({**verdict, "by": _user() if by is None else by}, "The decision")
+        decision = Decision(id=approval_id, at=datetime.now(UTC), **fields)
+    except (ValidationError, DefinitionError) as error:
+        problem = problems_in(error) if isinstance(error, ValidationError) else error
+        raise ApprovalError(f"The decision is not valid: {problem}") from None
+    gone = ApprovalError(
+        f"Approval {approval_id[:300]!r} is not pending: it is unknown, already decided or expired. "
+        "`perdure approvals` lists those that are."
+    )
+    runs = await describe_open(reader, [names.run_of(approval_id)])
+    pending = await pending_in(reader, runs[0]) if runs else []
+    approval = next((each for each in pending if each.id == approval_id), None)
+    if approval is None:
+        raise gone
+    if problem := decision_error(approval, decision, datetime.now(UTC)) or await _misfit(
+        reader, approval, decision
+    ):
+        raise ApprovalError(f"Approval {approval_id} cannot be decided that way: {problem}.")
+    temporal_run = runs[0].workflow_execution_info.execution.run_id
+    try:
+        run = reader.client.get_workflow_handle(approval.run_id, run_id=temporal_run)
+        await run.signal(names.DECIDE_SIGNAL, decision, rpc_timeout=RPC_TIMEOUT)
+    except RPCError as error:
+        raise gone if is_not_found(error) else refused(reader.client, error) from None
+    first = await _first_decision(reader, approval, temporal_run)
+    if first and first != decision:
+        how = "approved" if first.approved else "rejected"
+        raise ApprovalError(f"Approval {approval_id} was {how} first, by {first.by or 'someone else'}.")
+    return approval
+
+
+async def _misfit(reader: HistoryReader, approval: Approval, decision: Decision) -> str:
+    """Catch a slip in edited arguments while the approval is still open. The worker checks them too."""
+    if decision.args is None or not decision.approved:
+        return ""
+    tools = (await reader.input(approval.run_id)).agent.tools
+    tool = next((tool for tool in tools if tool.name == approval.tool_name), None)
+    if tool is None:
+        return ""
+    # A tool made from type hints takes no other names, though its schema does not say so.
+    known = {**dict.fromkeys(approval.args, True), **tool.input_schema.get("properties", {})}
+    closed = {"additionalProperties": False} if "properties" in tool.input_schema else {}
+    schema = {**closed, **tool.input_schema, "properties": known}
+    return schema_checker(schema, "The tool's schema")(decision.args)
+
+
+async def _first_decision(reader: HistoryReader, approval: Approval, temporal_run: str) -> Decision | None:
+    """A signal shows in history only once the workflow task under way has ended."""
+    waited, pause = 0.0, 0.005
+    while waited < 2 * TASK_TIMEOUT_SECONDS:
+        if first := (await decisions_on(reader, [approval], temporal_run)).get(approval.id):
+            return first
+        await asyncio.sleep(pause)
+        waited, pause = waited + pause, min(2 * pause, 0.5)
+    return None
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user often has no name.
+        return ""

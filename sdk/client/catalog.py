@@ -1,0 +1,168 @@
+"""The agents that workers serve or that clients deployed, kept in Temporal so that any process can find them.
+
+An entry is the input of a workflow on a queue that nobody polls. It stays open, and so outlives retention.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from datetime import UTC, datetime, timedelta
+from typing import Literal
+
+from temporalio.api.enums.v1 import WorkflowExecutionStatus
+from temporalio.client import Client
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.service import RPCError
+
+from perdure.activities.attempts import logger
+from perdure.activities.rpc_errors import is_not_found
+from perdure.activities.storage.keyring import Keyring
+from perdure.activities.tools.python.fingerprints import PLAIN
+from perdure.core import names
+from perdure.core.base import Frozen, JsonObject, digest
+from perdure.core.definitions import AgentDef, ToolDef, functions_in, with_functions
+from perdure.core.errors import DefinitionError, UnreadableError
+from perdure.sdk.history.listing import listed
+from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
+
+Source = Literal["served", "deployed"]
+
+_POLLED_WITHIN_SECONDS = 75
+"""A poll lasts a minute, so a live worker has begun one more recently than this."""
+
+
+class Entry(Frozen):
+    definition: AgentDef
+    queue: str
+    source: Source = "served"
+    config: JsonObject = {}
+    """What a deployed agent was made from."""
+
+
+class Catalog:
+    def __init__(self, client: Client, keyring: Keyring | None = None) -> None:
+        self._client, self._reader, self._keyring = client, HistoryReader(client), keyring
+        self._read: dict[str, tuple[str, Entry]] = {}
+        """By workflow id, with its digest."""
+
+    async def publish(self, entry: Entry) -> None:
+        """Add an entry, in place of any with its name and source."""
+        workflow_id = names.catalog_id(entry.source, entry.definition.name)
+        # With a new first key the fingerprint changes too, so that the entry is written under that key.
+        encoded, current = entry.encoded(), None
+        fingerprint = self._keyring.fingerprint(encoded) if self._keyring else digest(encoded.decode())
+        with suppress(UnreadableError) if self._keyring else nullcontext():
+            current = await self._current(workflow_id)
+        if current != fingerprint:
+            try:
+                await self._client.start_workflow(
+                    names.CATALOG_WORKFLOW,
+                    entry,
+                    id=workflow_id,
+                    task_queue=names.CATALOG_QUEUE,
+                    id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
+                    memo={names.DIGEST_MEMO: fingerprint},
+                    rpc_timeout=RPC_TIMEOUT,
+                )
+            except RPCError as error:
+                raise refused(self._client, error) from None
+        self._read[workflow_id] = (fingerprint, entry)
+
+    async def get(self, name: str, sources: Sequence[Source] = ("served", "deployed")) -> Entry | None:
+        for source in sources:
+            if entry := await self._entry(names.catalog_id(source, name)):
+                return entry
+        return None
+
+    async def entries(self) -> list[Entry]:
+        query = f"WorkflowType = '{names.CATALOG_WORKFLOW}' AND ExecutionStatus = 'Running'"
+        # The list lags, so what this process has published or read is asked for too.
+        ids = {info.execution.workflow_id async for info in listed(self._reader, query)} | self._read.keys()
+        return list(filter(None, await asyncio.gather(*map(self._readable, sorted(ids)))))
+
+    async def is_polled(self, queue: str) -> bool:
+        since = datetime.now(UTC) - timedelta(seconds=_POLLED_WITHIN_SECONDS)
+        return await self._reader.is_polled(queue, since)
+
+    async def served(self) -> tuple[list[Entry], list[Entry]]:
+        """The served agents whose workers are up, and the rest."""
+        entries = [entry for entry in await self.entries() if entry.source == "served"]
+        live = await asyncio.gather(*(self.is_polled(entry.queue) for entry in entries))
+        pairs = list(zip(entries, live, strict=True))
+        return [entry for entry, is_up in pairs if is_up], [entry for entry, is_up in pairs if not is_up]
+
+    async def _current(self, workflow_id: str) -> str | None:
+        try:
+            described = await self._client.get_workflow_handle(workflow_id).describe(rpc_timeout=RPC_TIMEOUT)
+        except RPCError as error:
+            if is_not_found(error):
+                return None
+            raise refused(self._client, error) from None
+        info = described.raw_info
+        is_open = info.status == WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_RUNNING
+        return await self._reader.memo(info.memo, names.DIGEST_MEMO, str) if is_open else None
+
+    async def _readable(self, workflow_id: str) -> Entry | None:
+        try:
+            return await self._entry(workflow_id)
+        except UnreadableError as error:
+            logger.warning("Left out %s: %s", workflow_id, error)
+            return None
+
+    async def _entry(self, workflow_id: str) -> Entry | None:
+        if not (fingerprint := await self._current(workflow_id)):
+            return None
+        with suppress(KeyError):
+            if self._read[workflow_id][0] == fingerprint:
+                return self._read[workflow_id][1]
+        started = (await self._reader.first_event(workflow_id)).workflow_execution_started_event_attributes
+        entry = await self._reader.decode(started.input.payloads[0], Entry)
+        self._read[workflow_id] = (fingerprint, entry)
+        return entry
+
+
+def served_tool(name: str, *groups: Sequence[Entry]) -> ToolDef:
+    """The tool that `name` or `agent.name` means in the first group that has it, tied to its queue."""
+    known: set[str] = set()
+    for entries in groups:
+        offers = [
+            (agent.name, tool, entry.queue)
+            for entry in entries
+            for agent in entry.definition.walk()
+            for tool in (*agent.tools, *agent.toolsets)
+        ]
+        known.update(tool.name for _, tool, _ in offers)
+        found = [offer for offer in offers if name in (offer[1].name, f"{offer[0]}.{offer[1].name}")]
+        if len({tool.encoded() for _, tool, _ in found}) > 1:
+            choices = ", ".join(sorted({f"{owner}.{tool.name}" for owner, tool, _ in found}))
+            raise DefinitionError(
+                f"`tools` names {name!r}, and workers serve several. Write one of: {choices}."
+            )
+        if found:
+            return _on_queue(*found[0][1:])
+    served = (
+        f"Workers serve: {', '.join(sorted(known))[:1000]}." if known else "Start one with `perdure worker`."
+    )
+    raise DefinitionError(f"`tools` names {name[:100]!r}, which no worker serves. {served}")
+
+
+def _on_queue(tool: ToolDef, queue: str) -> ToolDef:
+    return with_functions(
+        tool, lambda f: f if f.task_queue or f.kind == "builtin" else f.replace(task_queue=queue)
+    )
+
+
+def queue_with_functions(definition: AgentDef, entries: Sequence[Entry]) -> str | None:
+    """The queue of a served agent that has every function of this one.
+
+    A closure, a method or a model object holds values, so another agent's is no substitute for it.
+    """
+
+    def variants(agent: AgentDef) -> dict[tuple[str, str], str]:
+        own = (f for f in functions_in(agent) if f.kind != "builtin" and not f.task_queue)
+        return {(f.name, f.origin): f.variant for f in own}
+
+    needed = variants(definition)
+    if not needed or not all(variant.startswith(PLAIN) for variant in needed.values()):
+        return None
+    return next((e.queue for e in entries if needed.keys() <= variants(e.definition).keys()), None)

@@ -1,0 +1,298 @@
+"""A run, as its caller holds it. Any process can hold one, and only the run itself needs a worker."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from typing import TYPE_CHECKING, Any
+
+from temporalio.service import RPCError
+
+from perdure.activities.attempts import logger
+from perdure.activities.registry import Compiled
+from perdure.activities.rpc_errors import is_not_found
+from perdure.core import limits, names
+from perdure.core.approvals import Approval
+from perdure.core.base import JsonObject, encodable, printable
+from perdure.core.errors import (
+    ApprovalError,
+    DefinitionError,
+    PerdureError,
+    RunFinishedError,
+    UnreadableError,
+)
+from perdure.core.events import Event, EventType
+from perdure.core.runs import RunInput, RunOutcome
+from perdure.sdk.client import approvals
+from perdure.sdk.client.result import Result, ResultBuilder
+from perdure.sdk.history.export import Recording, delete_run, record
+from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
+from perdure.sdk.history.status import RunStatus, status_of
+from perdure.sdk.history.stream import EventSubscription
+
+if TYPE_CHECKING:
+    from perdure.sdk.agents.agent import Agent
+    from perdure.sdk.client.connection import RuntimeConnection
+
+_FIRST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 3.0, 60.0
+_BETWEEN_LOOKS_SECONDS = 2.0
+
+
+class AsyncHandle:
+    def __init__(
+        self,
+        link: "RuntimeConnection",
+        workflow_id: str,
+        *,
+        agent: "Agent | None" = None,
+        compiled: Compiled | None = None,
+        first_run: str = "",
+    ) -> None:
+        self.workflow_id = workflow_id
+        self.is_new = bool(first_run)
+        """This handle's own `start` began the run, and did not find it by its idempotency key."""
+        self._link, self._agent, self._compiled, self._first_run = link, agent, compiled, first_run
+        self._seen: list[Approval] = []
+        self._answered: set[str] = set()
+
+    def __repr__(self) -> str:
+        return f"<run {self.workflow_id}>"
+
+    async def get_status(self) -> RunStatus:
+        reader = await self._reader()
+        status, _ = await status_of(reader, self.workflow_id)
+        self._seen = status.pending_approvals or self._seen
+        if not status.is_complete:
+            return status
+        outcome = await self._ended(reader)
+        output = (await self._link.transcripts.whole(outcome.output)).parsed if outcome.output else None
+        return status.replace(stop_reason=outcome.stop_reason, output=output, error=outcome.error)
+
+    async def wait(self, timeout: float | None = None) -> Result:
+        """Wait for the run to end, through any outage. After `timeout` seconds, raise `TimeoutError`."""
+        reader = await self._reader(patient=True)
+        if not self._first_run:
+            await reader.describe(self.workflow_id)
+        watch = asyncio.create_task(self._report_holdups(HistoryReader(reader.client)))
+        try:
+            async with asyncio.timeout(timeout), self._link.waiting(self.workflow_id):
+                outcome = await self._ended(reader)
+        except TimeoutError:
+            holdups = await self._holdups(HistoryReader(reader.client))
+            why = f" It waits for {holdups}." if holdups else ""
+            raise TimeoutError(
+                f"Run {self.workflow_id} has not ended after {timeout:g} s, and goes on.{why}"
+            ) from None
+        finally:
+            watch.cancel()
+        return await ResultBuilder(self._link.transcripts, self._compiled).result(outcome)
+
+    async def events(
+        self, after: str | None = None, *, tokens: bool = True, ordered: bool = False, follow: bool = True
+    ) -> AsyncGenerator[Event, None]:
+        """Every event of the run and its sub-agents, from the first or from `after` a cursor, until `done`.
+
+        Token deltas come only from a run that `stream`, or `start(stream=True)`, began. With
+        `ordered`, sub-agents are followed one at a time, so that every reading gives the same order.
+        With `follow=False`, it stops at what history holds now.
+        """
+        reader = await self._reader(patient=True)
+        follower = EventSubscription(
+            reader,
+            self._link.transcripts,
+            self.workflow_id,
+            after=after or "",
+            tokens=tokens,
+            ordered=ordered,
+            follow=follow,
+        )
+        watch = asyncio.create_task(self._report_holdups(HistoryReader(reader.client), approvals=False))
+        try:
+            async with aclosing(follower.events(self._first_run)) as events:
+                while True:
+                    async with self._link.waiting(self.workflow_id):
+                        event = await anext(events, None)
+                    if event is None:
+                        return
+                    if event.approval:
+                        self._seen = [event.approval]
+                    elif event.type is EventType.DONE:
+                        event = await self._typed(event, reader)
+                    yield event
+        finally:
+            watch.cancel()
+
+    async def approve(
+        self,
+        approval_id: str | None = None,
+        *,
+        args: JsonObject | None = None,
+        reason: str = "",
+        by: str | None = None,
+    ) -> Approval:
+        """Let one call run, once, with its arguments or with `args` in their place.
+
+        Without an id, this answers the approval that the handle last saw, else the only pending one.
+        A decision that does not apply raises `ApprovalError`. `by` defaults to the login name.
+        """
+        return await self._decide(approval_id, approved=True, args=args, reason=reason, by=by)
+
+    async def reject(
+        self, reason: str = "", approval_id: str | None = None, *, by: str | None = None
+    ) -> Approval:
+        """Refuse one call. The model reads the reason."""
+        if approval_id is None and self._names_approval(reason):  # Written as for `approve`.
+            reason, approval_id = "", reason
+        return await self._decide(approval_id, approved=False, reason=reason or "", by=by)
+
+    async def answer(self, text: str, approval_id: str | None = None, *, by: str | None = None) -> Approval:
+        """Answer a question, name the next speaker, or replace text that a guardrail held."""
+        return await self._decide(approval_id, approved=True, answer=text, by=by)
+
+    async def send(self, text: str) -> None:
+        """Give the agent a message, which it reads before its next turn."""
+        if not isinstance(text, str) or not text.strip() or len(text) > limits.MAX_INPUT_BYTES:
+            raise DefinitionError(
+                f"A message must be text, not empty, and under {limits.MAX_INPUT_BYTES >> 20} MB."
+            )
+        info = (await (await self._reader()).describe(self.workflow_id)).workflow_execution_info
+        if not info.HasField("close_time") and (
+            info.history_size_bytes > limits.MAX_BACKLOG_BYTES
+            or info.history_length > limits.MAX_BACKLOG_EVENTS
+        ):
+            raise PerdureError(
+                f"Run {self.workflow_id} holds too many unread messages, so this one was not sent. "
+                "Send it once the run has taken its next turn."
+            )
+        await self._signal(names.SEND_SIGNAL, encodable(text))
+
+    async def pause(self) -> None:
+        """Start no further step, in the run or its sub-agents, until `resume`."""
+        await self._signal(names.PAUSE_SIGNAL)
+
+    async def resume(self) -> None:
+        await self._signal(names.RESUME_SIGNAL)
+
+    async def stop(self) -> None:
+        """End the run after its current turn, interrupting nothing."""
+        await self._signal(names.STOP_SIGNAL)
+
+    async def cancel(self, reason: str = "") -> None:
+        """End the run now, with its model call, tools and sub-agents. An ended run is left as it is."""
+        try:
+            reader = await self._known(readable=bool(reason))
+        except UnreadableError:
+            reader, reason = await self._known(), ""
+        try:
+            run = reader.client.get_workflow_handle(self.workflow_id)
+            reason = encodable(reason or "")[:1000]
+            if reason and reader.client.data_converter.payload_codec:
+                # No codec sees a cancellation's reason, so it goes ahead as a payload.
+                await run.signal(names.REASON_SIGNAL, reason, rpc_timeout=RPC_TIMEOUT)
+                reason = ""
+            await run.cancel(reason=reason, rpc_timeout=RPC_TIMEOUT)
+        except RPCError as error:
+            if not is_not_found(error):
+                raise refused(reader.client, error) from None
+
+    async def input(self) -> RunInput:
+        """What the run was started with: its definition, prompt, context and budget."""
+        return await (await self._reader()).input(self.workflow_id)
+
+    async def history(self) -> Recording:
+        """The histories of the run and its sub-agents, with their payloads, for `perdure.testing.replay`."""
+        return await record(await self._reader(), self._link.transcripts.blobs, self.workflow_id)
+
+    async def delete(self) -> int:
+        """Remove an ended run, its sub-agents and its payload files. Returns how many runs that was."""
+        return await delete_run(await self._reader(), self._link.transcripts.blobs, self.workflow_id)
+
+    async def _reader(self, *, patient: bool = False) -> HistoryReader:
+        reader = HistoryReader((await self._link.connect()).client, patient=patient)
+        if self._agent is not None and self._compiled is None:
+            queue = (await reader.describe(self.workflow_id)).workflow_execution_info.task_queue
+            self._compiled = await self._link.take_on(self._agent, queue)
+        return reader
+
+    async def _known(self, *, readable: bool = False) -> HistoryReader:
+        """Make sure that the id is a run's, so that nothing is sent to somebody's other workflow.
+
+        Text goes only to a run that is `readable` here. Without its key, the text would be recorded
+        in clear, or under a key for want of which no worker could carry the run on.
+        """
+        reader = await self._reader()
+        if not self._first_run:
+            described = await reader.describe(self.workflow_id)
+            if readable:
+                await reader.label(described.workflow_execution_info.memo)
+        return reader
+
+    async def _ended(self, reader: HistoryReader) -> RunOutcome:
+        outcome = await reader.outcome(self.workflow_id)
+        self._link.release(self.workflow_id)
+        return outcome
+
+    async def _typed(self, done: Event, reader: HistoryReader) -> Event:
+        self._link.release(self.workflow_id)
+        if self._compiled is None or done.output is None:
+            return done
+        if isinstance(done.output, str) and not any(each.output for each in self._compiled.definition.walk()):
+            return done
+        result = await ResultBuilder(self._link.transcripts, self._compiled).result(await self._ended(reader))
+        return done.replace(output=result.output)
+
+    async def _signal(self, name: str, *payload: Any) -> None:
+        reader = await self._known(readable=bool(payload))
+        try:
+            await reader.client.get_workflow_handle(self.workflow_id).signal(
+                name, args=payload, rpc_timeout=RPC_TIMEOUT
+            )
+        except RPCError as error:
+            if is_not_found(error):
+                raise RunFinishedError(
+                    f"Run {self.workflow_id} has ended. To go on, start another with the same session_id."
+                ) from None
+            raise refused(reader.client, error) from None
+
+    async def _decide(self, approval_id: str | Approval | None, **verdict: Any) -> Approval:
+        reader = await self._reader()
+        if approval_id is None:
+            pending = self._seen or (await status_of(reader, self.workflow_id))[0].pending_approvals
+            unanswered = [approval for approval in pending if approval.id not in self._answered]
+            if pending and not unanswered:
+                raise ApprovalError(
+                    f"Approval {pending[-1].id} is already decided. Call get_status() to see any later one."
+                )
+            approval_id, self._seen = approvals.the_one(unanswered, self.workflow_id), pending
+        approval_id = approval_id.id if isinstance(approval_id, Approval) else str(approval_id).strip()
+        if not names.is_within(names.run_of(approval_id), self.workflow_id):
+            raise ApprovalError(f"{approval_id[:300]!r} is not an approval of run {self.workflow_id}.")
+        approval = await approvals.decide(reader, approval_id, **verdict)
+        self._answered.add(approval_id)
+        self._seen = self._seen or [approval]
+        return approval
+
+    def _names_approval(self, given: object) -> bool:
+        if not isinstance(given, str):
+            return isinstance(given, Approval)
+        run_id = names.run_of(given)
+        return run_id != given and names.is_within(run_id, self.workflow_id)
+
+    async def _holdups(self, reader: HistoryReader, *, approvals: bool = True) -> str:
+        with suppress(PerdureError):
+            status, _ = await status_of(reader, self.workflow_id)
+            if approvals or not status.is_waiting:
+                return status.waiting_for.replace("\n", "; and for ").rstrip(".")
+        return ""
+
+    async def _report_holdups(self, reader: HistoryReader, *, approvals: bool = True) -> None:
+        """Log what a slow run waits for, so that no caller hangs in silence."""
+        pause, said = _FIRST_LOOK_SECONDS, ""
+        while True:
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_LOOK_SECONDS)
+            async with self._link.throttles.to_look:
+                await asyncio.sleep(_BETWEEN_LOOKS_SECONDS)
+                holdups = await self._holdups(reader, approvals=approvals)
+            if holdups and holdups != said:
+                logger.warning("Run %s waits for %s.", self.workflow_id, printable(holdups))
+            said = holdups

@@ -1,0 +1,147 @@
+"""Read what a caller starts a run with: its prompt, its attachments and its context."""
+
+import base64
+import json
+import mimetypes
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
+
+from perdure.activities.tools.python.signatures import problems_in
+from perdure.core import limits
+from perdure.core.base import Json, JsonObject, encodable
+from perdure.core.definitions import AgentDef
+from perdure.core.errors import DefinitionError
+from perdure.core.messages import Attachment, Message, user
+from perdure.core.replies import too_deep
+from perdure.core.runs import Value
+
+Attachable = Attachment | str | os.PathLike[str]
+
+_TENANT_KEYS = ("tenant", "tenant_id", "tenantId")
+
+
+def read_prompt(
+    agent: AgentDef, prompt: Any, attachments: Sequence[Attachable] = ()
+) -> tuple[tuple[Message, ...], Value | None]:
+    """The prompt as messages and, if it is neither text nor messages, as a value for code to take."""
+    value = None
+    if isinstance(prompt, Message) or (isinstance(prompt, dict) and {"role", "content"} <= prompt.keys()):
+        prompt = [prompt]
+    if isinstance(prompt, str):
+        messages = [user(encodable(prompt))]
+    elif isinstance(prompt, list | tuple) and any(map(_is_message, prompt)):
+        messages = [_message(item, number) for number, item in enumerate(prompt, 1)]
+        _check_calls(messages)
+    elif prompt is None or (prompt in ([], ()) and not agent.takes_value):
+        messages = [user("")]
+    else:
+        value = Value.of(as_json(prompt, "The prompt"))
+        messages = [user(value.text)]
+    if attachments:
+        given = [attachments] if isinstance(attachments, str | os.PathLike | Attachment) else attachments
+        messages += [] if messages[-1].role == "user" else [user("")]
+        messages[-1] = messages[-1].replace(attachments=(*messages[-1].attachments, *map(attach, given)))
+    is_empty = not any(message.content.strip() or message.attachments for message in messages)
+    if is_empty and not (agent.steps is not None or agent.function):
+        raise DefinitionError(f"The prompt for agent {agent.name!r} is empty. Give it text or messages.")
+    size = sum(len(m.content) + sum(len(attachment.data) for attachment in m.attachments) for m in messages)
+    if size > limits.MAX_INPUT_BYTES:
+        raise DefinitionError(
+            f"The prompt is over the limit of {limits.MAX_INPUT_BYTES >> 20} MB. "
+            "Let a tool read the data instead."
+        )
+    return tuple(messages), value
+
+
+def attach(source: Attachable) -> Attachment:
+    """An image or a file for the model: a path, which is read now, or a URL, which the provider fetches."""
+    if isinstance(source, Attachment):
+        return source
+    text = os.fspath(source)
+    if text.startswith("data:") and ";base64," in text:
+        media_type, _, data = text.removeprefix("data:").partition(";base64,")
+        return Attachment(media_type=media_type, data=data)
+    if text.lower().startswith(("http://", "https://")):
+        return Attachment(media_type=mimetypes.guess_type(urlsplit(text).path)[0] or "image/*", url=text)
+    path = Path(text).expanduser()
+    try:
+        if path.stat().st_size > limits.MAX_INPUT_BYTES:
+            raise DefinitionError(
+                f"The attachment {path} is over the limit of {limits.MAX_INPUT_BYTES >> 20} MB."
+            )
+        data = base64.b64encode(path.read_bytes()).decode()
+    except OSError as error:
+        raise DefinitionError(f"Cannot read the attachment {text[:200]}: {error.strerror}.") from None
+    return Attachment(
+        media_type=mimetypes.guess_type(path)[0] or "application/octet-stream", data=data, name=path.name
+    )
+
+
+def read_context(context: Any) -> JsonObject:
+    if context is None:
+        return {}
+    advice = " Give live objects to the runtime as services=."
+    plain = as_json(dict(context) if isinstance(context, Mapping) else context, "`context`", advice)
+    if not isinstance(plain, dict):
+        raise DefinitionError(f"`context` must be a mapping, not {type(context).__name__}.")
+    if len(json.dumps(plain, ensure_ascii=False).encode()) > limits.MAX_CONTEXT_BYTES:
+        raise DefinitionError(
+            f"`context` is over {limits.MAX_CONTEXT_BYTES >> 10} KB. "
+            "It travels with every call, so keep it to ids."
+        )
+    return plain
+
+
+def tenant_of(context: JsonObject) -> str:
+    """Whose run this is. Conversations and idempotency keys of different tenants never meet."""
+    return "/".join(dict.fromkeys(str(context[key]) for key in _TENANT_KEYS if context.get(key) is not None))
+
+
+def as_json(value: Any, owner: str, advice: str = "") -> Json:
+    try:
+        plain = to_jsonable_python(value)
+        if too_deep(plain):
+            raise ValueError(f"it is nested more than {limits.MAX_JSON_DEPTH} levels deep")
+        return json.loads(encodable(json.dumps(plain, ensure_ascii=False, allow_nan=False)))
+    except ValueError as error:
+        raise DefinitionError(f"{owner} cannot be written as JSON: {error}.{advice}") from None
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, Message) or (isinstance(item, dict) and {"role", "content"} <= item.keys())
+
+
+def _message(item: Any, number: int) -> Message:
+    if isinstance(item, Message):
+        return item.replace(content=encodable(item.content), stored=None)
+    if isinstance(item, str):
+        return user(encodable(item))
+    owner = f"Message {number} of the prompt"
+    if not isinstance(item, dict):
+        raise DefinitionError(f"{owner} must be a Message, or a dict with `role` and `content`.")
+    fields = {name: value for name, value in as_json(item, owner).items() if value is not None}
+    if unknown := fields.keys() - Message.model_fields.keys():
+        raise DefinitionError(f"{owner} has the field {min(unknown)!r}, which a Message does not have.")
+    if fields.get("role") == "developer":
+        fields["role"] = "system"
+    try:
+        return Message.model_validate(fields).replace(stored=None)
+    except ValidationError as error:
+        raise DefinitionError(f"{owner} is not valid: {problems_in(error)}.") from None
+
+
+def _check_calls(messages: Sequence[Message]) -> None:
+    """Providers refuse a transcript unless each call is followed by exactly one result."""
+    unanswered: set[str] = set()
+    for number, message in enumerate((*messages, user("")), 1):
+        if message.role == "tool" and message.call_id not in unanswered:
+            raise DefinitionError(f"Message {number} of the prompt is a tool result that follows no call.")
+        if message.role != "tool" and unanswered:
+            raise DefinitionError(f"The call {min(unanswered)!r} in the prompt has no result after it.")
+        unanswered = (unanswered - {message.call_id}) | {call.id for call in message.calls}

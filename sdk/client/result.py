@@ -1,0 +1,230 @@
+"""What a run gives back, read whole from its outcome and the payload store."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
+
+from perdure.activities.registry import Compiled
+from perdure.activities.storage.transcripts import TranscriptStore
+from perdure.activities.tools.python.checks import OutputCheck
+from perdure.activities.tools.python.tool import Callback
+from perdure.core.base import Json, JsonObject, printable
+from perdure.core.definitions import AgentDef, FunctionDef
+from perdure.core.messages import Message
+from perdure.core.runs import Route, RunOutcome, Status, StopReason, Value
+from perdure.core.usage import Usage
+
+_WITHHELD = "[withheld by an output guardrail]"
+
+
+@dataclass(frozen=True)
+class ToolCallResult:
+    name: str
+    args: JsonObject
+    """As the tool got them, after any change by an approver or a guardrail."""
+    result: Json
+    is_error: bool = False
+    id: str = ""
+    agent: str = ""
+    child_id: str = ""
+    """The run that gave the result, if the tool was an agent or a task."""
+
+
+@dataclass(frozen=True)
+class StepOutput:
+    name: str
+    status: str
+    """`completed`, `failed`, `skipped`, `rolled_back` or `rollback_failed`."""
+    output: Any = None
+    error: str | None = None
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a run ended. A failed run is a result too."""
+
+    workflow_id: str
+    agent: str
+    status: Status
+    stop_reason: StopReason
+    output: Any
+    """The answer: text, or the `output_type`. None if there is none."""
+    error: str | None
+    usage: Usage
+    """Of the run and all its sub-agents."""
+    turns: int
+    messages: list[Message] = field(repr=False)
+    """The transcript. In a conversation it begins with the earlier runs' messages."""
+    tool_calls: list[ToolCallResult] = field(repr=False)
+    """Of the run and all its sub-agents. Handoffs are not among them."""
+    children: list["Result"] = field(repr=False)
+    """Every sub-agent's run, in the order they were started."""
+    step_results: list[StepOutput] = field(repr=False)
+    route: Route | None = field(repr=False)
+    unread: list[str] = field(repr=False)
+    """Messages that were sent to the run too late for any model to read."""
+
+    @property
+    def is_success(self) -> bool:
+        return self.stop_reason.is_success
+
+    @property
+    def sub_results(self) -> dict[str, "Result"]:
+        """By member's name. For one that ran several times, its latest run."""
+        return {child.agent: child for child in self.children}
+
+    def to_dict(self) -> JsonObject:
+        """The result as plain JSON values."""
+        plain = {**vars(self), "is_success": self.is_success, "usage": self.usage.to_dict()}
+        plain["messages"] = [message.model_dump(exclude_defaults=True) for message in self.messages]
+        plain["children"] = [child.to_dict() for child in self.children]
+        return dict(to_jsonable_python(plain))
+
+    def print_result(self) -> None:
+        """Print the answer, the tool calls and the totals."""
+        print(printable("\n".join(self._lines())))
+
+    def _lines(self) -> Iterator[str]:
+        if self.output is not None:
+            yield _shown(self.output, indent=2)
+        if self.error:
+            yield f"Error: {self.error}"
+        yield ""
+        for call in self.tool_calls:
+            line = f"{call.name}({_shown(call.args)}) -> {_shown(call.result)}".replace("\n", " ")
+            yield f"  {line[:200]}{'…' * (len(line) > 200)}"
+        cost = "cost unknown" if self.usage.cost_usd is None else f"${self.usage.cost_usd:.4f}"
+        spent = f"{self.usage.total_tokens} tokens, {cost}"
+        yield f"{self.status} ({self.stop_reason}), {spent}, run {self.workflow_id}"
+
+
+def _shown(value: Any, indent: int | None = None) -> str:
+    return (
+        value
+        if isinstance(value, str)
+        else json.dumps(to_jsonable_python(value), ensure_ascii=False, indent=indent)
+    )
+
+
+class ResultBuilder:
+    """Builds results. With the run's `compiled` agent, values get their Python types back."""
+
+    def __init__(self, transcripts: TranscriptStore, compiled: Compiled | None) -> None:
+        self._transcripts, self._compiled = transcripts, compiled
+
+    async def result(self, outcome: RunOutcome) -> Result:
+        agents = self._compiled.definition.walk() if self._compiled else ()
+        return await self._result(
+            outcome, next((a for a in agents if a.name == outcome.agent), None), whole=True
+        )
+
+    async def _result(self, outcome: RunOutcome, agent: AgentDef | None, *, whole: bool = False) -> Result:
+        members = {child.name: child for child in (agent, *agent.children)} if agent else {}
+        children = [await self._result(child, members.get(child.agent)) for child in outcome.children]
+        first = 0 if whole else outcome.start
+        messages = await self._transcripts.messages(outcome.transcript, first)
+        functions = {step.name: step.function for step in (agent.steps if agent else None) or ()}
+        steps = [
+            StepOutput(
+                step.name,
+                step.status,
+                await self._value(step.value, functions.get(step.name), outcome, children),
+                step.error or None,
+                step.seconds,
+            )
+            for step in outcome.steps
+        ]
+        maker = None
+        if agent:
+            done = [step.name for step in steps if step.status == "completed"]
+            maker = (
+                agent.output.check if agent.output else functions.get(done[-1]) if done else agent.function
+            )
+        result = Result(
+            workflow_id=outcome.run_id,
+            agent=outcome.agent,
+            status=outcome.stop_reason.status,
+            stop_reason=outcome.stop_reason,
+            output=await self._value(outcome.output, maker, outcome, children),
+            error=outcome.error or None,
+            usage=outcome.usage,
+            turns=outcome.turns,
+            messages=[_checked(m) if outcome.guarded else m for m in messages if not m.blocked],
+            tool_calls=list(_tool_calls(messages[outcome.start - first :], children, outcome.agent)),
+            children=children,
+            step_results=steps,
+            route=outcome.route,
+            unread=list(outcome.unread),
+        )
+        if not outcome.refused:
+            return result
+        children = list(map(_silenced, children))
+        own = [_checked(message) for message in messages[outcome.start - first :]]
+        return replace(
+            result,
+            children=children,
+            step_results=[replace(step, output=None) for step in steps],
+            tool_calls=list(_tool_calls(own, children, outcome.agent)),
+        )
+
+    async def _value(
+        self, value: Value | None, maker: FunctionDef | None, outcome: RunOutcome, children: list[Result]
+    ) -> Any:
+        """A value, as the type that the function or the member which made it declares."""
+        if value is None:
+            return None
+        value = await self._transcripts.whole(value)
+        runnable = self._compiled.behind(maker) if self._compiled and maker else None
+        if isinstance(runnable, Callback) and value.is_json:
+            return runnable.typed(value.parsed)
+        if isinstance(runnable, OutputCheck) and value.is_json:
+            with suppress(ValidationError):  # The type has changed since the run ended.
+                return runnable.adapter.validate_json(value.text)
+        made = (
+            child.output for child, own in zip(children, outcome.children, strict=True) if own.output == value
+        )
+        return next(made, value.parsed)
+
+
+def _checked(message: Message) -> Message:
+    """A guarded agent's message without the model text that no guardrail has read."""
+    if message.child:
+        return message.replace(content=_WITHHELD, is_json=False)
+    return message.replace(content="", native={}) if message.calls else message
+
+
+def _silenced(result: Result) -> Result:
+    """A member's result without its text, for a team whose guardrail refused what came of it."""
+    return replace(
+        result,
+        output=None,
+        messages=[],
+        children=list(map(_silenced, result.children)),
+        step_results=[replace(step, output=None) for step in result.step_results],
+        tool_calls=[replace(call, result=_WITHHELD) if call.child_id else call for call in result.tool_calls],
+    )
+
+
+def _tool_calls(messages: list[Message], children: list[Result], agent: str) -> Iterator[ToolCallResult]:
+    unlisted = {child.workflow_id: child for child in children}
+    asked: dict[str, JsonObject] = {}
+    for message in messages:
+        asked.update((call.id, call.args) for call in message.calls)
+        if message.role != "tool":
+            continue
+        if child := unlisted.pop(message.child, None):
+            yield from child.tool_calls
+        if not message.is_handoff:
+            args = asked.get(message.call_id, {}) if message.ran_with is None else message.ran_with
+            result = Value(text=message.content, is_json=message.is_json).parsed
+            yield ToolCallResult(
+                message.name, args, result, message.is_error, message.call_id, agent, message.child
+            )
+    for child in unlisted.values():
+        yield from child.tool_calls

@@ -1,0 +1,200 @@
+"""Start runs on a timetable that Temporal keeps, so that it holds while every worker is down."""
+
+import asyncio
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import datetime, timedelta
+from typing import Any, Literal
+
+from temporalio import client as temporal
+from temporalio.api.common.v1 import Memo
+from temporalio.service import RPCError, RPCStatusCode
+
+from perdure.activities.rpc_errors import is_not_found
+from perdure.core import names
+from perdure.core.base import Frozen, digest
+from perdure.core.errors import DefinitionError, RunNotFoundError
+from perdure.sdk.client.connection import AnyAgent, RuntimeConnection
+from perdure.sdk.client.schedule_spec import Duration, Timetable, duration, timetable
+from perdure.sdk.client.start import TASK_TIMEOUT, StartOptions, prepare_run
+from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
+
+_PREFIX = "perdure-schedule-"
+_TIMETABLE_MEMO = "schedule"
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+_OVERLAPS = {
+    "skip": temporal.ScheduleOverlapPolicy.SKIP,
+    "queue": temporal.ScheduleOverlapPolicy.BUFFER_ONE,
+    "allow": temporal.ScheduleOverlapPolicy.ALLOW_ALL,
+}
+_LISTED_WITHIN_SECONDS = 5
+_AT_ONCE = 8
+
+
+class Schedule(Frozen):
+    """A schedule at one moment."""
+
+    name: str
+    agent: str
+    prompt: str
+    """The beginning of the request."""
+    cron: tuple[str, ...]
+    every: timedelta | None
+    timezone: str
+    tenant: str
+    task_queue: str
+    is_paused: bool
+    next_times: tuple[datetime, ...]
+    """Empty while it is paused."""
+    recent_runs: tuple[str, ...]
+    """The ids of up to ten runs, latest first."""
+    started: int
+    skipped: int
+    """Times that passed with no run: the last one was still open, or Temporal was down for too long."""
+
+
+async def save(
+    link: RuntimeConnection,
+    agent: AnyAgent,
+    prompt: Any,
+    *,
+    name: str,
+    cron: str | Sequence[str] | None,
+    every: Duration | None,
+    timezone: str | None,
+    overlap: Literal["skip", "queue", "allow"],
+    catch_up: Duration,
+    options: StartOptions,
+) -> Schedule:
+    """Create the schedule, or bring the one with this name up to date. A paused one stays paused."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise DefinitionError(
+            f"A schedule's name is up to 64 letters, digits, '-' and '_', and {str(name)[:100]!r} is not."
+        )
+    if overlap not in _OVERLAPS:
+        raise DefinitionError(f"`overlap` is {overlap!r}. Use one of {', '.join(_OVERLAPS)}.")
+    if options.get("idempotency_key"):
+        raise DefinitionError("A schedule takes no `idempotency_key`: each of its times starts one run.")
+    when = timetable(cron, every, timezone)
+    policy = temporal.SchedulePolicy(_OVERLAPS[overlap], duration(catch_up, "catch_up", least=10))
+    ready = await prepare_run(link, agent, prompt, options)
+    # Without the hash, agent `a-b` on schedule `c` would share ids with agent `a` on schedule `b-c`.
+    unique = f"{name}-{digest(name, length=4)}" if "-" in name else name
+    action = temporal.ScheduleActionStartWorkflow(
+        names.RUN_WORKFLOW,
+        ready.input,
+        id=names.run_id_for(ready.label.agent, unique),
+        task_queue=ready.placed.queue,
+        task_timeout=TASK_TIMEOUT,
+        memo={names.LABEL_MEMO: ready.label, _TIMETABLE_MEMO: when},
+    )
+    wanted = temporal.Schedule(action=action, spec=when.spec(), policy=policy)
+    client = (await link.connect()).client
+    with _errors(client, name):
+        try:
+            await client.create_schedule(_PREFIX + name, wanted, rpc_timeout=RPC_TIMEOUT)
+        except temporal.ScheduleAlreadyRunningError:
+            former = await _described(client, name)
+            if (former.agent, former.tenant) != (ready.label.agent, ready.label.tenant):
+                raise DefinitionError(
+                    f"The schedule {name!r} belongs to another agent or tenant. "
+                    "Choose another name, or delete that one first."
+                ) from None
+            await client.get_schedule_handle(_PREFIX + name).update(
+                lambda now: temporal.ScheduleUpdate(replace(wanted, state=now.description.schedule.state)),
+                rpc_timeout=RPC_TIMEOUT,
+            )
+        else:
+            await _until_listed(client, name)
+    if ready.placed.is_local:
+        await (await link.workers()).serve(ready.placed.compiled, ready.placed.queue, served=True)
+    return await _described(client, name)
+
+
+async def every_one(link: RuntimeConnection) -> list[Schedule]:
+    client, slots = (await link.connect()).client, asyncio.Semaphore(_AT_ONCE)
+
+    async def one(name: str) -> Schedule | None:
+        async with slots:
+            with suppress(RunNotFoundError):  # The list lags behind a deletion.
+                return await _described(client, name)
+        return None
+
+    with _errors(client, ""):
+        found = await _names(client)
+    return list(filter(None, await asyncio.gather(*map(one, sorted(found)))))
+
+
+async def set_paused(link: RuntimeConnection, name: str, paused: bool) -> Schedule:
+    client = (await link.connect()).client
+    with _errors(client, name):
+        handle = _handle(client, name)
+        await (handle.pause if paused else handle.unpause)(rpc_timeout=RPC_TIMEOUT)
+    return await _described(client, name)
+
+
+async def delete(link: RuntimeConnection, name: str) -> None:
+    client = (await link.connect()).client
+    with _errors(client, name):
+        await _handle(client, name).describe(rpc_timeout=RPC_TIMEOUT)
+        await _handle(client, name).delete(rpc_timeout=RPC_TIMEOUT)
+
+
+async def _names(client: temporal.Client) -> set[str]:
+    listed = await client.list_schedules(rpc_timeout=RPC_TIMEOUT)
+    return {entry.id.removeprefix(_PREFIX) async for entry in listed if entry.id.startswith(_PREFIX)}
+
+
+async def _until_listed(client: temporal.Client, name: str) -> None:
+    """Temporal's list lags, and a caller expects to find there what it has just made."""
+    with suppress(TimeoutError, RPCError):
+        async with asyncio.timeout(_LISTED_WITHIN_SECONDS):
+            while name not in await _names(client):
+                await asyncio.sleep(0.15)
+
+
+async def _described(client: temporal.Client, name: str) -> Schedule:
+    with _errors(client, name):
+        described = await _handle(client, name).describe(rpc_timeout=RPC_TIMEOUT)
+    action, info = described.raw_description.schedule.action.start_workflow, described.info
+    reader, memo = HistoryReader(client), Memo(fields=action.memo.fields)
+    label = await reader.label(memo)
+    when = await reader.memo(memo, _TIMETABLE_MEMO, Timetable) or Timetable()
+    paused, recent = described.schedule.state.paused, described.raw_description.info.recent_actions
+    return Schedule(
+        **dict(when),
+        name=name,
+        agent=label.agent,
+        prompt=label.prompt,
+        tenant=label.tenant,
+        task_queue=action.task_queue.name,
+        is_paused=paused,
+        next_times=() if paused else tuple(info.next_action_times),
+        recent_runs=tuple(each.start_workflow_result.workflow_id for each in reversed(recent)),
+        started=info.num_actions,
+        skipped=info.num_actions_skipped_overlap + info.num_actions_missed_catchup_window,
+    )
+
+
+def _handle(client: temporal.Client, name: str) -> temporal.ScheduleHandle:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise _not_found(str(name))
+    return client.get_schedule_handle(_PREFIX + name)
+
+
+def _not_found(name: str) -> RunNotFoundError:
+    return RunNotFoundError(f"There is no schedule {name[:100]!r}. `perdure schedules list` lists them.")
+
+
+@contextmanager
+def _errors(client: temporal.Client, name: str) -> Iterator[None]:
+    try:
+        yield
+    except RPCError as error:
+        if is_not_found(error):
+            raise _not_found(name) from None
+        if error.status == RPCStatusCode.INVALID_ARGUMENT:
+            raise DefinitionError(f"Temporal cannot keep the schedule {name!r}: {error}.") from None
+        raise refused(client, error) from None

@@ -1,0 +1,153 @@
+"""Turn a caller's request into a run's id and input, and start it."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypedDict
+
+from pydantic import ValidationError
+from temporalio.common import WorkflowIDReusePolicy
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError
+
+from perdure.activities.conversations import enqueue
+from perdure.activities.tools.python.signatures import problems_in
+from perdure.core import names
+from perdure.core.activity_io import TASK_TIMEOUT_SECONDS, JoinConversation
+from perdure.core.base import digest, encodable
+from perdure.core.errors import ConfigurationError, DefinitionError
+from perdure.core.messages import Message
+from perdure.core.runs import FORMAT, Lineage, RunInput, RunLabel, RunOptions
+from perdure.core.usage import Budget
+from perdure.sdk.client import import_guard
+from perdure.sdk.client.connection import AnyAgent, Placement, RuntimeConnection
+from perdure.sdk.client.handle import AsyncHandle
+from perdure.sdk.client.prompts import Attachable, read_context, read_prompt, tenant_of
+from perdure.sdk.history.reader import RPC_TIMEOUT, TRANSIENT, refused
+
+TASK_TIMEOUT = timedelta(seconds=TASK_TIMEOUT_SECONDS)
+
+_LABEL_CHARS = 200
+_KEY_CHARS = 1_000
+
+
+class StartOptions(TypedDict, total=False):
+    session_id: str | None
+    """Runs of one agent with the same id form a conversation, and take their turns in order."""
+    context: Mapping[str, Any] | None
+    """Ids for every tool in the tree, such as `tenant`. No model sees it."""
+    budget: Budget | Mapping[str, float] | None
+    idempotency_key: str | None
+    """Starting again with the same key gives the same run, even after it has ended."""
+    attachments: Sequence[Attachable]
+    """Images and files for the model: paths or URLs."""
+
+
+@dataclass(frozen=True)
+class PreparedRun:
+    """A run that is ready to start."""
+
+    workflow_id: str
+    input: RunInput
+    label: RunLabel
+    placed: Placement
+
+
+async def prepare_run(
+    link: RuntimeConnection, agent: AnyAgent, prompt: Any, options: StartOptions, *, stream: bool = False
+) -> PreparedRun:
+    import_guard.refuse("starts a run")
+    if unknown := options.keys() - StartOptions.__annotations__.keys():
+        known = ", ".join(StartOptions.__annotations__)
+        raise DefinitionError(f"A run has no option {min(unknown)!r}. Its options are {known}.")
+    placed = await link.place(agent)
+    definition, context = placed.definition, read_context(options.get("context"))
+    messages, value = read_prompt(definition, prompt, options.get("attachments") or ())
+    session_id, key = (
+        _key(options.get("session_id"), "session_id"),
+        _key(options.get("idempotency_key"), "idempotency_key"),
+    )
+    name, tenant = definition.name, tenant_of(context)
+    conversation = names.conversation_id(name, tenant, session_id) if session_id else ""
+    given = RunInput(
+        format=FORMAT,
+        agent=definition,
+        prompt=messages,
+        value=value,
+        lineage=Lineage(scope=conversation, context=context, session_id=session_id),
+        budget=read_budget(options.get("budget")),
+        conversation=conversation,
+        options=RunOptions(
+            stream=stream, indexed=(await link.connect()).indexed, history_events=link.settings.history_events
+        ),
+    )
+    unique = digest(name, tenant, session_id or "", key, length=24) if key else secrets.token_hex(8)
+    label = RunLabel(agent=name, prompt=opening_of(messages), session_id=session_id, tenant=tenant)
+    return PreparedRun(names.run_id_for(name, unique), given, label, placed)
+
+
+async def start_run(link: RuntimeConnection, launch: PreparedRun) -> AsyncHandle:
+    async with link.throttles.to_start:
+        return await _start(link, launch)
+
+
+async def _start(link: RuntimeConnection, launch: PreparedRun) -> AsyncHandle:
+    client, placed, run_id = (await link.connect()).client, launch.placed, launch.workflow_id
+    is_bound = False
+    if placed.is_local:
+        host = await link.workers()
+        await host.serve(placed.compiled, placed.queue, served=False)
+        is_bound = host.bind(run_id, placed.compiled)
+    first_run = ""
+    try:
+        run = await client.start_workflow(
+            names.RUN_WORKFLOW,
+            launch.input,
+            id=run_id,
+            task_queue=placed.queue,
+            task_timeout=TASK_TIMEOUT,
+            id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+            memo={names.LABEL_MEMO: launch.label},
+            request_eager_start=link.has_worker,
+            rpc_timeout=RPC_TIMEOUT,
+        )
+        first_run = run.first_execution_run_id or ""
+        if conversation := launch.input.conversation:
+            # The run joins by itself too, but this fixes its place before the caller can start another.
+            await enqueue(client, JoinConversation(conversation=conversation, run_id=run_id), placed.queue)
+    except WorkflowAlreadyStartedError:
+        if is_bound:
+            host.registry.stand_by(run_id)
+    except RPCError as error:
+        if not first_run and error.status in TRANSIENT:
+            raise ConfigurationError(
+                f"{refused(client, error)} Run {run_id} may have begun all the same. "
+                "With an `idempotency_key`, it is safe to start again."
+            ) from None
+        if not first_run:
+            raise refused(client, error) from None
+    return AsyncHandle(link, run_id, compiled=placed.compiled, first_run=first_run)
+
+
+def opening_of(messages: Sequence[Message]) -> str:
+    """The beginning of the latest request, for a list of runs."""
+    asked = (message.content for message in reversed(messages) if message.role == "user")
+    return next(asked, "")[:_LABEL_CHARS]
+
+
+def _key(value: object, name: str) -> str | None:
+    if value is None or value == "":
+        return None
+    if len(text := encodable(str(value))) > _KEY_CHARS:
+        raise DefinitionError(f"`{name}` must be at most {_KEY_CHARS} characters long.")
+    return text
+
+
+def read_budget(given: object) -> Budget:
+    try:
+        return Budget.model_validate({} if given is None else given)
+    except ValidationError as error:
+        raise DefinitionError(
+            f"`budget` must be Budget(tokens=, cost_usd=, seconds=): {problems_in(error)}."
+        ) from None

@@ -1,0 +1,233 @@
+"""The runtime for code without an event loop. Each method waits for its async twin on another thread."""
+
+import asyncio
+import atexit
+import concurrent.futures
+import functools
+import os
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
+
+from perdure.core.errors import PerdureError
+from perdure.core.events import Event
+from perdure.sdk.agents.agent import Agent
+from perdure.sdk.client.connection import FORKED, AnyAgent
+from perdure.sdk.client.fork import ForkOptions
+from perdure.sdk.client.handle import AsyncHandle
+from perdure.sdk.client.runtime import AsyncAgentRuntime
+from perdure.sdk.client.sigterm import on_termination
+from perdure.sdk.client.start import StartOptions
+from perdure.worker.loops import LoopThread
+
+P = ParamSpec("P")
+T = TypeVar("T")
+A = TypeVar("A")
+
+_TOOLS_THREAD = "perdure-tools"
+
+
+class Caller:
+    """Runs coroutines for threads that have no loop."""
+
+    def __init__(self) -> None:
+        self.thread = LoopThread("perdure-client")
+        self.is_closed = False
+        self._gate = threading.RLock()
+        self._pid = os.getpid()
+
+    @property
+    def is_inherited(self) -> bool:
+        return self._pid != os.getpid()
+
+    def close(self) -> None:
+        """Work that got in before this is cancelled, and any later is refused."""
+        with self._gate:
+            self.is_closed = True
+            self.thread.stop()
+
+    def __call__(self, work: Coroutine[Any, Any, T]) -> T:
+        """Wait for the work. Ctrl-C cancels it, and a second Ctrl-C stops waiting for that."""
+        if self.is_inherited:
+            work.close()
+            raise PerdureError(FORKED)
+        if threading.current_thread().name == _TOOLS_THREAD:
+            work.close()
+            raise PerdureError(
+                "An async tool cannot call AgentRuntime, which would block every other async tool. "
+                "Make it a plain function, or give the other agent as a tool."
+            )
+        ended = threading.Event()
+
+        async def watched() -> T:
+            try:
+                return await work
+            finally:
+                ended.set()
+
+        with self._gate:
+            if self.is_closed:
+                work.close()
+                raise PerdureError(
+                    "This runtime has been shut down. Make another; its runs are still in Temporal."
+                )
+            future = self.thread.submit(watched())
+        try:
+            return future.result()
+        except concurrent.futures.CancelledError:
+            raise PerdureError("The runtime was shut down. Its runs go on under any other worker.") from None
+        except BaseException:
+            if future.cancel():
+                ended.wait(15)
+            raise
+
+
+class Blocking(Generic[A]):
+    def __init__(self, inner: A, call: Caller) -> None:
+        self.inner, self.call = inner, call
+
+
+def blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Blocking[Any], P], T]:
+    """A method of a wrapper, from the async method of the object inside it."""
+
+    @functools.wraps(method)
+    def waiting(self: Blocking[Any], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self.call(method(self.inner, *args, **kwargs))
+
+    return waiting
+
+
+class EventStream:
+    """A run's events as it goes. Leaving the loop early leaves the run as it is."""
+
+    def __init__(self, handle: "Handle", events: AsyncIterator[Event]) -> None:
+        self.handle, self.workflow_id = handle, handle.workflow_id
+        self._events: Any = events
+
+    def __iter__(self) -> Iterator[Event]:
+        return self
+
+    def __next__(self) -> Event:
+        if (event := self.handle.call(self._next())) is None:
+            raise StopIteration
+        return event
+
+    def close(self) -> None:
+        with suppress(PerdureError):
+            self.handle.call(self._close())
+
+    async def _next(self) -> Event | None:
+        return await anext(self._events, None)
+
+    async def _close(self) -> None:
+        await self._events.aclose()
+
+
+class Handle(Blocking[AsyncHandle]):
+    """A run, as its caller holds it. Any process can hold one, and only the run itself needs a worker."""
+
+    @property
+    def workflow_id(self) -> str:
+        return self.inner.workflow_id
+
+    def __repr__(self) -> str:
+        return repr(self.inner)
+
+    def events(
+        self, after: str | None = None, *, tokens: bool = True, ordered: bool = False, follow: bool = True
+    ) -> EventStream:
+        """The events of the run and its sub-agents, from the first or `after` a cursor, until `done`."""
+        return EventStream(self, self.inner.events(after, tokens=tokens, ordered=ordered, follow=follow))
+
+    get_status = blocking(AsyncHandle.get_status)
+    wait = blocking(AsyncHandle.wait)
+    approve = blocking(AsyncHandle.approve)
+    reject = blocking(AsyncHandle.reject)
+    answer = blocking(AsyncHandle.answer)
+    send = blocking(AsyncHandle.send)
+    pause = blocking(AsyncHandle.pause)
+    resume = blocking(AsyncHandle.resume)
+    stop = blocking(AsyncHandle.stop)
+    cancel = blocking(AsyncHandle.cancel)
+    input = blocking(AsyncHandle.input)
+    history = blocking(AsyncHandle.history)
+    delete = blocking(AsyncHandle.delete)
+
+
+class AgentRuntime(Blocking[AsyncAgentRuntime]):
+    """`AsyncAgentRuntime`, blocking. It takes the same arguments, and any thread may use it."""
+
+    def __init__(self, *agents: Agent, **options: Any) -> None:
+        super().__init__(AsyncAgentRuntime(*agents, **options), Caller())
+        self._tools = LoopThread(_TOOLS_THREAD)
+        self._closing = threading.Lock()
+        self.inner.link.tool_loop = self._tools.loop
+        atexit.register(self.shutdown)
+        try:
+            self.call(self.inner.__aenter__())
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def start(
+        self, agent: AnyAgent, prompt: Any = None, *, stream: bool = False, **options: Unpack[StartOptions]
+    ) -> Handle:
+        """Begin a run, which outlives its caller. With `stream`, its events include token deltas."""
+        return Handle(self.call(self.inner.start(agent, prompt, stream=stream, **options)), self.call)
+
+    def stream(self, agent: AnyAgent, prompt: Any = None, **options: Unpack[StartOptions]) -> EventStream:
+        """Run, giving each event and each piece of text as it happens."""
+        return self.start(agent, prompt, stream=True, **options).events()
+
+    def handle(self, workflow_id: str, agent: Agent | None = None) -> Handle:
+        """A run by its id. Given its `agent`, this runtime works on it too, and its output is typed."""
+        return Handle(self.inner.handle(workflow_id, agent), self.call)
+
+    def fork(self, run_id: str, **changes: Unpack[ForkOptions]) -> Handle:
+        """Begin a new run from a `turn` of another. Nothing before that turn is done again."""
+        return Handle(self.call(self.inner.fork(run_id, **changes)), self.call)
+
+    run = blocking(AsyncAgentRuntime.run)
+    plan = blocking(AsyncAgentRuntime.plan)
+    runs = blocking(AsyncAgentRuntime.runs)
+    approvals = blocking(AsyncAgentRuntime.approvals)
+    delete_conversation = blocking(AsyncAgentRuntime.delete_conversation)
+    agents = blocking(AsyncAgentRuntime.agents)
+    schedule = blocking(AsyncAgentRuntime.schedule)
+    schedules = blocking(AsyncAgentRuntime.schedules)
+    pause_schedule = blocking(AsyncAgentRuntime.pause_schedule)
+    resume_schedule = blocking(AsyncAgentRuntime.resume_schedule)
+    delete_schedule = blocking(AsyncAgentRuntime.delete_schedule)
+    register = blocking(AsyncAgentRuntime.register)
+
+    def serve(self, *agents: Agent, only_queues: Sequence[str] = ()) -> None:
+        """Be a worker until SIGTERM, Ctrl-C or `shutdown`, then wait for running tools."""
+        with on_termination(
+            lambda: asyncio.run_coroutine_threadsafe(self.inner.shutdown(), self.call.thread.loop)
+        ):
+            with suppress(KeyboardInterrupt):
+                self.call(self.inner.serve(*agents, only_queues=only_queues))
+            self.shutdown()
+
+    def shutdown(self) -> None:
+        """Stop the worker, once its running tools have ended. Runs go on under any other worker."""
+        if self.call.is_inherited:
+            return
+        with self._closing:
+            if self.call.is_closed:
+                return
+            atexit.unregister(self.shutdown)
+            try:
+                self.call.thread.submit(self.inner.shutdown()).result()
+            finally:
+                self.call.close()
+                self._tools.stop()

@@ -1,0 +1,1 @@
+"""Read runs from Temporal. Nothing here needs a worker."""

@@ -1,0 +1,298 @@
+"""Find runs, and the approvals that wait in any of them. No worker is needed.
+
+Temporal's index narrows a list by agent and by how a run closed. The rest of a filter is in each
+run's memo, which may be encrypted, so it is checked here.
+"""
+
+import base64
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator
+from contextlib import aclosing, contextmanager
+from datetime import UTC, datetime
+
+from temporalio.api.workflow.v1 import WorkflowExecutionInfo
+from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsRequest, ListWorkflowExecutionsResponse
+
+from perdure.activities.attempts import logger
+from perdure.core import names
+from perdure.core.approvals import Approval
+from perdure.core.base import Frozen, digest
+from perdure.core.errors import DefinitionError, UnreadableError
+from perdure.core.runs import RunLabel, Status
+from perdure.sdk.history.reader import HistoryReader
+from perdure.sdk.history.status import RunSummary, describe_open, pending_in, summary_of
+
+WAITING = "WAITING"
+"""As a status to filter by: open, and held for a person's decision in the run or a sub-agent."""
+
+_RUNS = f"WorkflowType = '{names.RUN_WORKFLOW}'"
+_OPEN = "ExecutionStatus = 'Running'"
+_CLOSED_AS: dict[str, tuple[str, ...]] = {
+    Status.RUNNING: ("Running",),
+    WAITING: ("Running",),
+    Status.PAUSED: ("Running",),
+    Status.COMPLETED: ("Completed",),
+    Status.FAILED: ("Failed",),
+    Status.CANCELLED: ("Canceled", "Terminated", "Failed"),
+    Status.TIMED_OUT: ("TimedOut", "Failed"),
+}
+_LARGEST_PAGE = 1_000
+
+
+class Filter(Frozen):
+    """Which root runs to list. An empty field matches every run."""
+
+    agent: str = ""
+    status: str = ""
+    """A `Status` or `WAITING`, in either case."""
+    session_id: str = ""
+    tenant: str = ""
+    text: str = ""
+    """Words that must all be in the run's id, session, tenant or the beginning of its request."""
+
+    @property
+    def state(self) -> str:
+        state = (
+            self.status.strip().upper().replace("CANCELED", "CANCELLED").replace("-", "_").replace(" ", "_")
+        )
+        if state and state not in _CLOSED_AS:
+            raise DefinitionError(
+                f"There is no status {self.status[:100]!r}. Use one of {', '.join(_CLOSED_AS)}."
+            )
+        return state
+
+    @property
+    def query(self) -> str:
+        terms = [_RUNS, "ExecutionStatus != 'ContinuedAsNew'"]
+        if self.state:
+            terms[1] = f"ExecutionStatus IN ({', '.join(map(repr, _CLOSED_AS[self.state]))})"
+        if self.agent:
+            # A slug holds no quote, so it is safe in a query.
+            terms.append(f"WorkflowId STARTS_WITH '{names.run_id_for(self.agent, '')}'")
+        return " AND ".join(terms)
+
+    def admits(self, run_id: str, label: RunLabel) -> bool:
+        exact = ((self.agent, label.agent), (self.session_id, label.session_id), (self.tenant, label.tenant))
+        words = f"{run_id} {label.agent} {label.session_id or ''} {label.tenant} {label.prompt}".casefold()
+        return all(wanted in ("", own) for wanted, own in exact) and all(
+            word in words for word in self.text.casefold().split()
+        )
+
+
+class RunPage(Frozen):
+    runs: list[RunSummary]
+    next: str = ""
+    """Pass it as `after` for what follows. Empty at the end of the list."""
+
+
+class Inbox(Frozen):
+    approvals: list[Approval]
+    more: int = 0
+    """About how many younger ones were left out."""
+
+
+class _UnreadableRuns:
+    """Leaves out the runs that were written under a retired key or a foreign codec."""
+
+    def __init__(self) -> None:
+        self._errors: list[UnreadableError] = []
+        self._has_read = False
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except UnreadableError as error:
+            self._errors.append(error)
+        else:
+            self._has_read = True
+
+    def report(self, *, is_all: bool = True) -> None:
+        """If a whole list cannot be read, the key is missing, and an empty answer would mislead."""
+        if self._errors and is_all and not self._has_read:
+            raise self._errors[0]
+        if self._errors:
+            logger.warning("Left out %d runs: %s", len(self._errors), self._errors[0])
+
+
+async def listed(reader: HistoryReader, query: str) -> AsyncIterator[WorkflowExecutionInfo]:
+    """Temporal's list, which follows the runs themselves by a moment."""
+    token = b""
+    while True:
+        found = await _fetch(reader, query, _LARGEST_PAGE, token)
+        for info in found.executions:
+            yield info
+        if not (token := found.next_page_token):
+            return
+
+
+async def page(
+    reader: HistoryReader,
+    wanted: Filter,
+    *,
+    limit: int = 50,
+    after: str = "",
+    indexed: bool = False,
+    scan: int | None = None,
+) -> RunPage:
+    """Up to `limit` root runs: open ones first, then the latest to end.
+
+    With `scan`, the search stops after about that many runs, so a page that is not the last may be
+    short or empty. A run that ends between two pages moves in the list, and can be on both.
+    """
+    if limit < 1:
+        return RunPage(runs=[], next=after)
+    state, found, looked = wanted.state, list[RunSummary](), 0
+    held = await _held(reader, indexed) if state == WAITING else None
+    waiting_roots = set(map(names.root_of, held or ()))
+    if state == WAITING and not held:
+        return RunPage(runs=[])
+    last, sieve = None, _UnreadableRuns()
+    async with aclosing(_from(reader, wanted.query, after, limit)) as rows:
+        async for info, token in rows:
+            if len(found) >= limit or (scan and looked >= scan):
+                break
+            run_id, looked = info.execution.workflow_id, looked + 1
+            last = (token, info)
+            # A run that the user's own workflow started has a parent, so only the id tells a root.
+            if run_id != names.root_of(run_id) or (state == WAITING and run_id not in waiting_roots):
+                continue
+            with sieve.reading():
+                if wanted.admits(run_id, await reader.label(info.memo)):
+                    summary = await summary_of(reader, info)
+                    found += [summary] if state in ("", WAITING, summary.status) else []
+        else:
+            last = None
+    sieve.report(is_all=not after)
+    if open_ones := {run.workflow_id for run in found if not run.is_complete}:
+        held = held or await _held(reader, indexed)
+        below = [run_id for run_id in held if names.root_of(run_id) in open_ones]
+        pending = await _pending(reader, below, sieve)
+        waiting = {names.root_of(approval.run_id) for approval in pending}
+        found = [run.replace(is_waiting=run.workflow_id in waiting) for run in found]
+    following = _cursor(wanted.query, *last) if last else ""
+    return RunPage(runs=[run for run in found if run.is_waiting or state != WAITING], next=following)
+
+
+async def runs(
+    reader: HistoryReader,
+    *,
+    agent: str | None,
+    status: str | None,
+    session_id: str | None,
+    tenant: str | None,
+    limit: int,
+    text: str | None = None,
+    indexed: bool = False,
+) -> list[RunSummary]:
+    """The first `limit` root runs that match, however far down the list they are."""
+    given = {"agent": agent, "status": status, "session_id": session_id, "tenant": tenant, "text": text}
+    wanted = Filter(**{name: str(value) for name, value in given.items() if value is not None})
+    found: dict[str, RunSummary] = {}
+    after = ""
+    while True:
+        part = await page(reader, wanted, limit=limit - len(found), after=after, indexed=indexed)
+        found.update((run.workflow_id, run) for run in part.runs)
+        if len(found) >= limit or not (after := part.next):
+            return list(found.values())
+
+
+async def inbox(reader: HistoryReader, *, indexed: bool) -> list[Approval]:
+    """Every pending approval, oldest first."""
+    sieve = _UnreadableRuns()
+    approvals = await _pending(reader, await _held(reader, indexed), sieve)
+    sieve.report()
+    return approvals
+
+
+async def inbox_page(reader: HistoryReader, *, indexed: bool, limit: int) -> Inbox:
+    """The oldest pending approvals. Only the runs that hold those are asked about theirs."""
+    sieve, posted = _UnreadableRuns(), dict[str, list[datetime]]()
+    for run_id, info in (await _held(reader, indexed)).items():
+        with sieve.reading():
+            posted[run_id] = await _posted_at(reader, info)
+    queue = sorted(posted, key=lambda run_id: min(posted[run_id]))
+    approvals: list[Approval] = []
+    while queue and (room := limit - len(approvals)) > 0:
+        approvals += await _pending(reader, queue[:room], sieve)
+        del queue[:room]
+    sieve.report()
+    approvals.sort(key=_age)
+    more = len(approvals[limit:]) + sum(len(posted[run_id]) for run_id in queue)
+    return Inbox(approvals=approvals[:limit], more=more)
+
+
+async def _fetch(
+    reader: HistoryReader, query: str, size: int, token: bytes
+) -> ListWorkflowExecutionsResponse:
+    request = ListWorkflowExecutionsRequest(
+        namespace=reader.client.namespace, query=query, page_size=size, next_page_token=token
+    )
+    return await reader.ask("", reader.client.workflow_service.list_workflow_executions, request)
+
+
+async def _from(
+    reader: HistoryReader, query: str, after: str, limit: int
+) -> AsyncGenerator[tuple[WorkflowExecutionInfo, bytes], None]:
+    """The rows after a cursor, each with the token of its page. Pages grow, for a filter that few pass."""
+    token, last = _place(query, after) if after else (b"", "")
+    size = _LARGEST_PAGE if after else min(2 * limit + 20, _LARGEST_PAGE)
+    while True:
+        found = await _fetch(reader, query, size, token)
+        marks = list(map(_mark, found.executions))
+        for info in found.executions[marks.index(last) + 1 if last in marks else 0 :]:
+            yield info, token
+        token, size, last = found.next_page_token, min(4 * size, _LARGEST_PAGE), ""
+        if not token:
+            return
+
+
+def _cursor(query: str, token: bytes, info: WorkflowExecutionInfo) -> str:
+    place = f"{base64.urlsafe_b64encode(token).decode()}:{_mark(info)}"
+    return f"{digest(query, place, length=8)}:{place}"
+
+
+def _place(query: str, cursor: str) -> tuple[bytes, str]:
+    """Temporal reports a damaged token as an outage, so a cursor carries a checksum."""
+    checksum, _, place = cursor.partition(":")
+    if checksum != digest(query, place, length=8):
+        raise DefinitionError(
+            f"{cursor[:100]!r} is not a place in the list. Pass the `next` of a page with the same filter."
+        )
+    token, _, mark = place.partition(":")
+    return base64.urlsafe_b64decode(token), mark
+
+
+def _mark(info: WorkflowExecutionInfo) -> str:
+    """A row's place. A run moves down the list when it ends, and a cursor must not move with it."""
+    return f"{info.execution.run_id}.{info.status}"
+
+
+async def _held(reader: HistoryReader, indexed: bool) -> dict[str, WorkflowExecutionInfo]:
+    """The runs and sub-agents that have posted an approval. It may have been decided since."""
+    query = f"{_RUNS} AND {_OPEN}" + (f" AND {names.WAITING_ATTRIBUTE} = true" if indexed else "")
+    return {
+        info.execution.workflow_id: info
+        async for info in listed(reader, query)
+        if indexed or _approval_keys(info)
+    }
+
+
+async def _pending(reader: HistoryReader, run_ids: Collection[str], sieve: _UnreadableRuns) -> list[Approval]:
+    approvals: list[Approval] = []
+    for run in await describe_open(reader, run_ids):
+        with sieve.reading():
+            approvals += await pending_in(reader, run)
+    return sorted(approvals, key=_age)
+
+
+async def _posted_at(reader: HistoryReader, info: WorkflowExecutionInfo) -> list[datetime]:
+    posted = [await reader.memo(info.memo, key, Approval) for key in _approval_keys(info)]
+    return [approval.requested_at for approval in posted if approval] or [datetime.now(UTC)]
+
+
+def _approval_keys(info: WorkflowExecutionInfo) -> list[str]:
+    return [key for key in info.memo.fields if key.startswith(names.APPROVAL_MEMO)]
+
+
+def _age(approval: Approval) -> tuple[datetime, str]:
+    return approval.requested_at, approval.id

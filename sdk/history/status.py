@@ -1,0 +1,258 @@
+"""Say where a run stands and what it waits for, from what the server knows. No worker is needed."""
+
+import asyncio
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from google.protobuf.timestamp_pb2 import Timestamp
+from pydantic import ValidationError
+from temporalio.api.enums.v1 import PendingActivityState, WorkflowExecutionStatus
+from temporalio.api.workflow.v1 import PendingActivityInfo, WorkflowExecutionInfo
+from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse as Described
+
+from perdure.core import names
+from perdure.core.activity_io import HeartbeatDetails
+from perdure.core.approvals import Approval, Decision, decision_error
+from perdure.core.base import Frozen, Json
+from perdure.core.errors import PerdureError, RunNotFoundError
+from perdure.core.runs import Status, StopReason
+from perdure.sdk.history.reader import HistoryReader
+
+_UNTAKEN = timedelta(seconds=1)
+_LATELY = timedelta(seconds=5)
+_LONG = timedelta(seconds=10)
+_AT_ONCE = 16
+_CLOSED = {
+    WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_COMPLETED: StopReason.END_TURN,
+    WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_FAILED: StopReason.ERROR,
+    WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_CANCELED: StopReason.CANCELLED,
+    WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_TERMINATED: StopReason.TERMINATED,
+    WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_TIMED_OUT: StopReason.TIMEOUT,
+}
+
+
+class RunSummary(Frozen):
+    """A run as a list shows it."""
+
+    workflow_id: str
+    agent: str
+    status: Status
+    stop_reason: StopReason | None = None
+    is_waiting: bool = False
+    """A person must decide something, in the run or a sub-agent."""
+    prompt: str = ""
+    """The beginning of the request."""
+    session_id: str | None = None
+    tenant: str = ""
+    forked_from: str | None = None
+    task_queue: str = ""
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self.status is Status.RUNNING
+
+    @property
+    def is_complete(self) -> bool:
+        """The run has ended, in whatever way."""
+        return self.status not in (Status.RUNNING, Status.PAUSED)
+
+
+class RunStatus(RunSummary):
+    """A run and its sub-agents, at one moment."""
+
+    pending_approvals: list[Approval] = []
+    waiting_for: str = ""
+    """Whatever holds the run up, one thing a line. A step counts once it has taken ten seconds."""
+    output: Json = None
+    error: str = ""
+
+
+async def summary_of(reader: HistoryReader, info: WorkflowExecutionInfo) -> RunSummary:
+    label, reason = await reader.label(info.memo), _CLOSED.get(info.status)
+    if reason and (named := await reader.memo(info.memo, names.STOP_MEMO, str)) in tuple(StopReason):
+        reason = StopReason(named)
+    paused = await reader.memo(info.memo, names.PAUSED_MEMO, bool)
+    return RunSummary(
+        **dict(label),
+        workflow_id=info.execution.workflow_id,
+        status=reason.status if reason else Status.PAUSED if paused else Status.RUNNING,
+        stop_reason=reason,
+        is_waiting=not reason and bool(await _posted(reader, info)),
+        task_queue=info.task_queue,
+        started_at=await reader.memo(info.memo, names.STARTED_MEMO, datetime) or _time(info.start_time),
+        ended_at=_time(info.close_time) if reason else None,
+    )
+
+
+async def status_of(reader: HistoryReader, run_id: str) -> tuple[RunStatus, Described]:
+    """An ended run's status still lacks its output, which only its result holds."""
+    described = await reader.describe(run_id)
+    summary = await summary_of(reader, described.workflow_execution_info)
+    approvals: list[Approval] = []
+    reasons = ["resume(), since it is paused"] if summary.status is Status.PAUSED else []
+    level = [] if summary.is_complete else [described]
+    while level:
+        for run in level:
+            approvals += await pending_in(reader, run)
+            reasons += await _holdups(reader, run)
+        level = await describe_open(
+            reader, (child.workflow_id for run in level for child in run.pending_children)
+        )
+    asked = (
+        f"a person to decide {approval.tool_name or approval.kind} ({approval.id})" for approval in approvals
+    )
+    waiting_for = "\n".join(dict.fromkeys((*reasons, *asked)))
+    fields = {**dict(summary), "is_waiting": bool(approvals)}
+    return RunStatus(**fields, pending_approvals=approvals, waiting_for=waiting_for), described
+
+
+async def describe_open(reader: HistoryReader, run_ids: Iterable[str]) -> list[Described]:
+    """Those of the runs that exist and have not ended."""
+    slots = asyncio.Semaphore(_AT_ONCE)
+
+    async def one(run_id: str) -> Described | None:
+        async with slots:
+            try:
+                return await reader.describe(run_id)
+            except RunNotFoundError:
+                return None
+
+    found = await asyncio.gather(*map(one, run_ids))
+    return [run for run in found if run and run.workflow_execution_info.status not in _CLOSED]
+
+
+async def pending_in(reader: HistoryReader, described: Described) -> list[Approval]:
+    """One run's own approvals, less those that have expired or have a decision on its way to a worker."""
+    info, now = described.workflow_execution_info, datetime.now(UTC)
+    approvals = [each for each in await _posted(reader, info) if not each.expires_at or each.expires_at > now]
+    if approvals and described.HasField("pending_workflow_task"):
+        decided = await decisions_on(reader, approvals, info.execution.run_id)
+        approvals = [approval for approval in approvals if approval.id not in decided]
+    return approvals
+
+
+async def decisions_on(
+    reader: HistoryReader, approvals: Collection[Approval], temporal_run: str
+) -> dict[str, Decision]:
+    """The first valid decision that history holds for each of one run's approvals. That one applies."""
+    open_ones = {approval.id: approval for approval in approvals}
+    decided: dict[str, Decision] = {}
+    async for event in reader.backwards(next(iter(approvals)).run_id, temporal_run):
+        signal = event.workflow_execution_signaled_event_attributes
+        if signal.signal_name == names.DECIDE_SIGNAL and signal.input.payloads:
+            try:
+                decision = await reader.decode(signal.input.payloads[0], Decision)
+            except (ValidationError, RuntimeError):
+                continue
+            approval = open_ones.get(decision.id)
+            if approval and not decision_error(approval, decision, _time(event.event_time)):
+                decided[decision.id] = decision
+        changes = event.workflow_properties_modified_event_attributes.upserted_memo
+        for key in changes.fields:
+            if key.startswith(names.APPROVAL_MEMO) and (posted := await reader.memo(changes, key, Approval)):
+                open_ones.pop(posted.id, None)
+        if not open_ones:
+            break
+    return decided
+
+
+async def _posted(reader: HistoryReader, info: WorkflowExecutionInfo) -> list[Approval]:
+    keys = [key for key in info.memo.fields if key.startswith(names.APPROVAL_MEMO)]
+    found = [await reader.memo(info.memo, key, Approval) for key in keys]
+    return sorted(filter(None, found), key=lambda approval: (approval.requested_at, approval.id))
+
+
+async def _holdups(reader: HistoryReader, described: Described) -> list[str]:
+    info, task = described.workflow_execution_info, described.pending_workflow_task
+    reasons = [await reader.memo(info.memo, names.WAITING_MEMO, str) or ""]
+    if described.HasField("pending_workflow_task"):
+        if task.attempt > 1:
+            reasons.append(await _task_failure(reader, info))
+        if not task.HasField("started_time") and _is_overdue(task.original_scheduled_time):
+            busy = await _busy(reader, info.task_queue, task.original_scheduled_time, for_workflows=True)
+            reasons.append(busy or _no_worker(info.task_queue))
+    untaken: dict[str, PendingActivityInfo] = {}
+    for activity in described.pending_activities:
+        reasons.append(await _trouble(reader, activity))
+        is_scheduled = activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
+        if is_scheduled and _is_overdue(activity.scheduled_time):
+            untaken.setdefault(activity.activity_options.task_queue.name or info.task_queue, activity)
+    if long := next(filter(_is_taking_long, described.pending_activities), None):
+        work = await _summary(reader, info, long.activity_id) or long.activity_type.name
+        reasons.append(f"{work}, under way since {_time(long.last_started_time):%Y-%m-%d %H:%M:%S} UTC")
+    for queue, activity in untaken.items():
+        reasons.append(
+            await _busy(reader, queue, activity.scheduled_time)
+            or _no_worker(queue, await _summary(reader, info, activity.activity_id))
+        )
+    return list(filter(None, reasons))
+
+
+async def _trouble(reader: HistoryReader, activity: PendingActivityInfo) -> str:
+    details = activity.heartbeat_details.payloads
+    if details and (note := (await reader.decode(details[0], HeartbeatDetails)).note):
+        return f"the payload store: {note}"
+    if not activity.HasField("last_failure"):
+        return ""
+    failure: Any = await reader.client.data_converter.decode_failure(activity.last_failure)
+    lost = activity.last_failure.HasField("timeout_failure_info")
+    due = activity.next_attempt_schedule_time
+    when = f" at {_time(due):%Y-%m-%d %H:%M:%S} UTC" if due.seconds else ""
+    return f"attempt {activity.attempt}{when}, after: {'Its worker was lost.' if lost else failure.message}"
+
+
+async def _task_failure(reader: HistoryReader, info: WorkflowExecutionInfo) -> str:
+    async for event in reader.backwards(info.execution.workflow_id, info.execution.run_id):
+        if event.HasField("workflow_task_completed_event_attributes"):
+            break
+        if event.workflow_task_failed_event_attributes.HasField("failure"):
+            failure = await reader.client.data_converter.decode_failure(
+                event.workflow_task_failed_event_attributes.failure
+            )
+            return f"a worker that can carry it on. The last one failed: {failure}"
+    return ""
+
+
+async def _summary(reader: HistoryReader, info: WorkflowExecutionInfo, activity_id: str) -> str:
+    async for event in reader.backwards(info.execution.workflow_id, info.execution.run_id):
+        if event.activity_task_scheduled_event_attributes.activity_id == activity_id:
+            summary = event.user_metadata.summary
+            return await reader.decode(summary, str) if summary.data else ""
+    return ""
+
+
+async def _busy(
+    reader: HistoryReader, queue: str, scheduled: Timestamp, *, for_workflows: bool = False
+) -> str:
+    """Workers that poll, though a task has long been on their queue, are behind and not absent."""
+    since = max(_time(scheduled) + _UNTAKEN, datetime.now(UTC) - _LATELY)
+    with suppress(PerdureError):
+        if names.CLIENT_QUEUE_MARK not in queue and await reader.is_polled(
+            queue, since, for_workflows=for_workflows
+        ):
+            return f"its turn on task queue {queue!r}, whose workers are busy"
+    return ""
+
+
+def _no_worker(queue: str, work: str = "") -> str:
+    if names.CLIENT_QUEUE_MARK in queue:
+        return f"a client of the gateway that polls for {work or queue!r}. Start the program that defines it"
+    purpose = f" to run {work!r}" if work else ""
+    return f"a worker on task queue {queue!r}{purpose}. Start one with `perdure worker`"
+
+
+def _is_taking_long(activity: PendingActivityInfo) -> bool:
+    is_started = activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED
+    return is_started and datetime.now(UTC) - _time(activity.last_started_time) > _LONG
+
+
+def _is_overdue(scheduled: Timestamp) -> bool:
+    return bool(scheduled.seconds) and datetime.now(UTC) - _time(scheduled) > _UNTAKEN
+
+
+def _time(stamp: Timestamp) -> datetime:
+    return stamp.ToDatetime(UTC)

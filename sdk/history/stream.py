@@ -1,0 +1,225 @@
+"""Follow a run and its sub-agents as one stream of events that can be resumed anywhere.
+
+Each run's events keep their order. A sub-agent's come after its `handoff` and before its
+`agent_done`. A cursor holds, for each run that is still open in the stream, the number of its
+events already given: `12,1:4,1.2:7` is the root, its first child and that one's second child.
+"""
+
+import asyncio
+import re
+from collections.abc import AsyncGenerator
+from datetime import UTC, datetime
+
+from temporalio.api.history.v1 import HistoryEvent
+
+from perdure.activities.storage.transcripts import TranscriptStore
+from perdure.core import names
+from perdure.core.base import Json
+from perdure.core.errors import DefinitionError, RunNotFoundError
+from perdure.core.events import Event, EventType
+from perdure.core.runs import RunInput, Value
+from perdure.core.task_tools import NAMES as TASK_TOOLS
+from perdure.sdk.history.events import ACTIVITY_ENDED, CHILD_ENDED, RUN_ENDED, EventProjection
+from perdure.sdk.history.reader import HistoryReader
+from perdure.sdk.history.token_stream import TokenStream
+
+_CURSOR = re.compile(r"[0-9]{1,12}(,[0-9.]{1,100}:[0-9]{1,12})*")
+_BUFFER = 256
+
+
+class EventSubscription:
+    """With `ordered`, sub-agents are followed one at a time, so every reading gives the same order.
+
+    Without `follow`, the stream ends with the events that exist now.
+    """
+
+    def __init__(
+        self,
+        reader: HistoryReader,
+        transcripts: TranscriptStore,
+        run_id: str,
+        *,
+        after: str,
+        tokens: bool,
+        ordered: bool,
+        follow: bool = True,
+    ) -> None:
+        if after and not _CURSOR.fullmatch(after):
+            raise DefinitionError(f"{after[:100]!r} is not a cursor. Pass the `cursor` of an event.")
+        self.reader, self.transcripts, self.run_id = reader, transcripts, run_id
+        self.tokens, self.ordered, self.follow, self.is_resumed = tokens, ordered, follow, bool(after)
+        own, *others = (after or "0").split(",")
+        self.seen = {"": int(own), **{path: int(count) for path, count in (o.split(":") for o in others)}}
+        self.queue: asyncio.Queue[Event | BaseException | None] = asyncio.Queue(_BUFFER)
+
+    async def events(self, first_run: str) -> AsyncGenerator[Event, None]:
+        task = asyncio.create_task(self._produce(first_run))
+        position, cursor = dict(self.seen), _spelled(self.seen)
+        try:
+            while (item := await self.queue.get()) is not None:
+                if isinstance(item, BaseException):
+                    raise item
+                if item.seq:
+                    position[self.path(item.workflow_id)] = item.seq
+                    if item.type is EventType.AGENT_DONE:
+                        position.pop(self.path(item.child_id), None)
+                    cursor = _spelled(position)
+                yield item.replace(cursor=cursor)
+        finally:
+            task.cancel()
+
+    def path(self, run_id: str) -> str:
+        steps = run_id.split(".")[self.run_id.count(".") + 1 :]
+        return ".".join(step.partition("-")[0] for step in steps)
+
+    async def _produce(self, first_run: str) -> None:
+        try:
+            first_run = (
+                first_run or (await self.reader.describe(self.run_id)).workflow_execution_info.first_run_id
+            )
+            await _Run(self, self.run_id).follow(first_run)
+        except Exception as error:
+            await self.queue.put(error)
+        else:
+            await self.queue.put(None)
+
+
+def _spelled(position: dict[str, int]) -> str:
+    return ",".join(f"{path}:{count}" if path else str(count) for path, count in position.items())
+
+
+def _unquoted(event: Event, given: RunInput) -> Event:
+    """The event without any draft that an output guardrail has refused or has yet to check."""
+    if event.approval and event.approval.kind == "guardrail":
+        return event.replace(args={}, approval=event.approval.replace(args={}))
+    if event.type is EventType.TOOL_RESULT:
+        agent, name = given.agent, event.tool_name
+        is_task = agent.shape == "supervisor" and name in TASK_TOOLS
+        if is_task or any(tool.agent and tool.name == name for tool in agent.tools):
+            return event.replace(result=None)
+    return event
+
+
+class _Run:
+    """One run of the stream."""
+
+    def __init__(self, stream: EventSubscription, run_id: str) -> None:
+        self._stream, self._id = stream, run_id
+        self._is_top = run_id == stream.run_id
+        self._projection = EventProjection(stream.reader, stream.transcripts, run_id)
+        self._seq, self._skip = 0, stream.seen.get(stream.path(run_id), 0)
+        self._lineage: dict[str, object] = {}
+        self._unfollowed: dict[str, str] = {}
+        self._children: dict[str, asyncio.Task[None]] = {}
+        self._turn: tuple[int, TokenStream] | None = None
+
+    async def follow(self, temporal_run: str) -> None:
+        try:
+            while temporal_run:
+                temporal_run = await self._follow_one(temporal_run)
+            if not self._stream.follow:
+                await asyncio.gather(*self._children.values())
+        except RunNotFoundError:
+            if self._is_top:  # A sub-agent's history may pass out of retention before its parent's.
+                raise
+        finally:
+            for task in self._children.values():
+                task.cancel()
+            if self._turn:
+                self._turn[1].close()
+
+    async def _follow_one(self, temporal_run: str) -> str:
+        """Follow one Temporal run, and return the one that it continued as."""
+        following = ""
+        async for page in self._stream.reader.pages(self._id, temporal_run, follow=self._stream.follow):
+            for event in page:
+                await self._take(event, temporal_run)
+            following = page[-1].workflow_execution_continued_as_new_event_attributes.new_execution_run_id
+            if self._turn and self._is_caught_up:
+                self._turn[1].go_live()
+        return following
+
+    async def _take(self, event: HistoryEvent, temporal_run: str) -> None:
+        kind = event.WhichOneof("attributes") or ""
+        if kind in RUN_ENDED and not self._is_top:
+            # Its parent tells of its end.
+            await self._end_turn()
+            if self._streams and self._projection.input.withholds_text:
+                await self._release((await self._projection.read(event))[-1].output)
+            return
+        found, about = await self._projection.read(event), getattr(event, kind)
+        given = self._projection.input
+        if kind == "workflow_execution_started_event_attributes":
+            self._lineage = {
+                "workflow_id": self._id,
+                "agent": given.agent.name,
+                "parent_id": about.parent_workflow_execution.workflow_id or None,
+                "root_id": names.root_of(self._id),
+                "depth": len(given.lineage.parents),
+            }
+        elif kind == "child_workflow_execution_started_event_attributes":
+            self._unfollowed[about.workflow_execution.workflow_id] = about.workflow_execution.run_id
+        elif kind in CHILD_ENDED:
+            self._unfollowed.pop(about.workflow_execution.workflow_id, None)
+            if task := self._children.pop(about.workflow_execution.workflow_id, None):
+                await task
+        elif kind in RUN_ENDED or (
+            self._turn and kind in ACTIVITY_ENDED and about.scheduled_event_id == self._turn[0]
+        ):
+            await self._end_turn()
+        for item in found:
+            if item.type is EventType.DONE:
+                await self._release(item.output)
+            self._seq += 1
+            if self._seq > self._skip:
+                shown = _unquoted(item, given) if given.withholds_text else item
+                await self._emit(shown, seq=self._seq, time=event.event_time.ToDatetime(UTC))
+            if item.type is EventType.THINKING and self._streams and not given.withholds_text:
+                tokens = TokenStream(
+                    self._stream.reader, self._id, temporal_run, about.activity_id, self._emit
+                )
+                tokens.stale = self._seq <= self._skip
+                self._turn = (event.event_id, tokens)
+        if self._unfollowed and self._is_caught_up:
+            await self._follow_children()
+
+    @property
+    def _streams(self) -> bool:
+        return self._stream.tokens and self._projection.input.options.stream
+
+    @property
+    def _is_caught_up(self) -> bool:
+        """Whether the viewer has yet to see what comes next."""
+        return self._seq >= self._skip
+
+    async def _end_turn(self) -> None:
+        if self._turn:
+            if self._is_caught_up:
+                await self._turn[1].finish(self._projection.turn)
+            self._turn[1].close()
+            self._turn = None
+
+    async def _release(self, output: Json) -> None:
+        """Give the answer that was held for this run's guardrails, unless an ancestor's are yet to come."""
+        given = self._projection.input
+        is_due = given.withholds_text and not given.options.withhold
+        if is_due and self._streams and self._is_caught_up and output is not None:
+            if self._seq == self._skip and self._stream.is_resumed:
+                await self._emit(Event(type=EventType.RESET))
+            await self._emit(Event(type=EventType.TEXT_DELTA, content=Value.of(output).text))
+
+    async def _follow_children(self) -> None:
+        for child_id, temporal_run in self._unfollowed.items():
+            self._children[child_id] = asyncio.create_task(self._follow_child(child_id, temporal_run))
+            if self._stream.ordered:
+                await self._children[child_id]
+        self._unfollowed.clear()
+
+    async def _follow_child(self, child_id: str, temporal_run: str) -> None:
+        try:
+            await _Run(self._stream, child_id).follow(temporal_run)
+        except Exception as error:
+            await self._stream.queue.put(error)
+
+    async def _emit(self, event: Event, *, seq: int = 0, time: datetime | None = None) -> None:
+        await self._stream.queue.put(event.replace(**self._lineage, seq=seq, time=time or datetime.now(UTC)))

@@ -1,0 +1,128 @@
+"""Follow one model turn's text as it is written, in this process or in another."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
+from itertools import groupby
+
+from perdure.activities.token_buffer import token_buffer
+from perdure.core.activity_io import HeartbeatDetails, Turn
+from perdure.core.errors import PerdureError
+from perdure.core.events import Event, EventType
+from perdure.sdk.history.reader import HistoryReader
+
+_POLL_SECONDS = 0.08
+_REST_SECONDS = 0.005
+_SINGLY = 256
+"""Past this many pieces of a turn, those that arrive together are joined. With the rest between
+batches, that bounds what a viewer costs however fast the model writes."""
+
+
+class TokenStream:
+    """Whatever happens, the deltas after the last `reset` add up to the recorded reply."""
+
+    def __init__(
+        self,
+        reader: HistoryReader,
+        run_id: str,
+        temporal_run: str,
+        activity_id: str,
+        emit: Callable[[Event], Awaitable[None]],
+    ) -> None:
+        self._reader, self._ids, self._activity_id, self._emit = (
+            reader,
+            (run_id, temporal_run),
+            activity_id,
+            emit,
+        )
+        self._held = ExitStack()
+        self._draft = self._held.enter_context(token_buffer(temporal_run, activity_id))
+        self._read, self._attempt = 0, 0
+        self._sent: list[str] = []
+        self.stale = False
+        """The viewer may hold text of this turn from an earlier connection."""
+        self._woken = asyncio.Event()
+        self._ending = False
+        self._relay: asyncio.Task[None] | None = None
+        self._poller: asyncio.Task[None] | None = None
+
+    def go_live(self) -> None:
+        """The turn has not ended yet, so watch it."""
+        if self._relay:
+            return
+        loop = asyncio.get_running_loop()
+
+        def wake() -> None:
+            if not self._woken.is_set():
+                with suppress(RuntimeError):  # The viewer's loop has closed.
+                    loop.call_soon_threadsafe(self._woken.set)
+
+        self._draft.wakers.append(wake)
+        self._held.callback(self._draft.wakers.remove, wake)
+        self._relay, self._poller = asyncio.create_task(self._pass_on()), asyncio.create_task(self._poll())
+
+    async def finish(self, turn: Turn | None) -> None:
+        """Square what was sent with the reply that history holds, or with none."""
+        self._ending = True
+        self._woken.set()
+        await (self._relay or self._flush())
+        text = turn.message.content if turn and not (turn.unfinished or turn.mistake) else ""
+        attempt, sent = turn.attempt if turn else self._attempt, "".join(self._sent)
+        if self.stale or not text.startswith(sent) or (sent and attempt != self._attempt):
+            await self._reset(attempt)
+            sent = ""
+        if rest := text[len(sent) :]:
+            await self._emit(Event(type=EventType.TEXT_DELTA, content=rest, attempt=attempt))
+        self.close()
+
+    def close(self) -> None:
+        for task in filter(None, (self._relay, self._poller)):
+            task.cancel()
+        self._held.close()
+
+    async def _pass_on(self) -> None:
+        while True:
+            ending = self._ending
+            self._woken.clear()
+            await self._flush()
+            if ending:
+                return
+            if self._read > _SINGLY:
+                await asyncio.sleep(_REST_SECONDS)
+            await self._woken.wait()
+
+    async def _flush(self) -> None:
+        pieces = self._draft.pieces[self._read :]
+        self._read += len(pieces)
+        if self._read > _SINGLY:
+            attempts = groupby(pieces, key=lambda piece: piece[0])
+            pieces = [(attempt, "".join(text for _, text in same)) for attempt, same in attempts]
+        for attempt, text in pieces:
+            if self.stale or (self._sent and attempt != self._attempt):
+                await self._reset(attempt)
+            self._attempt = attempt
+            if text:
+                self._sent.append(text)
+                await self._emit(Event(type=EventType.TEXT_DELTA, content=text, attempt=attempt))
+
+    async def _reset(self, attempt: int) -> None:
+        self.stale, self._sent = False, []
+        await self._emit(Event(type=EventType.RESET, attempt=attempt))
+
+    async def _poll(self) -> None:
+        """Copy heartbeat details into the draft. The viewers in one process share the polling."""
+        draft = self._draft
+        while True:
+            await asyncio.sleep(_POLL_SECONDS / 4)
+            if draft.is_local or time.monotonic() - draft.polled_at < _POLL_SECONDS:
+                continue
+            draft.polled_at = time.monotonic()
+            with suppress(PerdureError):  # The recorded reply makes up for anything missed.
+                for activity in (await self._reader.describe(*self._ids)).pending_activities:
+                    if activity.activity_id == self._activity_id and activity.heartbeat_details.payloads:
+                        draft.merge(
+                            await self._reader.decode(
+                                activity.heartbeat_details.payloads[0], HeartbeatDetails
+                            )
+                        )

@@ -1,0 +1,1 @@
+"""What an agent is made of: its settings, tools, guardrails, conditions and steps."""

@@ -1,0 +1,80 @@
+"""Rules about the latest turn, for `termination`, `gate` and `handoffs`. Join them with `|` and `&`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from perdure.activities.tools.function import ToolContext
+from perdure.activities.tools.python.fingerprints import innermost
+from perdure.activities.tools.python.tool import Callback
+from perdure.core.definitions import Condition
+from perdure.core.errors import DefinitionError
+from perdure.sdk.agents.agent import Agent
+
+
+class Predicate(Callback):
+    """A function whose result counts only as true or false, so it may be a regex match or any object."""
+
+    async def run(self, args: dict[str, Any], context: ToolContext) -> bool:
+        return bool(await super().run(args, context))
+
+
+class Chooser(Callback):
+    """A router's function, which may return a member or its name."""
+
+    async def run(self, args: dict[str, Any], context: ToolContext) -> Any:
+        chosen = await super().run(args, context)
+        return chosen.name if isinstance(chosen, Agent) else chosen
+
+
+@dataclass(frozen=True)
+class Rule:
+    condition: Condition
+    function: Callback | None = None
+    parts: tuple["Rule", ...] = ()
+
+    def __or__(self, other: "Rule") -> "Rule":
+        return self._joined("any", other)
+
+    def __and__(self, other: "Rule") -> "Rule":
+        return self._joined("all", other)
+
+    def _joined(self, kind: Literal["all", "any"], other: "Rule") -> "Rule":
+        sides = (side.parts if side.condition.kind == kind else (side,) for side in (self, when(other)))
+        return Rule(Condition(kind=kind), parts=tuple(part for side in sides for part in side))
+
+
+def text_mention(text: str, *, case_sensitive: bool = False) -> Rule:
+    """The latest reply contains the text."""
+    return Rule(Condition(kind="mention", text=text, case_sensitive=case_sensitive))
+
+
+def stop_message(text: str = "TERMINATE") -> Rule:
+    """The latest reply is exactly the text."""
+    return Rule(Condition(kind="message", text=text))
+
+
+def max_messages(count: int) -> Rule:
+    """The run has this many messages."""
+    return Rule(Condition(kind="max_messages", limit=count))
+
+
+def token_usage(
+    tokens: int, *, counter: Literal["total_tokens", "input_tokens", "output_tokens"] = "total_tokens"
+) -> Rule:
+    """The run has used this many tokens."""
+    return Rule(Condition(kind="tokens", limit=tokens, counter=counter))
+
+
+def tool_result(tool: str, *, contains: str = "") -> Rule:
+    """The tool has returned a result, with this text in it."""
+    return Rule(Condition(kind="tool_result", tool=tool, text=contains))
+
+
+def when(test: Rule | Callable[..., Any]) -> Rule:
+    """A function of the latest reply's text, and of `turn` if it asks, returns true."""
+    if isinstance(test, Rule):
+        return test
+    if not callable(test):
+        raise DefinitionError(f'{test!r} is not a rule. Use a function, or one such as text_mention("DONE").')
+    return Rule(Condition(kind="function"), Predicate(test, innermost(test).__name__, extras=("turn",)))

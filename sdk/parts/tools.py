@@ -1,0 +1,144 @@
+"""Make tools: of functions, of an object's methods, of agents and of people."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+from perdure.activities.tools.function import Tool, Toolset
+from perdure.activities.tools.python.signatures import declared_by, wraps_tool
+from perdure.activities.tools.python.tool import FunctionTool, MethodTool
+from perdure.core.base import JsonObject
+from perdure.core.definitions import Effect, ToolDef
+from perdure.core.errors import DefinitionError
+from perdure.sdk.agents.agent import Agent
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class ToolOptions(TypedDict, total=False):
+    name: str | None
+    description: str | None
+    doc: str | None
+    input_schema: JsonObject | None
+    approval_required: bool | Callable[..., Any]
+    approval_timeout_seconds: float | None
+    timeout_seconds: float
+    effect: Effect
+    retries: int
+    task_queue: str | None
+    guardrails: Sequence[Any]
+    max_calls: int | None
+    formerly: str | Sequence[str]
+
+
+@overload
+def tool(function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> FunctionTool[P, R]: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
+    """Make a tool of a function or a method. Its type hints and docstring describe it to the model.
+
+    Args:
+        name: The default is the function's.
+        description: Replaces the docstring's prose. `doc` adds to it.
+        input_schema: A JSON Schema, in place of the type hints.
+        approval_required: True, or a function of the arguments that says whether a person must approve.
+        approval_timeout_seconds: When an unanswered request expires, which counts as a rejection.
+        timeout_seconds: 120 by default.
+        effect: After a lost worker, `read` and `write` (the default) run again, and `once` does not.
+        retries: Further attempts after the function raises or times out. None by default.
+        task_queue: Run on the workers of this queue.
+        guardrails: Checks of each call's arguments.
+        max_calls: The most calls that one run may make.
+        formerly: Where the function used to be, as `module:name`, for runs that began before it moved.
+    """
+    if unknown := options.keys() - ToolOptions.__annotations__.keys():
+        known = ", ".join(ToolOptions.__annotations__)
+        raise DefinitionError(f"@tool has no option {min(unknown)!r}. Its options are {known}.")
+
+    def make(target: Any) -> Any:
+        if isinstance(target, _TOOLS):
+            raise DefinitionError(
+                "This is a tool already, and making another of it would drop its approval and other "
+                "settings. Make a tool of its `.function`, with all the settings that it should have."
+            )
+        if isinstance(target, classmethod | staticmethod) or _is_method(target):
+            return MethodTool(target, dict(options))
+        if not callable(target):
+            raise DefinitionError(f"@tool takes a function, not {target!r}. Give a name as name=.")
+        return FunctionTool(target, **options)
+
+    return make if function is None else make(function)
+
+
+def _is_method(function: Any) -> bool:
+    """Whether a function is being defined in a class body."""
+    if not inspect.isfunction(function):
+        return False
+    *outer, _ = function.__qualname__.split(".")
+    first = list(declared_by(function).parameters.values())[:1]
+    in_class = bool(outer) and outer[-1] != "<locals>"
+    return in_class and any(p.name in ("self", "cls") or p.annotation is p.empty for p in first)
+
+
+def tools_from(holder: object) -> list[Any]:
+    """The tools among an object's methods, or a module's functions, in the order they were written."""
+    classes = reversed(holder.__mro__ if isinstance(holder, type) else type(holder).__mro__)
+    members = {name: value for owner in (*classes, holder) for name, value in _attributes(owner).items()}
+    names = [
+        name
+        for name, value in members.items()
+        if isinstance(getattr(value, "__func__", None) if type(value) is staticmethod else value, _TOOLS)
+        or (inspect.isfunction(value) and wraps_tool(value))
+    ]
+    found = [getattr(holder, name) for name in names]
+    if any(isinstance(item, MethodTool) for item in found):
+        raise DefinitionError(f"tools_from needs an instance. Write tools_from({holder.__name__}()).")  # type: ignore[attr-defined]
+    if not found:
+        raise DefinitionError(f"{type(holder).__name__} has no tools. Put @tool on its methods.")
+    return found
+
+
+def _attributes(owner: object) -> dict[str, Any]:
+    return dict(getattr(owner, "__dict__", {}))
+
+
+_TOOLS = (MethodTool, Tool, Toolset)
+
+
+@dataclass(frozen=True)
+class AgentTool:
+    """An agent as a tool. It runs as a child, sees only the `request`, and its answer is the result."""
+
+    agent: Agent
+    _: KW_ONLY
+    name: str | None = None
+    description: str | None = None
+    approval_required: bool = False
+    max_calls: int | None = None
+    guardrails: Sequence[Any] = ()
+
+
+agent_tool = AgentTool
+
+
+def ask_person(
+    name: str = "ask_person",
+    description: str = "Ask a person a question, and wait for the answer.",
+    *,
+    timeout_seconds: float | None = None,
+) -> ToolDef:
+    """A tool that holds the run until someone calls `handle.answer(text)`."""
+    properties = {
+        "question": {"type": "string"},
+        "options": {"type": "array", "items": {"type": "string"}, "description": "Suggested answers."},
+    }
+    return ToolDef(
+        name=name,
+        description=description,
+        input_schema={"type": "object", "properties": properties, "required": ["question"]},
+        asks_person=True,
+        approval_timeout_seconds=timeout_seconds,
+    )

@@ -1,0 +1,1 @@
+"""Agents inside a user's own Temporal workflows and workers."""

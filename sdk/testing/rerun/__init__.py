@@ -1,0 +1,1 @@
+"""Run today's agent against a recorded run."""

@@ -1,0 +1,1 @@
+"""The embedded Temporal server, which processes with one home directory share."""

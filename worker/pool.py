@@ -1,0 +1,175 @@
+"""The workers of one runtime: one per task queue, on an event loop that no user code can block."""
+
+import asyncio
+import concurrent.futures
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from temporalio.client import WorkflowExecutionStatus
+from temporalio.service import RPCError
+from temporalio.worker import Interceptor, PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
+
+from perdure.activities.attempts import logger
+from perdure.activities.conversations import ConversationActivities
+from perdure.activities.function_calls import FunctionCalls
+from perdure.activities.model_calls import ModelCalls
+from perdure.activities.providers.endpoint import close_clients
+from perdure.activities.registry import Compiled, Registry
+from perdure.activities.storage.blobs import Blobs
+from perdure.activities.storage.transcripts import TranscriptStore
+from perdure.activities.tools.executor import ExecutionContext
+from perdure.activities.tools.function import Function
+from perdure.activities.transcript_cache import TranscriptCache
+from perdure.core.definitions import FunctionDef
+from perdure.core.errors import ConfigurationError
+from perdure.worker.connection import Connection, core_runtime
+from perdure.worker.loops import LoopThread
+from perdure.worker.telemetry import setup
+from perdure.workflows.agent_workflow import AgentWorkflow
+from perdure.workflows.conversation_workflow import ConversationWorkflow
+
+if sys.platform == "win32":
+    from asyncio import new_event_loop
+else:
+    from uvloop import new_event_loop
+
+WORKFLOWS: list[type] = [AgentWorkflow, ConversationWorkflow]
+
+_SWEEP_FROM = 500
+
+
+class Activities:
+    """Every activity, over one registry and one set of caches."""
+
+    def __init__(self, registry: Registry, blobs: Blobs) -> None:
+        transcripts = TranscriptStore(blobs)
+        views = TranscriptCache(transcripts)
+        self.models, calls, upkeep = (
+            ModelCalls(registry, views),
+            FunctionCalls(registry, transcripts),
+            ConversationActivities(transcripts, views),
+        )
+        self.all: list[Callable[..., Any]] = [
+            *(self.models.turn, self.models.aside, self.models.compact),
+            *(calls.call, upkeep.seal, upkeep.join, upkeep.await_closed),
+        ]
+
+
+class WorkerPool:
+    def __init__(
+        self, connection: Connection, execution: ExecutionContext, interceptors: Sequence[Interceptor] = ()
+    ) -> None:
+        self.registry = Registry(execution)
+        self._connection, settings = connection, connection.settings
+        self._interceptors = [*setup.interceptors(settings, core_runtime(settings)), *interceptors]
+        self._activities = Activities(self.registry, connection.blobs)
+        self._thread = LoopThread("perdure-worker", new_event_loop)
+        self._workers: dict[str, tuple[Worker, asyncio.Task[None]]] = {}
+        self._sweep_at = _SWEEP_FROM
+        self._closers: list[Callable[[], Awaitable[None]]] = [close_clients]
+        self.failed: concurrent.futures.Future[ConfigurationError] = concurrent.futures.Future()
+        """Set if a worker stops by itself, as when its credentials are withdrawn."""
+
+    async def serve(self, compiled: Compiled, queue: str, *, served: bool, only: Sequence[str] = ()) -> None:
+        """Take on an agent's functions, and poll its queue and its tools' own queues, or `only` some."""
+        self.registry.add(compiled, queue, served=served)
+        own_queues = (
+            function.task_queue for function, _ in compiled.runnables.values() if function.task_queue
+        )
+        for name in only or (queue, *own_queues):
+            await self.poll(name)
+
+    def add_resolver(
+        self, resolve: Callable[[FunctionDef], Function | None], close: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Run functions that no agent here defines. `close` is called on the worker's loop, as it stops."""
+        self.registry.resolvers.append(resolve)
+        self._closers.append(close)
+
+    @property
+    def queues(self) -> list[str]:
+        return list(self._workers)
+
+    async def poll(self, queue: str) -> None:
+        if queue not in self._workers:
+            await self._thread.call(self._start(queue))
+
+    def bind(self, root_id: str, compiled: Compiled) -> bool:
+        if len(self.registry.bound) > self._sweep_at:
+            self._sweep_at *= 2
+            self._thread.submit(self._sweep(list(self.registry.bound)))
+        return self.registry.bind(root_id, compiled)
+
+    async def shutdown(self) -> None:
+        """Stop polling, hand model calls back, and wait for running tools."""
+        await self._thread.call(self._stop())
+        self._thread.stop()
+        for root_id in list(self.registry.bound):
+            self.registry.release(root_id)
+
+    async def _start(self, queue: str) -> None:
+        if queue in self._workers:
+            return
+        worker = Worker(
+            self._connection.client,
+            task_queue=queue,
+            workflows=WORKFLOWS,
+            activities=self._activities.all,
+            interceptors=self._interceptors,
+            workflow_runner=UnsandboxedWorkflowRunner(),
+            # Workflow code then runs on this loop, with no hop to a thread and no 2 s deadlock timer.
+            # None of it is the user's, so that timer could only fire falsely, on a busy machine.
+            debug_mode=True,
+            # The default hashes every loaded module, which takes longer than the rest of start-up.
+            build_id="perdure",
+            max_cached_workflows=1_000,
+            max_concurrent_workflow_tasks=200,
+            max_concurrent_activities=2_000,
+            max_concurrent_local_activities=2_000,
+            max_eager_activity_reservations_per_workflow_task=16,
+            workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(8),
+            activity_task_poller_behavior=PollerBehaviorSimpleMaximum(4),
+            nonsticky_to_sticky_poll_ratio=0.25,
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
+            # Activities pace their own heartbeats.
+            max_heartbeat_throttle_interval=timedelta(milliseconds=50),
+            graceful_shutdown_timeout=timedelta(seconds=self._connection.settings.drain_seconds),
+        )
+        self._workers[queue] = (worker, asyncio.create_task(self._run(worker)))
+
+    async def _run(self, worker: Worker) -> None:
+        try:
+            await worker.run()
+        except Exception as error:
+            problem = f"The worker for task queue {worker.task_queue!r} stopped: {error.__cause__ or error}"
+            logger.error("%s", problem)
+            with suppress(concurrent.futures.InvalidStateError):
+                self.failed.set_result(ConfigurationError(problem))
+
+    async def _stop(self) -> None:
+        running = [
+            asyncio.create_task(worker.shutdown())
+            for worker, task in self._workers.values()
+            if not task.done()
+        ]
+        # Polling has to stop first, or this worker could be handed the same calls again.
+        asyncio.get_running_loop().call_later(0.02, self._activities.models.leave)
+        await asyncio.gather(*running)
+        closers = [*(function.close for function in self.registry.functions()), *self._closers]
+        await asyncio.gather(*(close() for close in closers))
+
+    async def _sweep(self, root_ids: list[str]) -> None:
+        """Forget the closures of runs that ended while nobody here was waiting for them."""
+        await asyncio.sleep(5)
+        for root_id in root_ids:
+            with suppress(RPCError):
+                described = await self._connection.client.get_workflow_handle(root_id).describe()
+                if described.status not in (
+                    WorkflowExecutionStatus.RUNNING,
+                    WorkflowExecutionStatus.CONTINUED_AS_NEW,
+                ):
+                    self.registry.release(root_id)
+        self._sweep_at = max(_SWEEP_FROM, 2 * len(self.registry.bound))

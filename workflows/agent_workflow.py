@@ -1,0 +1,332 @@
+"""The generic workflow: it interprets any definition, and owns a run's beginning and end.
+
+Changing the order or number of commands that this package issues strands runs in flight.
+`docs/deploys.md` says how to make such a change safely.
+"""
+
+import asyncio
+from collections.abc import Coroutine
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from pydantic import ValidationError
+from temporalio import workflow
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from perdure.core import names
+from perdure.core.activity_io import MessagePage
+from perdure.core.approvals import Decision
+from perdure.core.conversations import ConversationSnapshot
+from perdure.core.messages import Message, Transcript, user
+from perdure.core.model import RequestConfig
+from perdure.core.runs import FORMAT, RunInput, RunOutcome, StopReason, Value
+from perdure.core.turns import Stop, out_of_budget
+from perdure.workflows import children
+from perdure.workflows.approvals import PendingApprovals
+from perdure.workflows.conversation_workflow import wait_for_turn
+from perdure.workflows.function_calls import run_callbacks
+from perdure.workflows.guardrails import check_input, check_message, check_output
+from perdure.workflows.loop import Loop
+from perdure.workflows.run_state import Halted, HistoryFull, Run
+from perdure.workflows.strategies import group_chat, pipeline, teams
+from perdure.workflows.transcript import TranscriptBuffer
+
+_DISCUSSIONS = ("swarm", "round_robin", "random", "manual")
+
+
+# No user code runs here, so the sandbox would only cost time.
+@workflow.defn(name=names.RUN_WORKFLOW, sandboxed=False)
+class AgentWorkflow:
+    @workflow.init
+    def __init__(self, given: RunInput) -> None:
+        self._run = Run(given)
+        self._approvals = PendingApprovals(self._run)
+        self._has_turn = not self._run.is_fresh
+        self._background_tasks = 0
+        self._reason = ""
+
+    @workflow.run
+    async def run(self, given: RunInput) -> RunOutcome:
+        if given.format > FORMAT:
+            raise RuntimeError(
+                f"This run has format {given.format}, and this worker reads {FORMAT}. Upgrade Perdure."
+            )
+        run = self._run
+        stop = await self._supervise(self._work())
+        if stop is None and not run.halted:
+            carried = {
+                "transcript": run.transcript.snapshot(),
+                "progress": run.state,
+                "deadline": run.deadline,
+            }
+            # By default the next Temporal run gets the memo as this one began with it.
+            memo = {key: value for key, value in workflow.memo().items() if key != names.EVENT_MEMO}
+            memo.setdefault(names.STARTED_MEMO, workflow.info().workflow_start_time.isoformat())
+            workflow.continue_as_new(given.replace(prompt=(), fork=None, **carried), memo=memo)
+        stop = stop or run.halted
+        assert stop
+        outcome = self._outcome(stop)
+        if outcome.is_success:
+            return outcome
+        workflow.upsert_memo({names.STOP_MEMO: stop.reason.value})
+        if stop.reason is StopReason.CANCELLED and run.is_root and workflow.cancellation_reason() is not None:
+            # A cancelled workflow has no result, so the memo carries it.
+            workflow.upsert_memo({names.OUTCOME_MEMO: outcome})
+            raise asyncio.CancelledError
+        raise ApplicationError(
+            stop.error[:1000], outcome, type=stop.reason.value, category=ApplicationErrorCategory.BENIGN
+        )
+
+    async def _supervise(self, work: Coroutine[Any, Any, Stop | None]) -> Stop | None:
+        """Wait for the work, turning cancellation and the deadline into a halt."""
+        run, body = self._run, asyncio.create_task(work)
+        interrupted = False
+        while not body.done():
+            timeout = None
+            if run.deadline and not run.halted:
+                timeout = max((run.deadline - workflow.now()).total_seconds(), 0.001)
+            try:
+                # This returns only once all results in the same workflow task have been taken.
+                await workflow.wait_condition(
+                    lambda done=interrupted: body.done() or (run.halted is not None and not done),  # type: ignore[misc]
+                    timeout=timeout,
+                )
+            except asyncio.CancelledError:
+                reason = workflow.cancellation_reason() or self._reason
+                run.halt(Stop(StopReason.CANCELLED, f"The run was cancelled. {reason or ''}".strip()))
+            except TimeoutError:
+                run.halt(Stop(StopReason.TIMEOUT, f"Agent {run.agent.name!r} ran out of time."))
+            else:
+                if not body.done():
+                    interrupted = True
+                    for operation in list(run.in_flight):
+                        operation.cancel()
+                    self._in_background(children.cancel_all(run))
+        return body.result()
+
+    async def _work(self) -> Stop | None:
+        """Do the run and tidy up after it. None means that it goes on in a new Temporal run."""
+        run = self._run
+        stages = pipeline.Pipeline(run, self._approvals) if run.agent.shape == "pipeline" else None
+        try:
+            if run.is_fresh:
+                await self._begin()
+                await run_callbacks(run, "before_agent")
+            stop = await self._by_shape(stages)
+            if run.unchecked:
+                await run.until(lambda: not run.unchecked)
+            await run_callbacks(run, "after_agent", stop.output.text if stop.output else "")
+        except Halted:
+            stop = Stop(StopReason.CANCELLED, "The run was cancelled.")
+        except HistoryFull:
+            await run.store_transcript()
+            await workflow.wait_condition(lambda: not self._background_tasks)
+            if not (run.halted or run.stop_requested):
+                return None
+            stop = Stop(StopReason.STOPPED, "The run was asked to stop.")
+        if not stop.reason.is_success:
+            stop = run.halted or stop
+        if run.children:
+            if not run.halted:
+                await children.cancel_all(run)
+            await workflow.wait_condition(lambda: not run.children)
+        if run.is_root and stop.reason.is_success:
+            overspent = out_of_budget(run.input.budget, run.state.usage, needs_more=False)
+            stop = replace(overspent, output=stop.output) if overspent else stop
+        if stages and not stop.reason.is_success:
+            stop = replace(stop, error=f"{stop.error}\n{await stages.roll_back()}".strip())
+        # A message on its way to a child that has just ended comes back to the inbox.
+        await workflow.wait_condition(lambda: not self._background_tasks)
+        await self._hand_back_transcript()
+        return stop
+
+    async def _begin(self) -> None:
+        run = self._run
+        if run.input.conversation:
+            await wait_for_turn(run, lambda: self._has_turn)
+        if not (run.is_root or run.agent.sees_conversation):
+            run.prompt, run.transcript = (
+                run.prompt or (user(run.request.text),),
+                TranscriptBuffer(Transcript()),
+            )
+            run.update(start=0)
+        await check_input(run, self._approvals)
+        if run.agent.memory and not (run.is_root and len(run.transcript)):
+            # A member that was handed the conversation reads the request again after its memory.
+            run.prompt = run.prompt or (user(run.request.text),)
+            run.transcript.add(run.agent.memory)
+            run.update(start=len(run.transcript))
+        if run.agent.shape in _DISCUSSIONS:
+            run.transcript.add(group_chat.introductions(run.agent))
+        run.transcript.add(run.prompt)
+        run.transcript.add(run.input.fork.messages if run.input.fork else ())
+        if any(member.takes_value for member in run.agent.agents):
+            run.update(request=run.request.text)
+
+    async def _by_shape(self, stages: pipeline.Pipeline | None) -> Stop:
+        run = self._run
+        match run.agent.shape:
+            case "loop" | "handoff" | "supervisor":
+                return await Loop(run, self._approvals).run()
+            case "sequential":
+                stop = await teams.sequential(run)
+            case "parallel":
+                stop = await teams.parallel(run)
+            case "router":
+                stop = await teams.router(run)
+            case "swarm":
+                stop = await group_chat.swarm(run)
+            case "round_robin" | "random" | "manual":
+                stop = await group_chat.in_turn(run, self._approvals)
+            case _:
+                stop = await (stages.run() if stages else pipeline.custom(run, self._approvals))
+        if not stop.reason.is_success or stop.output is None:
+            return stop
+        answer = await check_output(run, self._approvals, stop.output, may_retry=False)
+        assert isinstance(answer, Value)
+        if run.agent.shape not in _DISCUSSIONS or (run.agent.shape == "swarm" and run.agent.synthesize):
+            run.transcript.add([Message(role="assistant", agent=run.agent.name, content=answer.text)])
+        return replace(stop, output=answer)
+
+    async def _hand_back_transcript(self) -> None:
+        """Leave the transcript where the conversation, or a parent, can refer to it."""
+        run = self._run
+        if run.input.conversation and self._has_turn:
+            # Messages that came too late for this run are read by the next.
+            run.transcript.add(run.take_inbox())
+            # A team with no model of its own keeps what its members made of the conversation.
+            for made in filter(None, (child.summary for child in run.state.children)):
+                if (
+                    (run.transcript.summary.upto if run.transcript.summary else 0)
+                    < made.upto
+                    <= run.state.start
+                ):
+                    run.transcript.summary = made
+            snapshot = ConversationSnapshot(
+                run_id=run.id,
+                transcript=await run.store_transcript(),
+                context_tokens=run.state.context_tokens,
+            )
+            await children.signal(run, run.input.conversation, names.LEAVE_SIGNAL, snapshot)
+        elif not run.is_root and run.transcript.is_bulky(run.state.start):
+            await run.store_transcript()
+
+    def _outcome(self, stop: Stop) -> RunOutcome:
+        run, state = self._run, self._run.state
+        transcript, start, summary = run.transcript.snapshot(), state.start, run.transcript.summary
+        if not run.is_root and start >= transcript.length - len(transcript.tail):
+            transcript, start = Transcript(tail=run.transcript.since(start)), 0
+        return RunOutcome(
+            run_id=run.id,
+            agent=run.agent.name,
+            stop_reason=stop.reason,
+            output=stop.output,
+            error=stop.error,
+            usage=state.usage,
+            turns=state.turns,
+            transcript=transcript,
+            start=start,
+            children=tuple(sorted(state.children, key=lambda child: names.launch_number(child.run_id))),
+            steps=run.steps,
+            route=run.route,
+            transfer_to=run.transfer_to,
+            results=state.results,
+            unread=(*state.inbox, *(run.unchecked if run.is_root else ())),
+            summary=summary if summary and not run.is_root and summary.upto <= state.start else None,
+            guarded=run.input.is_guarded,
+            refused=state.refused,
+        )
+
+    def _in_background(self, work: Coroutine[Any, Any, object]) -> None:
+        """Do work for a signal in the background, and hold continue-as-new until it is done."""
+
+        async def counted() -> None:
+            try:
+                await work
+            finally:
+                self._background_tasks -= 1
+
+        self._background_tasks += 1
+        asyncio.create_task(counted())  # noqa: RUF006 - the workflow's loop holds every task
+
+    def _signal_children(self, signal: str) -> None:
+        for child_id in self._run.children:
+            self._in_background(children.signal(self._run, child_id, signal))
+
+    @workflow.signal(name=names.DECIDE_SIGNAL)
+    def decide(self, payload: Any = None, *_: Any) -> None:
+        try:
+            decision = Decision.model_validate(payload)
+        except ValidationError:
+            workflow.logger.warning("Ignored a malformed decision.")
+            return
+        owner = names.run_of(decision.id)
+        if owner == self._run.id:
+            self._approvals.receive(decision)
+        elif any(names.is_within(owner, child_id) for child_id in self._run.children) and len(owner) < 256:
+            self._in_background(children.signal(self._run, owner, names.DECIDE_SIGNAL, decision))
+
+    @workflow.signal(name=names.SEND_SIGNAL)
+    def send(self, text: Any = None, *_: Any) -> None:
+        if not isinstance(text, str):
+            workflow.logger.warning("Ignored a message that is not text.")
+        elif any(rail.position == "input" for rail in self._run.agent.guardrails):
+            self._run.unchecked.append(text)
+            if len(self._run.unchecked) == 1:
+                self._in_background(self._admit())
+        else:
+            self._deliver(text)
+
+    async def _admit(self) -> None:
+        """Take sent messages through the input guardrails, in the order they came."""
+        unchecked = self._run.unchecked
+        with suppress(Halted):
+            while unchecked:
+                self._deliver(await check_message(self._run, self._approvals, unchecked[0]))
+                del unchecked[0]
+
+    def _deliver(self, text: str) -> None:
+        if self._run.listeners:
+            self._in_background(children.forward_message(self._run, text))
+        else:
+            self._run.update(inbox=(*self._run.state.inbox, text))
+
+    @workflow.signal(name=names.PAUSE_SIGNAL)
+    def pause(self, *_: Any) -> None:
+        self._set_paused(True)
+
+    @workflow.signal(name=names.RESUME_SIGNAL)
+    def resume(self, *_: Any) -> None:
+        self._set_paused(False)
+
+    def _set_paused(self, paused: bool) -> None:
+        if self._run.state.paused != paused:
+            self._run.update(paused=paused)
+            workflow.upsert_memo({names.PAUSED_MEMO: paused or None})
+        self._signal_children(names.PAUSE_SIGNAL if paused else names.RESUME_SIGNAL)
+
+    @workflow.signal(name=names.STOP_SIGNAL)
+    def stop(self, *_: Any) -> None:
+        self._run.stop_requested = True
+        self._signal_children(names.STOP_SIGNAL)
+
+    @workflow.signal(name=names.REASON_SIGNAL)
+    def reason(self, text: Any = None, *_: Any) -> None:
+        """Why the run is about to be cancelled, as a payload so that it is encrypted."""
+        self._reason = text if isinstance(text, str) else ""
+
+    @workflow.signal(name=names.TURN_SIGNAL)
+    def turn(self, snapshot: ConversationSnapshot) -> None:
+        if self._run.input.conversation and not self._has_turn:
+            self._has_turn = True
+            self._run.transcript = TranscriptBuffer(snapshot.transcript)
+            self._run.update(start=snapshot.transcript.length, context_tokens=snapshot.context_tokens)
+
+    @workflow.query(name=names.REQUEST_CONFIG_QUERY)
+    def frame(self) -> RequestConfig:
+        return self._run.request_config
+
+    @workflow.query(name=names.MESSAGES_QUERY)
+    def messages(self, start: int, end: int) -> MessagePage:
+        return self._run.transcript.page(start, end)

@@ -1,0 +1,101 @@
+"""A conversation: a workflow that stays open, holds the transcript and lets runs speak in order.
+
+It never closes, so it outlives the namespace's retention. It holds only a reference to the
+latest segment, so its size does not grow with what was said.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import FailureError
+
+from perdure.core import names
+from perdure.core.activity_io import JoinConversation
+from perdure.core.conversations import ConversationSnapshot, ConversationState
+from perdure.workflows.run_state import HEARTBEAT_TIMEOUT, NO_TIMEOUT, RETRY, Run
+
+_JOIN_AFTER_SECONDS = 1
+_WATCH_AFTER_SECONDS = 2
+_HISTORY_EVENTS = 1_000
+
+
+@workflow.defn(name=names.CONVERSATION_WORKFLOW, sandboxed=False)
+class ConversationWorkflow:
+    @workflow.init
+    def __init__(self, state: ConversationState) -> None:
+        self._state = state
+        self._heard = False
+        """The run whose turn it is has left, or has asked for its turn again."""
+
+    @workflow.run
+    async def run(self, state: ConversationState) -> None:
+        while workflow.info().get_current_history_length() < _HISTORY_EVENTS:
+            await workflow.wait_condition(lambda: bool(self._state.waiting))
+            speaker, self._heard = self._state.waiting[0], False
+            with suppress(FailureError):  # The run has already ended.
+                await workflow.get_external_workflow_handle(speaker).signal(
+                    names.TURN_SIGNAL, self._state.baton
+                )
+                await self._until_done(speaker)
+            if not self._heard:
+                self._state = self._state.without(speaker)
+        workflow.continue_as_new(self._state)
+
+    async def _until_done(self, speaker: str) -> None:
+        """Wait for the run to leave. If others are kept waiting, also watch for it being terminated."""
+        await workflow.wait_condition(lambda: self._heard or len(self._state.waiting) > 1)
+        if not self._heard:
+            with suppress(TimeoutError):
+                await workflow.wait_condition(lambda: self._heard, timeout=_WATCH_AFTER_SECONDS)
+        if self._heard:
+            return
+        watch = workflow.start_activity(
+            names.AWAIT_CLOSED_ACTIVITY,
+            speaker,
+            start_to_close_timeout=timedelta(seconds=10),
+            retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=10)),
+        )
+        await workflow.wait_condition(lambda: self._heard or watch.done())
+        await _called_off(watch)
+
+    @workflow.signal(name=names.ENQUEUE_SIGNAL)
+    def enqueue(self, run_id: str) -> None:
+        self._heard |= run_id in self._state.waiting[:1]
+        self._state = self._state.joined_by(run_id)
+
+    @workflow.signal(name=names.LEAVE_SIGNAL)
+    def leave(self, snapshot: ConversationSnapshot) -> None:
+        self._heard |= snapshot.run_id in self._state.waiting[:1]
+        self._state = self._state.left_by(snapshot)
+
+
+async def wait_for_turn(run: Run, has_turn: Callable[[], bool]) -> None:
+    """A run's side of it. Whoever starts a run puts it in line, but may die before doing so."""
+    if has_turn():
+        return
+    conversation = run.input.conversation
+    with suppress(TimeoutError):
+        return await run.until(has_turn, _JOIN_AFTER_SECONDS)
+    workflow.upsert_memo({names.WAITING_MEMO: f"its turn in conversation {conversation}"})
+    joining = workflow.start_activity(
+        names.JOIN_ACTIVITY,
+        JoinConversation(conversation=conversation, run_id=run.id),
+        start_to_close_timeout=NO_TIMEOUT,
+        heartbeat_timeout=HEARTBEAT_TIMEOUT,
+        retry_policy=RETRY,
+        # It may be moving the conversation, which must not change meanwhile.
+        cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+    )
+    await workflow.wait_condition(lambda: has_turn() or run.halted is not None)
+    await _called_off(joining)
+    workflow.upsert_memo({names.WAITING_MEMO: None})
+    run.check()
+
+
+async def _called_off(activity: "workflow.ActivityHandle[None]") -> None:
+    activity.cancel()
+    await asyncio.gather(activity, return_exceptions=True)

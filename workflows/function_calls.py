@@ -1,0 +1,170 @@
+"""Run a function in an activity, in the way its effect allows."""
+
+from datetime import timedelta
+from typing import Any
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError
+
+from perdure.core import names
+from perdure.core.activity_io import REMOTE_LEASE_SECONDS, Call, CallResult, Role, unknown_outcome
+from perdure.core.base import Json
+from perdure.core.conditions import TurnFacts, holds, parts_of
+from perdure.core.definitions import Condition, Effect, FunctionDef, Moment
+from perdure.core.events import EventType
+from perdure.core.runs import StopReason, Value
+from perdure.core.turns import Stop
+from perdure.workflows.run_state import RETRY, Halted, Run
+
+_LOCAL_TIMEOUT = timedelta(seconds=3)
+_LOCAL_RETRY = RetryPolicy(maximum_attempts=1)
+_ONCE = RetryPolicy(
+    initial_interval=RETRY.initial_interval,
+    maximum_interval=RETRY.maximum_interval,
+    non_retryable_error_types=["TemporalTimeout:Heartbeat", "TemporalTimeout:StartToClose"],
+)
+"""Only a worker that declines leads to another attempt. The activity checks that again itself."""
+_REMOTE_LEASE = timedelta(seconds=REMOTE_LEASE_SECONDS)
+_STRICTER: dict[Effect, Effect] = {"read": "write", "write": "once", "once": "once"}
+
+
+def new_call(run: Run, function: FunctionDef, role: Role, **fields: Any) -> Call:
+    run.update(calls=run.state.calls + 1)
+    key = f"{workflow.info().first_execution_run_id}-{run.state.calls}"
+    fields["issued"] = workflow.time()
+    return Call(
+        function=function, key=key, agent=run.agent.name, role=role, lineage=run.input.lineage, **fields
+    )
+
+
+async def dispatch(run: Run, call: Call, *, shielded: bool = False) -> CallResult:
+    """Take a call to a final outcome, or to `needs_approval`."""
+    local = True
+    while True:
+        if not shielded:
+            run.check()
+        function = call.function
+        if local and _fits_local(run, call):
+            outcome = await _locally(run, call)
+        else:
+            outcome = await _regularly(run, call, shielded)
+        if outcome.is_final or outcome.status == "needs_approval":
+            return outcome
+        local = False
+        if outcome.status == "stricter":
+            call = call.replace(function=function.replace(effect=_STRICTER[function.effect]))
+        elif outcome.status == "slow" and function.name not in run.state.slow:
+            run.update(slow=(*run.state.slow, function.name))
+
+
+def _fits_local(run: Run, call: Call) -> bool:
+    function = call.function
+    return (
+        (function.effect == "read" or call.gated)
+        # Steps follow one another with nothing saved in between, so a crash would repeat them all.
+        and call.role != "step"
+        and function.kind != "remote"
+        and not function.task_queue
+        and function.name not in run.state.slow
+        and run.may_run_locally()
+    )
+
+
+async def _locally(run: Run, call: Call) -> CallResult:
+    handle = workflow.start_local_activity(
+        names.CALL_ACTIVITY,
+        call,
+        result_type=CallResult,
+        start_to_close_timeout=_LOCAL_TIMEOUT,
+        retry_policy=_LOCAL_RETRY,
+        summary=call.tool_name or call.function.name,
+    )
+    try:
+        outcome: CallResult = await run.settle(handle, shielded=True)
+    except ActivityError:
+        return CallResult(status="elsewhere")
+    return outcome
+
+
+async def _regularly(run: Run, call: Call, shielded: bool) -> CallResult:
+    function = call.function
+    options: dict[str, Any] = {
+        "summary": call.tool_name or function.name,
+        "task_queue": function.task_queue or None,
+    }
+    if function.effect == "once":
+        options["retry_policy"] = _ONCE
+    if function.kind == "remote":
+        options["heartbeat_timeout"] = _REMOTE_LEASE
+    elif function.effect != "read":
+        options["cancellation_type"] = workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED
+    async with run.calls.holding(call):
+        if not shielded:
+            run.check()
+        try:
+            return await run.activity(names.CALL_ACTIVITY, call, CallResult, shielded=shielded, **options)
+        except (ActivityError, Halted):
+            if run.halted and (function.effect == "read" or call.gated):
+                raise Halted from None
+            cause = "the run ended while the call was under way" if run.halted else "its worker was lost"
+    outcome = CallResult.of(call, "unknown", unknown_outcome(cause))
+    if call.call_id:
+        run.emit_event(
+            EventType.TOOL_RESULT,
+            tool_name=call.tool_name,
+            call_id=call.call_id,
+            result=outcome.value.text,
+            is_error=True,
+        )
+    return outcome
+
+
+async def call_required(run: Run, function: FunctionDef, role: Role, **fields: Any) -> Json:
+    """Call a function that the run cannot do without, and return its value."""
+    outcome = await dispatch(run, new_call(run, function, role, **fields))
+    if outcome.status != "ok":
+        problem = outcome.value.text or "it needs approval, which only a tool can ask for"
+        raise run.halt(
+            Stop(StopReason.ERROR, f"{function.name!r} of agent {run.agent.name!r} failed: {problem}")
+        )
+    return outcome.value.parsed
+
+
+async def run_callbacks(run: Run, moment: Moment, text: str | None = None) -> None:
+    """Run the agent's callbacks for a moment. They get the model's `text`, or else the transcript."""
+    for callback in run.agent.callbacks:
+        if callback.moment == moment:
+            given = (
+                {"transcript": await run.transcript_for_child()}
+                if text is None
+                else {"args": {"value": text}}
+            )
+            await call_required(run, callback.function, "callback", **given)
+
+
+def builtin(name: str, **config: Json) -> FunctionDef:
+    return FunctionDef(name=name, kind="builtin", effect="read", config=config)
+
+
+async def load_value(run: Run, value: Value) -> Value:
+    """Load a value that its activity left in the payload store."""
+    if not value.stored:
+        return value
+    text = await call_required(run, builtin("load"), "check", values={"value": value.replace(is_json=False)})
+    return Value(text=text, is_json=value.is_json)
+
+
+async def condition_holds(run: Run, condition: Condition | None, facts: TurnFacts) -> bool:
+    if condition is None:
+        return False
+    args = {"value": facts.text, "turn": run.state.turns}
+    functions = (part.function for part in parts_of(condition) if part.function)
+    answers = {}
+    for function in functions:
+        wants = function.config.get("wants", ())
+        given = {**args, "speaker": run.state.speaker} if "speaker" in wants else args
+        transcript = await run.transcript_for_child() if "messages" in wants else None
+        verdict = await call_required(run, function, "condition", args=given, transcript=transcript)
+        answers[function.encoded()] = bool(verdict)
+    return holds(condition, facts, answers)

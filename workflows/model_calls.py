@@ -1,0 +1,131 @@
+"""Ask a model: through its fallbacks, and again after compaction when the context is full."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from temporalio.exceptions import ActivityError, ApplicationError
+
+from perdure.core import names
+from perdure.core.activity_io import Compacted, ModelCall, TranscriptDelta, Turn
+from perdure.core.definitions import ModelDef
+from perdure.core.events import EventType
+from perdure.core.messages import Transcript
+from perdure.core.model import RequestConfig
+from perdure.core.runs import StopReason
+from perdure.core.turns import Stop
+from perdure.core.usage import Usage
+from perdure.workflows.run_state import Run
+
+Reply = TypeVar("Reply", Turn, Compacted)
+
+_COMPACTIONS_IN_A_ROW = 3
+
+
+class NoReply(Exception):
+    def __init__(self, stop: Stop) -> None:
+        self.stop = stop
+
+
+async def take_turn(run: Run) -> Turn:
+    """The agent's own next turn, over its transcript. Halts the run if no model answers."""
+    agent = run.agent
+
+    def call(model: ModelDef, has_fallback: bool) -> ModelCall:
+        frame, run.request_config_sent = None if run.request_config_sent else run.request_config, True
+        return ModelCall(
+            model=model,
+            agent=agent.name,
+            view=run.transcript.delta(),
+            frame=frame,
+            has_fallback=has_fallback,
+            stream=run.input.options.stream,
+            withhold=run.input.withholds_text,
+            without_tools=run.state.repairing,
+            max_messages=agent.max_messages,
+            protocol=agent.protocol,
+            scope=run.input.lineage.scope,
+        )
+
+    compactions = 0
+    try:
+        if agent.compaction and agent.context_tokens and run.state.context_tokens >= agent.context_tokens:
+            await _compact(run, call)
+        while True:
+            try:
+                turn = await _first_reply(run, names.MODEL_ACTIVITY, agent.models, call, Turn)
+            except NoReply as failure:
+                compactions += 1
+                may_shrink = agent.compaction and compactions <= _COMPACTIONS_IN_A_ROW
+                if (
+                    failure.stop.reason is StopReason.CONTEXT_OVERFLOW
+                    and may_shrink
+                    and await _compact(run, call)
+                ):
+                    continue
+                raise
+            size = turn.usage.total_tokens - turn.discarded_tokens
+            run.update(turns=run.state.turns + 1, context_tokens=size)
+            return turn
+    except NoReply as failure:
+        raise run.halt(failure.stop) from None
+
+
+async def ask_model(
+    run: Run, models: Sequence[ModelDef], frame: RequestConfig, transcript: Transcript
+) -> Turn:
+    """A question outside the transcript, such as a router's or a guardrail's. Raises `NoReply`."""
+    await run.check_budget()
+    view = TranscriptDelta(base=transcript.head, new=transcript.tail, summary=transcript.summary)
+
+    def call(model: ModelDef, has_fallback: bool) -> ModelCall:
+        return ModelCall(
+            model=model,
+            agent=run.agent.name,
+            view=view,
+            frame=frame,
+            has_fallback=has_fallback,
+            scope=run.input.lineage.scope,
+        )
+
+    async with run.calls.holding(view):
+        return await _first_reply(run, names.ASK_MODEL_ACTIVITY, models, call, Turn)
+
+
+async def _compact(run: Run, call: Callable[[ModelDef, bool], ModelCall]) -> bool:
+    compacted = await _first_reply(run, names.COMPACT_ACTIVITY, run.agent.models, call, Compacted)
+    run.transcript.summary = compacted.summary or run.transcript.summary
+    return compacted.summary is not None
+
+
+async def _first_reply(
+    run: Run,
+    activity: str,
+    models: Sequence[ModelDef],
+    call: Callable[[ModelDef, bool], ModelCall],
+    result: type[Reply],
+    earlier: str = "",
+) -> Reply:
+    model, *fallbacks = models
+    run.check()
+    try:
+        work = call(model, bool(fallbacks))
+        reply = await run.activity(activity, work, result, summary=model.name)
+    except ActivityError as error:
+        if isinstance(error.cause, ApplicationError) and error.cause.details:
+            run.spend(Usage.model_validate(error.cause.details[0]))
+        run.check()
+        stop = _stop_for(error, model)
+        errors = f"{stop.error}\nBefore that, {earlier}" if earlier else stop.error
+        if not fallbacks or stop.reason is StopReason.CONTEXT_OVERFLOW:
+            raise NoReply(Stop(stop.reason, errors)) from None
+        run.emit_event(EventType.FALLBACK, name=fallbacks[0].name, content=stop.error)
+        return await _first_reply(run, activity, fallbacks, call, result, errors)
+    run.spend(reply.usage)
+    return reply
+
+
+def _stop_for(error: ActivityError, model: ModelDef) -> Stop:
+    cause = error.cause
+    if isinstance(cause, ApplicationError) and cause.type in tuple(StopReason):
+        return Stop(StopReason(cause.type), cause.message)
+    return Stop(StopReason.ERROR, f"The call to {model.name} failed: {cause or error}")

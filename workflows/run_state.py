@@ -1,0 +1,224 @@
+"""One run's state, and the few moves that every shape is built from.
+
+Halting is cooperative. Cancellation, a deadline or a fatal guardrail sets `halted`, and the
+activities and children in flight are asked to stop. Their results are still collected, so the
+transcript stays true, and the next attempt to start anything raises `Halted`.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from datetime import datetime, timedelta
+from typing import Any, TypeVar
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+
+from perdure.core import names
+from perdure.core.activity_io import HEARTBEAT_TIMEOUT_SECONDS, TASK_TIMEOUT_SECONDS, StoreTranscript
+from perdure.core.base import Frozen
+from perdure.core.events import Event, EventType
+from perdure.core.messages import Message, SegmentRef, Transcript, user
+from perdure.core.model import RequestConfig
+from perdure.core.runs import Route, RunInput, RunState, StepResult, StopReason, Value
+from perdure.core.turns import Stop, out_of_budget
+from perdure.core.usage import Budget, Usage
+from perdure.workflows.backpressure import ByteSemaphore
+from perdure.workflows.transcript import TranscriptBuffer
+
+T = TypeVar("T")
+
+TASK_TIMEOUT = timedelta(seconds=TASK_TIMEOUT_SECONDS)
+HEARTBEAT_TIMEOUT = timedelta(seconds=HEARTBEAT_TIMEOUT_SECONDS)
+NO_TIMEOUT = timedelta(days=3660)
+"""Activities enforce their own time limits, and heartbeats reveal a lost worker."""
+RETRY = RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_interval=timedelta(seconds=2))
+"""Activities also count their own attempts, so that a worker can decline one without spending it."""
+
+_NOTE_CHARS = 1_000
+_LOCAL_CALLS = 32
+
+
+class Halted(Exception):
+    """The run is ending, for the reason in `Run.halted`."""
+
+
+class HistoryFull(Exception):
+    """The run has reached a turn boundary and must continue as new."""
+
+
+class Run:
+    def __init__(self, given: RunInput) -> None:
+        info = workflow.info()
+        self.input = given
+        self.agent = given.agent
+        self.id = info.workflow_id
+        self.is_root = not given.lineage.parents
+        self.is_fresh = given.progress is None
+        kept = given.fork.progress if given.fork else RunState()
+        self.state = given.progress or kept.replace(start=given.transcript.length)
+        self.transcript = TranscriptBuffer(given.transcript)
+        self.prompt, self.value = given.prompt, given.value
+        self.request_config = RequestConfig()
+        self.request_config_sent = False
+        self.deadline = given.deadline or _deadline(given, info.workflow_start_time)
+
+        self.halted: Stop | None = None
+        self.stop_requested = False
+        self.in_flight: dict[asyncio.Task[Any], None] = {}
+        self.children: dict[str, workflow.ChildWorkflowHandle[Any, Any]] = {}
+        self.listeners: list[str] = []
+        """Children that hold the conversation for now, so messages sent to this run go to them."""
+        self.unchecked: list[str] = []
+        """Sent messages that have yet to pass the input guardrails."""
+        self.reserved: dict[str, Budget] = {}
+        self.calls, self.messages_out = ByteSemaphore(), ByteSemaphore()
+        self._local_calls = 0
+
+        self.steps: tuple[StepResult, ...] = ()
+        self.route: Route | None = None
+        self.transfer_to = ""
+
+    @property
+    def request(self) -> Value:
+        """What this run was asked, as steps, custom agents and routers take it."""
+        asked = [message.content for message in self.prompt if message.role == "user"]
+        return self.value or Value(text="\n".join(asked) or self.state.request)
+
+    def update(self, **changes: Any) -> None:
+        self.state = self.state.replace(**changes)
+
+    def spend(self, usage: Usage) -> None:
+        self.update(usage=self.state.usage + usage)
+
+    def halt(self, stop: Stop) -> Halted:
+        """End the run. The first reason stands."""
+        self.halted = self.halted or stop
+        return Halted()
+
+    def check(self) -> None:
+        if self.halted:
+            raise Halted
+
+    async def until(self, condition: Callable[[], bool], timeout: float | None = None) -> None:
+        """Wait for a condition, unless the run is halted first."""
+        if not condition():
+            await workflow.wait_condition(lambda: self.halted is not None or condition(), timeout=timeout)
+        self.check()
+
+    async def ready(self) -> None:
+        """Wait out a pause. Every step starts here."""
+        await self.until(lambda: not self.state.paused)
+
+    async def next_step(self) -> None:
+        """The boundary before a model turn, a member or a stage, where limits are enforced."""
+        await self.until(lambda: not (self.state.paused or self.unchecked) or self.stop_requested)
+        if self.stop_requested:
+            raise self.halt(Stop(StopReason.STOPPED, "The run was asked to stop."))
+        self._local_calls = 0
+
+    async def check_budget(self) -> None:
+        """Halt if the budget allows no more model calls, once children have returned their shares."""
+        await self.until(
+            lambda: not self.reserved or not out_of_budget(self.unspent(), Usage(), needs_more=True)
+        )
+        if stop := out_of_budget(self.input.budget, self.state.usage, needs_more=True):
+            raise self.halt(stop)
+
+    def unspent(self) -> Budget:
+        """The budget that is neither spent nor held by a running child."""
+        usage, held = self.state.usage, self.reserved.values()
+        return self.input.budget.less(
+            usage.total_tokens + sum(share.tokens or 0 for share in held),
+            usage.priced_usd + sum(share.cost_usd or 0 for share in held),
+        )
+
+    def may_run_locally(self) -> bool:
+        """Count a local activity. Their results share one workflow task, so a step gets only so many."""
+        self._local_calls += 1
+        return self._local_calls <= _LOCAL_CALLS
+
+    async def continue_as_new_if_due(self) -> None:
+        """At a turn boundary: continue as new when due, and when no child would be lost by it."""
+        info = workflow.info()
+        events, room = info.get_current_history_length(), self.input.options.history_events
+        if events < room and not info.is_continue_as_new_suggested():
+            return
+        if self.children and events < 8 * room and info.get_current_history_size() < 16 * 1024 * 1024:
+            return
+        await self.until(lambda: not self.children)
+        raise HistoryFull
+
+    def take_inbox(self) -> list[Message]:
+        messages = [user(text) for text in self.state.inbox]
+        if messages:
+            self.update(inbox=())
+        return messages
+
+    def emit_event(self, kind: EventType, **fields: Any) -> None:
+        """Record an event that no activity or signal shows. It rides on the current workflow task."""
+        clipped = {name: _clipped(value) for name, value in fields.items()}
+        workflow.upsert_memo({names.EVENT_MEMO: Event(type=kind, **clipped)})
+
+    async def settle(self, operation: "asyncio.Task[T]", *, shielded: bool = False) -> T:
+        """Wait for an activity or a child, which a halt asks to stop unless it is `shielded`."""
+        if not shielded:
+            self.in_flight[operation] = None
+        try:
+            await workflow.wait([operation])
+        finally:
+            self.in_flight.pop(operation, None)
+        if operation.cancelled():
+            raise Halted
+        return operation.result()
+
+    async def activity(
+        self, name: str, argument: Frozen, result: type[T], *, shielded: bool = False, **options: Any
+    ) -> T:
+        if not shielded:
+            self.check()
+        handle = workflow.start_activity(
+            name,
+            argument,
+            result_type=result,
+            start_to_close_timeout=NO_TIMEOUT,
+            **{"heartbeat_timeout": HEARTBEAT_TIMEOUT, "retry_policy": RETRY, **options},
+        )
+        answer: T = await self.settle(handle, shielded=shielded)
+        return answer
+
+    async def store_transcript(self) -> Transcript:
+        """Move the transcript to the payload store, and return the reference to it."""
+        if self.transcript.snapshot().tail:
+            scope = self.input.lineage.scope or names.root_of(self.id)
+            work = StoreTranscript(scope=scope, view=self.transcript.delta(), head=self.transcript.head)
+            self.transcript.head = await self.activity(
+                names.STORE_TRANSCRIPT_ACTIVITY, work, SegmentRef, shielded=True
+            )
+        return self.transcript.snapshot()
+
+    async def transcript_for_child(self) -> Transcript:
+        """The transcript for a child: a copy while it is short, else a reference."""
+        return await self.store_transcript() if self.transcript.is_bulky() else self.transcript.snapshot()
+
+
+async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run all the work at once and let all of it end, before raising the first exception."""
+    pending: list[Awaitable[T]] = list(work)
+    if len(pending) == 1:
+        return [await pending[0]]
+    ended = await asyncio.gather(*pending, return_exceptions=True)
+    results: list[T] = []
+    for result in ended:
+        if isinstance(result, BaseException):
+            raise result
+        results.append(result)
+    return results
+
+
+def _deadline(given: RunInput, started: datetime) -> datetime | None:
+    allowed = [seconds for seconds in (given.budget.seconds, given.agent.timeout_seconds) if seconds]
+    return started + timedelta(seconds=min(allowed)) if allowed else None
+
+
+def _clipped(value: Any) -> Any:
+    return f"{value[:_NOTE_CHARS]}…" if isinstance(value, str) and len(value) > _NOTE_CHARS else value

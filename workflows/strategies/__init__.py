@@ -1,0 +1,1 @@
+"""Teams and pipelines that run their members without a tool-calling loop of their own."""

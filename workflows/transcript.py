@@ -1,0 +1,55 @@
+"""The transcript as a workflow holds it: append-only, and sent to activities once."""
+
+from collections.abc import Iterable
+
+from perdure.core import limits
+from perdure.core.activity_io import MessagePage, TranscriptDelta
+from perdure.core.context_window import size_of
+from perdure.core.messages import Message, SegmentRef, Transcript
+
+
+class TranscriptBuffer:
+    def __init__(self, transcript: Transcript) -> None:
+        self.base = transcript.head
+        self.head = transcript.head
+        """The latest stored segment. It moves on at each seal, while `base` stays."""
+        self.summary = transcript.summary
+        self.messages = list(transcript.tail)
+        self._sent = 0
+
+    def __len__(self) -> int:
+        return _length(self.base) + len(self.messages)
+
+    def add(self, messages: Iterable[Message]) -> None:
+        self.messages.extend(messages)
+
+    def since(self, index: int) -> tuple[Message, ...]:
+        return tuple(self.messages[max(0, index - _length(self.base)) :])
+
+    def snapshot(self) -> Transcript:
+        return Transcript(head=self.head, tail=self.since(_length(self.head)), summary=self.summary)
+
+    def is_bulky(self, start: int = 0) -> bool:
+        """Whether the unstored messages from `start` on are too long to copy between workflows."""
+        unstored = self.since(max(start, _length(self.head)))
+        return sum(map(size_of, unstored)) > limits.INLINE_TRANSCRIPT_BYTES
+
+    def delta(self) -> TranscriptDelta:
+        """The transcript for an activity, holding only the messages that none has been sent."""
+        known, self._sent = self._sent, len(self.messages)
+        return TranscriptDelta(
+            base=self.base, known=known, new=tuple(self.messages[known:]), summary=self.summary
+        )
+
+    def page(self, start: int, end: int) -> MessagePage:
+        page: list[Message] = []
+        room = limits.WINDOW_BYTES
+        for message in self.messages[start:end]:
+            page.append(message)
+            if (room := room - size_of(message)) < 0:
+                break
+        return MessagePage(messages=tuple(page))
+
+
+def _length(segment: SegmentRef | None) -> int:
+    return segment.length if segment else 0
