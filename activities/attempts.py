@@ -51,7 +51,7 @@ class Attempt:
         self.info = activity.info()
         self.run_id = self.info.workflow_id or ""
         details = self.info.heartbeat_details
-        before = HeartbeatDetails.model_validate(details[0]) if details else _FIRST
+        before = self.before = HeartbeatDetails.model_validate(details[0]) if details else _FIRST
         self.beat = HeartbeatDetails(declined=before.declined, raised=before.raised) if details else _FIRST
         self.spent = self.info.attempt - 1 - before.declined
         """Earlier attempts that may have done something."""

@@ -4,8 +4,12 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio import activity
-from temporalio.client import Client, WorkflowExecutionDescription, WorkflowQueryFailedError
-from temporalio.client import WorkflowExecutionStatus as Status
+from temporalio.client import (
+    Client,
+    WorkflowExecutionDescription,
+    WorkflowExecutionStatus as Status,
+    WorkflowQueryFailedError,
+)
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError
 
@@ -35,16 +39,16 @@ async def enqueue(client: Client, join: JoinConversation, queue: str) -> None:
 
 
 class ConversationActivities:
-    def __init__(self, transcripts: TranscriptStore, views: TranscriptCache) -> None:
-        self._transcripts, self._views = transcripts, views
+    def __init__(self, transcripts: TranscriptStore, cache: TranscriptCache) -> None:
+        self._transcripts, self._cache = transcripts, cache
 
     @activity.defn(name=names.STORE_TRANSCRIPT_ACTIVITY)
-    async def seal(self, seal: StoreTranscript) -> SegmentRef:
+    async def store_transcript(self, work: StoreTranscript) -> SegmentRef:
         with Attempt() as attempt:
-            stored = (seal.head.length if seal.head else 0) - (seal.view.base.length if seal.view.base else 0)
+            stored = (work.head.length if work.head else 0) - (work.view.base.length if work.view.base else 0)
             try:
-                messages = await self._views.recorded(seal.view)
-                return await self._transcripts.append(seal.scope, seal.head, messages[stored:])
+                messages = await self._cache.recorded(work.view)
+                return await self._transcripts.append(work.scope, work.head, messages[stored:])
             except (StoreError, RPCError, WorkflowQueryFailedError, NotReplayed) as error:
                 raise attempt.decline(f"Could not store the transcript. {error}") from None
 
@@ -56,17 +60,17 @@ class ConversationActivities:
         """
         with Attempt() as attempt:
             client, queue = activity.client(), attempt.info.task_queue
-            conversation = await _if_open(join.conversation)
+            conversation = await describe_if_open(activity.client(), join.conversation)
             if conversation is None or conversation.task_queue == queue:
                 return await enqueue(client, join, queue)
-            waiting = (await _line_of(join.conversation)).waiting
+            waiting = (await _state_of(join.conversation)).waiting
             if join.run_id not in waiting:
                 await enqueue(client, join, queue)
             elif await _has_settled(join.conversation, waiting[: waiting.index(join.run_id)]):
                 # Only the first open run gets here, and those behind it ask again.
                 replacing = WorkflowIDConflictPolicy.TERMINATE_EXISTING
-                line = await _line_of(join.conversation)
-                return await _open(client, join, line, queue, id_conflict_policy=replacing)
+                state = await _state_of(join.conversation)
+                return await _open(client, join, state, queue, id_conflict_policy=replacing)
             raise attempt.decline(
                 f"Earlier runs of the conversation, on queue {conversation.task_queue!r}, have not ended."
             )
@@ -74,18 +78,18 @@ class ConversationActivities:
     @activity.defn(name=names.AWAIT_CLOSED_ACTIVITY)
     async def await_closed(self, run_id: str) -> None:
         """Fail until the run has closed. Temporal's retries do the waiting, and add nothing to history."""
-        if await _if_open(run_id):
+        if await describe_if_open(activity.client(), run_id):
             raise failure(
                 f"Run {run_id} still has its turn.", "waiting", retry_in=min(activity.info().attempt, 10)
             )
 
 
 async def _open(
-    client: Client, join: JoinConversation, line: ConversationState, queue: str, **options: Any
+    client: Client, join: JoinConversation, state: ConversationState, queue: str, **options: Any
 ) -> None:
     await client.start_workflow(
         names.CONVERSATION_WORKFLOW,
-        line,
+        state,
         id=join.conversation,
         task_queue=queue,
         task_timeout=timedelta(seconds=TASK_TIMEOUT_SECONDS),
@@ -94,11 +98,10 @@ async def _open(
     )
 
 
-async def _if_open(workflow_id: str) -> WorkflowExecutionDescription | None:
+async def describe_if_open(client: Client, workflow_id: str) -> WorkflowExecutionDescription | None:
+    """A workflow's description, or None if it has closed or never existed."""
     try:
-        described = (
-            await activity.client().get_workflow_handle(workflow_id).describe(rpc_timeout=_RPC_TIMEOUT)
-        )
+        described = await client.get_workflow_handle(workflow_id).describe(rpc_timeout=_RPC_TIMEOUT)
     except RPCError as error:
         if is_not_found(error):
             return None
@@ -109,25 +112,25 @@ async def _if_open(workflow_id: str) -> WorkflowExecutionDescription | None:
 async def _has_settled(conversation: str, earlier: tuple[str, ...]) -> bool:
     """Whether the earlier runs have ended, and the conversation's history shows all that they left."""
     for run_id in reversed(earlier):
-        if await _if_open(run_id):
+        if await describe_if_open(activity.client(), run_id):
             return False
-    described = await _if_open(conversation)
+    described = await describe_if_open(activity.client(), conversation)
     # Signals stay out of history while a workflow task runs.
     return bool(described and not described.raw_description.pending_workflow_task.HasField("started_time"))
 
 
-async def _line_of(conversation: str) -> ConversationState:
+async def _state_of(conversation: str) -> ConversationState:
     """Work out a conversation's state from its history, which needs no worker."""
-    client, line = activity.client(), ConversationState()
+    client, state = activity.client(), ConversationState()
     decode = client.data_converter.decode
     async for event in client.get_workflow_handle(conversation).fetch_history_events(
         rpc_timeout=_RPC_TIMEOUT
     ):
         signal = event.workflow_execution_signaled_event_attributes
         if given := event.workflow_execution_started_event_attributes.input.payloads:
-            line = (await decode(given, [ConversationState]))[0]
+            state = (await decode(given, [ConversationState]))[0]
         elif signal.signal_name == names.ENQUEUE_SIGNAL:
-            line = line.joined_by(*await decode(signal.input.payloads, [str]))
+            state = state.joined_by(*await decode(signal.input.payloads, [str]))
         elif signal.signal_name == names.LEAVE_SIGNAL:
-            line = line.left_by(*await decode(signal.input.payloads, [ConversationSnapshot]))
-    return line
+            state = state.left_by(*await decode(signal.input.payloads, [ConversationSnapshot]))
+    return state

@@ -192,7 +192,8 @@ async def _execute(
             started = True
             result = await function.run(args, context)
     except InvalidArguments as error:
-        return CallResult.of(call, "error", safe_error_text(f"Not run: invalid arguments. {error}"))
+        problem = safe_error_text(f"Not run: invalid arguments. {error}")
+        return CallResult.of(call, "error", problem).replace(not_run=None if started else "refused")
     except ToolError as error:
         return CallResult.of(call, "error", safe_error_text(_text_of(error)))
     except asyncio.CancelledError:

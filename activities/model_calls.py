@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
+from cachetools import LRUCache
 from temporalio import activity
 from temporalio.client import WorkflowQueryFailedError
 from temporalio.exceptions import ApplicationError
@@ -16,7 +17,6 @@ from temporalio.service import RPCError
 
 from perdure.activities.attempts import MAX_LOST, Attempt, failure, safe_error_text
 from perdure.activities.compaction import compact
-from perdure.activities.lru import Lru
 from perdure.activities.providers.endpoint import Endpoint
 from perdure.activities.registry import Missing, Registry
 from perdure.activities.token_buffer import token_buffer
@@ -24,7 +24,7 @@ from perdure.activities.tools import executor
 from perdure.activities.tools.function import Function
 from perdure.activities.transcript_cache import NotReplayed, TranscriptCache
 from perdure.core import context_window, names, step_protocol, turns
-from perdure.core.activity_io import Compacted, HeartbeatDetails, ModelCall, Turn
+from perdure.core.activity_io import Compacted, ModelCall, Turn
 from perdure.core.errors import StoreError
 from perdure.core.messages import Message, user
 from perdure.core.model import Model, ModelFailure, ModelRequest
@@ -46,11 +46,11 @@ _endpoint = functools.lru_cache(maxsize=256)(Endpoint)
 
 
 class ModelCalls:
-    def __init__(self, registry: Registry, views: TranscriptCache) -> None:
-        self._registry, self._views = registry, views
+    def __init__(self, registry: Registry, cache: TranscriptCache) -> None:
+        self._registry, self._cache = registry, cache
         self._running: set[asyncio.Task[Any]] = set()
         self._leaving = False
-        self._resting: Lru[float] = Lru(entries=10_000, size=0)
+        self._resting: LRUCache[tuple[str, bytes], float] = LRUCache(10_000)
         """By run and model: when the wait that its provider asked for ends."""
 
     def leave(self) -> None:
@@ -64,19 +64,19 @@ class ModelCalls:
         return await self._turn(call, own=True)
 
     @activity.defn(name=names.ASK_MODEL_ACTIVITY)
-    async def aside(self, call: ModelCall) -> Turn:
+    async def ask(self, call: ModelCall) -> Turn:
         return await self._turn(call, own=False)
 
     @activity.defn(name=names.COMPACT_ACTIVITY)
     async def compact(self, call: ModelCall) -> Compacted:
         async with self._attempt(call) as (attempt, model):
-            _, messages, _ = await self._views.readable(call)
+            _, messages, _ = await self._cache.readable(call)
             compacted = await compact(model, messages, call.view.summary, attempt.run_id)
             return compacted.replace(usage=compacted.usage + (attempt.beat.usage or Usage()))
 
     async def _turn(self, call: ModelCall, *, own: bool) -> Turn:
         async with self._attempt(call) as (attempt, model):
-            frame, messages, known = await self._views.readable(call, own=own)
+            frame, messages, known = await self._cache.readable(call, own=own)
             if call.max_messages:
                 messages = context_window.latest(messages, call.max_messages)
             if call.view.summary:
@@ -109,7 +109,7 @@ class ModelCalls:
         task = asyncio.current_task()
         assert task
         with Attempt() as attempt:
-            if usage := _earlier(attempt).usage:
+            if usage := attempt.before.usage:
                 attempt.beat = attempt.beat.replace(usage=usage)
             whose = (names.root_of(attempt.run_id), call.model.encoded())
             if attempt.lost >= MAX_LOST:
@@ -121,7 +121,7 @@ class ModelCalls:
                 if self._leaving:
                     raise asyncio.CancelledError
                 await attempt.confirm()
-                if call.has_fallback and (rest := (self._resting.get(whose) or 0) - time.monotonic()) > 0:
+                if call.has_fallback and (rest := self._resting.get(whose, 0) - time.monotonic()) > 0:
                     raise ModelFailure(
                         "rate_limit", f"{call.model.name} was not asked again.", retry_after=rest
                     )
@@ -139,7 +139,7 @@ class ModelCalls:
                 raise attempt.decline(f"Could not read the transcript from the workflow: {error}") from None
             except ModelFailure as error:
                 if error.retryable and error.retry_after and error.retry_after > _FALLBACK_PATIENCE_SECONDS:
-                    self._resting.put(whose, time.monotonic() + error.retry_after, 0)
+                    self._resting[whose] = time.monotonic() + error.retry_after
                 if error.usage:
                     attempt.beat = attempt.beat.replace(usage=error.usage + (attempt.beat.usage or Usage()))
                 raise _billed(_after(error, call, attempt), attempt.beat.usage) from None
@@ -196,14 +196,9 @@ def _billed(error: ApplicationError, usage: Usage | None) -> ApplicationError:
     )
 
 
-def _earlier(attempt: Attempt) -> HeartbeatDetails:
-    details = attempt.info.heartbeat_details
-    return HeartbeatDetails.model_validate(details[0]) if details else attempt.beat
-
-
 def _correction(attempt: Attempt) -> list[Message]:
     """Tell the model why its last attempt was refused, or it may well say the same again."""
-    mistake = _earlier(attempt).mistake
+    mistake = attempt.before.mistake
     return [user(f"Your last reply was refused. Try again, and correct this: {mistake}")] if mistake else []
 
 

@@ -14,6 +14,8 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from cachetools import LRUCache
+
 from perdure.activities.tools.executor import ExecutionContext
 from perdure.activities.tools.function import Function
 from perdure.activities.tools.python.fingerprints import PLAIN
@@ -25,7 +27,6 @@ Runnable = Function | Model
 Key = tuple[str, str]
 
 _VARIANTS_KEPT = 200
-_ADOPTIONS_KEPT = 5_000
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Registry:
         self._served: dict[tuple[str, Key], dict[str, tuple[str, Runnable]]] = {}
         """By place and then by how the ids of a root agent's runs begin: a variant, and its object."""
         self._standing_by: dict[str, Compiled] = {}
-        self._adopted: dict[str, None] = {}
+        self._adopted: LRUCache[str, None] = LRUCache(5_000)
         self._lock = threading.Lock()
 
     def add(self, compiled: Compiled, queue: str, *, served: bool) -> None:
@@ -115,7 +116,7 @@ class Registry:
                     raise Missing(
                         f"Waiting for the worker that has this run's own version of {function.name!r}."
                     )
-                self._adopt(root_id)
+                self._adopted[root_id] = None
             return other, self.execution
         for resolve in self.resolvers:
             if built := resolve(function):
@@ -134,11 +135,6 @@ class Registry:
                 "of none of them. Serve its agent too, or give each agent its own queue."
             )
         return next(iter(versions.values()), None)
-
-    def _adopt(self, root_id: str) -> None:
-        self._adopted[root_id] = None
-        if len(self._adopted) > _ADOPTIONS_KEPT:
-            del self._adopted[next(iter(self._adopted))]
 
     def _why_not(self, function: FunctionDef, queue: str) -> str:
         start = (

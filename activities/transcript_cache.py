@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from cachetools import LRUCache
 from temporalio import activity
 
-from perdure.activities.lru import Lru
-from perdure.activities.storage.transcripts import TranscriptStore
+from perdure.activities.storage.transcripts import TranscriptStore, sized_cache
 from perdure.core import context_window, limits, names
 from perdure.core.activity_io import MessagePage, ModelCall, TranscriptDelta
 from perdure.core.messages import Message
@@ -49,7 +49,7 @@ class CachedTranscript:
 class TranscriptCache:
     def __init__(self, transcripts: TranscriptStore) -> None:
         self._transcripts = transcripts
-        self._runs: Lru[CachedTranscript] = Lru(entries=500, size=48 * 1024 * 1024)
+        self._runs: LRUCache[str, CachedTranscript] = sized_cache(500, 48 << 20, lambda known: known.size)
 
     async def recorded(self, view: TranscriptDelta) -> list[Message]:
         """The messages after `view.base`."""
@@ -76,7 +76,7 @@ class TranscriptCache:
                 )
             await self._read(known, known.recorded[known.first + len(known.readable) - base :], scope)
         if own:
-            self._runs.put(activity.info().workflow_run_id, known, known.size)
+            self._runs[activity.info().workflow_run_id or ""] = known  # Its size has changed.
         if known.has_previews:
             known.paging_frame = known.paging_frame or known.frame.replace(
                 tools=(*known.frame.tools, READ_RESULT.spec)
@@ -89,10 +89,7 @@ class TranscriptCache:
         )
 
     def _known(self) -> CachedTranscript:
-        run_id = activity.info().workflow_run_id
-        known = self._runs.get(run_id) or CachedTranscript()
-        self._runs.put(run_id, known, known.size)
-        return known
+        return self._runs.setdefault(activity.info().workflow_run_id or "", CachedTranscript())
 
     async def _catch_up(self, known: CachedTranscript, view: TranscriptDelta) -> None:
         while len(known.recorded) < view.known:

@@ -27,6 +27,7 @@ from temporalio.api.workflowservice.v1 import PollActivityTaskQueueRequest
 from perdure import AsyncAgentRuntime
 from perdure.adapters.conductor import from_agent_config
 from perdure.core.activity_io import CallResult
+from perdure.sdk.client.internals import connection_of
 from perdure.testing import ModelServer, calls, scripted
 
 LIMIT_MS = 20
@@ -47,7 +48,7 @@ async def timed(into: list[float], work: Awaitable[Any]) -> Any:
 
 async def until_scheduled(runtime: AsyncAgentRuntime, run_id: str) -> None:
     """Wait until the run's tool call is queued, so that no timing includes the model's turn."""
-    run = (await runtime.link.connect()).client.get_workflow_handle(run_id)
+    run = (await connection_of(runtime).connect()).client.get_workflow_handle(run_id)
     while True:
         pending = (await run.describe()).raw_description.pending_activities
         if any("client" in activity.activity_options.task_queue.name for activity in pending):
@@ -56,7 +57,7 @@ async def until_scheduled(runtime: AsyncAgentRuntime, run_id: str) -> None:
 
 
 async def through_python(runtime: AsyncAgentRuntime, samples: Samples) -> None:
-    client = (await runtime.link.connect()).client
+    client = (await connection_of(runtime).connect()).client
     definition = from_agent_config(CONFIG, queue_for=lambda _: QUEUE)
     handle = await timed(samples["start", "python"], runtime.start(definition, "Go"))
     await until_scheduled(runtime, handle.workflow_id)

@@ -3,7 +3,8 @@
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
-from perdure.core.errors import DefinitionError, RunNotFoundError
+from perdure.core.errors import DefinitionError, NotFoundError
+from perdure.sdk.client.internals import connection_of, run_on
 
 if TYPE_CHECKING:
     from perdure.core.definitions import AgentDef
@@ -28,7 +29,7 @@ def has_server() -> bool:
 def client() -> "AgentRuntime":
     """Looking in the wrong folder must not leave a new, empty server there."""
     if not has_server():
-        raise RunNotFoundError(NOTHING_HERE)
+        raise NotFoundError(NOTHING_HERE)
     from perdure.sdk.client.sync import AgentRuntime
 
     return AgentRuntime(worker=False)
@@ -43,7 +44,7 @@ def resolved(agent: "Agent | str") -> "AgentDef":
             return compile_agent(agent).definition
     require_catalog(agent)
     with client() as runtime:
-        return runtime.call(runtime.inner.link.place(agent)).definition
+        return run_on(runtime, connection_of(runtime).place(agent)).definition
 
 
 def require_catalog(agent: "Agent | str") -> None:
@@ -53,7 +54,7 @@ def require_catalog(agent: "Agent | str") -> None:
     if has_server():
         return
     if isinstance(agent, str):
-        raise RunNotFoundError(
+        raise NotFoundError(
             f"There is no module {agent[:100]!r} in this folder, and no worker has served an agent here. "
             "Give a .py, .yaml or .json file, or MODULE:AGENT."
         )
@@ -65,3 +66,8 @@ def _no_tool(name: str) -> NoReturn:
         f"`tools` names {name[:100]!r}, which no worker serves. "
         "Start one with `perdure worker`, or give the tool's module with --tools."
     )
+
+
+def is_polled(runtime: "AgentRuntime", queue: str) -> bool:
+    """Whether a worker is up on a task queue."""
+    return run_on(runtime, connection_of(runtime).catalog.is_polled(queue))

@@ -8,6 +8,7 @@ from typing import Any
 
 from perdure import Agent, AgentRuntime, ToolContext, ToolError, tool
 from perdure.core.model import ModelRequest
+from perdure.sdk.client.internals import connection_of, run_on
 from perdure.sdk.testing.scripted_model import calls, scripted
 
 REQUEST = "My order A7 arrived broken. Please refund it."
@@ -78,7 +79,7 @@ def _desk_replies(request: ModelRequest) -> str:
 def _work(queue: str, ledger: str, model: str) -> None:
     with AgentRuntime(services={"ledger": ledger}) as runtime:
         # Unlike `serve`, this leaves the demo's tools out of the list in which agent files look names up.
-        runtime.call(runtime.inner.link.take_on(make_desk(model), queue))
+        run_on(runtime, connection_of(runtime).take_on(make_desk(model), queue))
         sys.stdin.read()  # The pipe closes when the demo ends, in whatever way.
 
 

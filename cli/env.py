@@ -1,12 +1,12 @@
 """Read a `.env` file into the environment. Its values may be secrets, so no message quotes one."""
 
 import io
-import json
 import os
 import re
 from pathlib import Path
 
-from perdure.core.errors import ConfigurationError
+from perdure.core.errors import ConfigurationError, DefinitionError
+from perdure.sdk.files import read_text
 
 _NAME = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
 _PATHS = re.compile(r"PERDURE_(HOME|PAYLOAD_STORE)|TEMPORAL_(CONFIG_FILE|TLS_\w+_PATH)")
@@ -33,16 +33,9 @@ def read_env(path: Path) -> dict[str, str]:
     from dotenv.variables import parse_variables
 
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise ConfigurationError(f"{path} is over 1 MB, so it is not a file of settings.")
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise ConfigurationError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigurationError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
+        text = read_text(path, _MAX_BYTES, str(path))
+    except DefinitionError as error:
+        raise ConfigurationError(str(error)) from None
     values: dict[str, str] = {}
     for binding in parse_stream(io.StringIO(text, newline=None)):
         written = binding.original.string

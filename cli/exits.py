@@ -24,8 +24,8 @@ def code_for(error: errors.PerdureError) -> ExitCode:
     match error:
         case errors.DefinitionError():
             return ExitCode.USAGE
-        case errors.ConfigurationError() | errors.StoreError():
+        case errors.ConfigurationError() | errors.UnavailableError() | errors.StoreError():
             return ExitCode.SETUP
-        case errors.RunNotFoundError():
+        case errors.NotFoundError():
             return ExitCode.NOT_FOUND
     return ExitCode.REFUSED

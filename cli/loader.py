@@ -8,14 +8,14 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from perdure.cli.terminal import output
-from perdure.core.errors import ConfigurationError, DefinitionError, PerdureError
+from perdure.core.errors import ConfigurationError, DefinitionError, PerdureError, UnavailableError
 
 if TYPE_CHECKING:
     from perdure.sdk.agents.agent import Agent
@@ -63,15 +63,14 @@ def load_target(target: str, tools: Sequence[str] | None = None) -> "Agent | str
     return roots[0]
 
 
-def load_services(target: str | None) -> Mapping[str, Any]:
-    """The mapping that `MODULE:NAME` is, or returns."""
+def load_services(target: str | None) -> object:
+    """The object that `MODULE:NAME` is, or returns."""
     if target is None:
-        return {}
+        return None
     place, name = _split(target)
-    services = _made(getattr(_module(place), name or "services", None), place)
-    if not isinstance(services, Mapping):
+    if (services := _made(getattr(_module(place), name or "services", None), place)) is None:
         raise DefinitionError(
-            f"--services needs a mapping, or a function that returns one, at {place}:{name or 'services'}."
+            f"--services needs an object, or a function that returns one, at {place}:{name or 'services'}."
         )
     return services
 
@@ -181,7 +180,7 @@ def _users_code(place: str) -> Iterator[None]:
         ) from error
     except Exception as error:
         said = str(error) if isinstance(error, PerdureError) else f"{type(error).__name__}: {error}"
-        kind = ConfigurationError if isinstance(error, ConfigurationError) else DefinitionError
+        kind = type(error) if isinstance(error, ConfigurationError | UnavailableError) else DefinitionError
         raise kind(f"{_line_of(error) or place}: {scrub_error(said)}") from error
     finally:
         sys.argv = arguments

@@ -1,6 +1,5 @@
 """Arguments and options that several commands share, and readers for their values."""
 
-import json
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,6 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from perdure.core.errors import DefinitionError
+from perdure.core.limits import MAX_INPUT_BYTES
+from perdure.sdk import files
 
 Json = Annotated[bool, typer.Option("--json", help="Write JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first on a terminal.")]
@@ -47,27 +48,21 @@ def pairs(items: Iterable[str] | None, option: str) -> dict[str, str]:
 
 def read_text(given: str) -> str:
     """The text itself, or standard input for `-`."""
-    if given != "-":
-        return given
-    from perdure.core.limits import MAX_INPUT_BYTES
-
-    data = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1) if sys.stdin else b""
-    if len(data) > MAX_INPUT_BYTES:
-        raise DefinitionError(f"Standard input is over the limit of {MAX_INPUT_BYTES >> 20} MB.")
-    try:
-        return data.decode(json.detect_encoding(data)).rstrip("\r\n")
-    except UnicodeDecodeError:
-        raise DefinitionError("Standard input is not UTF-8 text. Give other files with --attach.") from None
+    if given != "-" or not sys.stdin:
+        return given if given != "-" else ""
+    return files.read_text(sys.stdin.buffer, MAX_INPUT_BYTES, "Standard input").rstrip("\r\n")
 
 
 def read_json(given: str, option: str, *, may_round: bool = False) -> Any:
     """JSON as typed, from `@FILE`, or from standard input for `-`."""
     from perdure.sdk import typed_json
 
-    try:
-        text = Path(given[1:]).expanduser().read_bytes() if given[:1] == "@" else read_text(given)
-    except OSError as error:
-        raise DefinitionError(f"{option}: cannot read {given[1:]}: {error.strerror}.") from None
+    is_file = given.startswith("@")
+    text = (
+        files.read_text(Path(given[1:]), MAX_INPUT_BYTES, f"{option}: {given[1:]}")
+        if is_file
+        else read_text(given)
+    )
     try:
         return typed_json.read_json(text, option, may_round=may_round)
     except DefinitionError as error:

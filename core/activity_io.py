@@ -4,7 +4,7 @@ from typing import Literal
 
 from perdure.core.base import Frozen, Json, JsonObject
 from perdure.core.definitions import FunctionDef, ModelDef
-from perdure.core.messages import Message, SegmentRef, Summary, Transcript
+from perdure.core.messages import Message, NotRun, SegmentRef, Summary, Transcript
 from perdure.core.model import ModelReply, RequestConfig
 from perdure.core.runs import Lineage, Value
 from perdure.core.usage import Usage
@@ -127,6 +127,8 @@ class CallResult(Frozen):
     tool_name: str = ""
     state: JsonObject = {}
     """A remote tool's changes to `Call.state`."""
+    not_run: NotRun | None = None
+    """Set on an `error` that came before the function was started."""
 
     @property
     def is_final(self) -> bool:

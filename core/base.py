@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Collection, Iterator
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -24,7 +25,9 @@ class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     def replace(self, **changes: Any) -> Self:
-        """Return a copy with some fields changed."""
+        """Return a copy with some fields changed. A name that is no field raises `TypeError`."""
+        if unknown := changes.keys() - self.__dict__.keys():
+            raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}.")
         return self.model_copy(update=changes)
 
     def encoded(self) -> bytes:
@@ -57,3 +60,18 @@ def encodable(text: str) -> str:
 def printable(text: str) -> str:
     """Spell out the characters that would command a terminal or reorder its text."""
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), encodable(text))
+
+
+def flatten(items: Any) -> Iterator[Any]:
+    """A list as people write it: None, one item without its brackets, or lists inside it."""
+    if isinstance(items, Collection) and not isinstance(items, str | dict):
+        for item in items:
+            yield from flatten(item)
+    elif items is not None:
+        yield items
+
+
+def tidy(text: str) -> str:
+    """Drop the spaces and the quotes that `docker --env-file` and the like leave in a value."""
+    text = text.strip()
+    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text

@@ -10,15 +10,15 @@ from typing import Any, Literal, TypeVar
 from perdure.core.base import Frozen, JsonObject
 from perdure.core.messages import Message, ToolCall
 from perdure.core.model import ToolSpec
+from perdure.core.strategies import TRAITS, Shape, Strategy, Traits
 
 Part = TypeVar("Part", bound=Frozen)
 
+Position = Literal["input", "output", "tool"]
+"""What a guardrail checks: a user's message, the answer, or a tool call's arguments."""
+
 Effect = Literal["read", "write", "once"]
 """What happens to a call whose worker is lost: `read` and `write` run again, `once` does not."""
-
-Strategy = Literal[
-    "handoff", "sequential", "parallel", "router", "supervisor", "swarm", "round_robin", "random", "manual"
-]
 
 
 class FunctionDef(Frozen):
@@ -49,7 +49,7 @@ class GuardrailDef(Frozen):
     """A check by `function`, or by `model` against `policy`."""
 
     name: str
-    position: Literal["input", "output", "tool"] = "output"
+    position: Position = "output"
     on_fail: Literal["retry", "raise", "fix", "human"] = "raise"
     max_retries: int = 3
     function: FunctionDef | None = None
@@ -187,6 +187,8 @@ class AgentDef(Frozen):
     approval_scope: Literal["call", "turn"] = "call"
     """With `turn`, one decision covers every call of a turn, and a rejection ends the run."""
 
+    on_max_turns: Literal["fail", "finish"] | None = None
+    """How a group chat ends if it runs out of turns before `termination` holds. Conductor's finish."""
     memory: tuple[Message, ...] = ()
     """Earlier messages, which come before the prompt unless the run continues a conversation."""
     first_calls: tuple[ToolCall, ...] = ()
@@ -213,7 +215,7 @@ class AgentDef(Frozen):
     function: FunctionDef | None = None
 
     @property
-    def shape(self) -> str:
+    def shape(self) -> Shape:
         """`pipeline`, `custom`, `loop`, or a team's strategy."""
         if self.steps is not None:
             return "pipeline"
@@ -222,12 +224,23 @@ class AgentDef(Frozen):
         return self.strategy if self.agents else "loop"
 
     @property
+    def traits(self) -> Traits:
+        return TRAITS[self.shape]
+
+    @property
+    def finishes_at_max_turns(self) -> bool:
+        """`on_max_turns`, also for definitions stored without it: Conductor's then approved by the turn."""
+        return self.on_max_turns == "finish" if self.on_max_turns else self.approval_scope == "turn"
+
+    def guardrails_on(self, position: Position) -> tuple[GuardrailDef, ...]:
+        return tuple(rail for rail in self.guardrails if rail.position == position)
+
+    @property
     def takes_value(self) -> bool:
         """Whether code in this agent, or in a member, reads the request itself and not as messages."""
         return (
-            self.shape in ("pipeline", "custom", "router")
-            or any(rail.position == "input" for rail in self.guardrails)
-            or bool(self.memory or not self.sees_conversation)
+            self.traits.reads_value
+            or bool(self.guardrails_on("input") or self.memory or not self.sees_conversation)
             or any(member.takes_value for member in self.agents)
         )
 
@@ -269,3 +282,15 @@ def functions_in(part: Frozen) -> list[FunctionDef]:
 
     with_functions(part, keep)
     return found
+
+
+def on_queue(part: Part, queue: str) -> Part:
+    """A served agent or tool for use elsewhere: its functions still run on the workers of `queue`."""
+    return with_functions(
+        part, lambda f: f if f.task_queue or f.kind == "builtin" else f.replace(task_queue=queue)
+    )
+
+
+def portable(part: Part) -> Part:
+    """The definition for workers elsewhere, which may hold any version of its functions."""
+    return with_functions(part, lambda function: function.replace(variant=""))

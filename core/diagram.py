@@ -120,7 +120,7 @@ class _Drawing:
 
 
 def _role(team: AgentDef, member: AgentDef, number: int) -> str:
-    if team.strategy in ("sequential", "round_robin"):
+    if team.traits.in_order:
         return str(number)
     return "fallback" if team.router and team.router.fallback == member.name else ""
 

@@ -1,5 +1,7 @@
 """The errors a caller can catch. A failed run is returned as a result, never raised."""
 
+from collections.abc import Collection, Iterable
+
 
 class PerdureError(Exception):
     """The base of every error below. Its message names the cause and the way out."""
@@ -10,15 +12,31 @@ class DefinitionError(PerdureError, ValueError):
 
 
 class ConfigurationError(PerdureError):
-    """A setting is missing or wrong, or Temporal cannot be reached."""
+    """A setting is missing or wrong. Trying again does not help until it is corrected."""
+
+
+class UnavailableError(PerdureError):
+    """Temporal does not answer. The same call may work later."""
 
 
 class StoreError(PerdureError):
     """The payload store cannot be read or written."""
 
 
-class RunNotFoundError(PerdureError, LookupError):
-    """No run, agent or schedule has that id."""
+class NotFoundError(PerdureError, LookupError):
+    """The base of the errors for something that does not exist."""
+
+
+class RunNotFoundError(NotFoundError):
+    """No run has that id."""
+
+
+class AgentNotFoundError(NotFoundError):
+    """No agent of that name is served or deployed."""
+
+
+class ScheduleNotFoundError(NotFoundError):
+    """No schedule has that name."""
 
 
 class RunFinishedError(PerdureError):
@@ -31,3 +49,14 @@ class ApprovalError(PerdureError):
 
 class UnreadableError(ConfigurationError):
     """Data was written with a key or a codec that this process lacks."""
+
+
+def refuse_unknown(given: Iterable[str], known: Collection[str], owner: str) -> None:
+    """Raise `DefinitionError` for an option that `owner` does not have."""
+    if unknown := set(given).difference(known):
+        raise DefinitionError(f"{owner} has no option {min(unknown)!r}. Its options are {', '.join(known)}.")
+
+
+def how_to_install(extra: str) -> str:
+    """The sentence that ends an error about a missing extra."""
+    return f"In Perdure's checkout, run: pip install '.[{extra}]'"

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from perdure.core.approvals import Approval
 from perdure.core.base import Frozen, Json, JsonObject
+from perdure.core.messages import NotRun
 from perdure.core.runs import Status, StopReason
 from perdure.core.usage import Usage
 
@@ -45,6 +46,8 @@ class Event(Frozen):
     args: JsonObject | None = None
     result: Json = None
     is_error: bool = False
+    not_run: NotRun | None = None
+    """On a `tool_result`: why the tool was never started."""
     name: str = ""
     """The model, guardrail or step concerned."""
     target: str = ""

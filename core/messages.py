@@ -4,6 +4,9 @@ from typing import Literal
 
 from perdure.core.base import Frozen, JsonObject
 
+NotRun = Literal["refused", "run_ended"]
+"""A call is `refused` by a check, a limit or a person, or else the run ends before it can start."""
+
 
 class BlobRef(Frozen):
     """Bytes in the payload store. The key ends in their hash, so they never change."""
@@ -40,7 +43,7 @@ class Message(Frozen):
     content: str = ""
     attachments: tuple[Attachment, ...] = ()
     agent: str = ""
-    """On an assistant message: who wrote it."""
+    """The agent that wrote it. Empty for what a user said, and for tool results."""
     calls: tuple[ToolCall, ...] = ()
     native: dict[str, JsonObject] = {}
     """Opaque state, such as reasoning, by provider. It never repeats `content` or `calls`."""
@@ -52,6 +55,8 @@ class Message(Frozen):
     name: str = ""
     """On a tool message: the tool."""
     is_error: bool = False
+    not_run: NotRun | None = None
+    """On a tool message: why the tool was never started."""
     is_json: bool = False
     """`content` is the JSON of a result that was not text."""
     stored: BlobRef | None = None
@@ -102,3 +107,8 @@ class Transcript(Frozen):
 
 def user(text: str) -> Message:
     return Message(role="user", content=text)
+
+
+def spoken_by(agent: str, text: str) -> Message:
+    """What one agent tells another. It has the user's role, and `agent` tells it from a real user's."""
+    return Message(role="user", agent=agent, content=f"[{agent}]: {text}")

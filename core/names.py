@@ -17,6 +17,8 @@ CALL_ACTIVITY = "perdure.call"
 STORE_TRANSCRIPT_ACTIVITY = "perdure.seal"
 JOIN_ACTIVITY = "perdure.join"
 AWAIT_CLOSED_ACTIVITY = "perdure.await_closed"
+PREPARE_ACTIVITY = "perdure.prepare"
+"""A local activity of the user's own workflow, which `run_agent` calls."""
 
 DECIDE_SIGNAL = "decide"
 SEND_SIGNAL = "send"
@@ -41,12 +43,20 @@ STARTED_MEMO = "started"
 STOP_MEMO = "stop_reason"
 OUTCOME_MEMO = "outcome"
 DIGEST_MEMO = "digest"
+SCHEDULE_MEMO = "schedule"
+TASK_DEF_MEMO = "task_def"
 
 CATALOG_QUEUE = "perdure.catalog"
 CLIENT_QUEUE_MARK = ".client."
 
 WAITING_ATTRIBUTE = "PerdureWaiting"
 
+SCHEDULE_PREFIX = "perdure-schedule-"
+TRACE_HEADER = "perdure-trace"
+CALLER_TRACE_HEADER = "_tracer-data"
+"""The header of Temporal's own tracing interceptors, so that a user's workflow passes its trace on."""
+STORAGE_DRIVER, STORAGE_DRIVER_TYPE = "perdure", "perdure.blobs"
+ENCRYPTED_ENCODING = b"binary/perdure-encrypted"
 READ_RESULT_TOOL = "read_result"
 
 

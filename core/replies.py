@@ -1,11 +1,10 @@
 """Read a model's text: find the JSON in it, and keep a refused answer out of what is said about it."""
 
 import json
-import math
 import re
 
-from perdure.core import limits
 from perdure.core.base import Json
+from perdure.core.json_values import storable
 
 _FENCE = re.compile(r"```[A-Za-z]*+(.*?)```", re.DOTALL)
 _OPENING = re.compile(r"[{\[]")
@@ -15,20 +14,7 @@ _WORD = re.compile(f"[{_UNSPACED}]|[^\\W{_UNSPACED}]+")
 _MASKS = re.compile(r"\[…\](\W{0,3}\[…\])+")
 
 
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a JSON number")
-    return number
-
-
-_DECODER = json.JSONDecoder(parse_constant=_finite, parse_float=_finite)
-
-
-def too_deep(value: Json, room: int = limits.MAX_JSON_DEPTH) -> bool:
-    if not isinstance(value, dict | list | tuple):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return room == 0 or any(too_deep(item, room - 1) for item in items)
+_DECODER = json.JSONDecoder()
 
 
 def without_quotes(remark: str, text: str, public: str = "") -> str:
@@ -49,12 +35,9 @@ def json_in(text: str) -> Json:
     Raises ValueError if there is none, or if there are several and so no telling which was meant.
     """
     try:
-        value = _only_value(text.strip())
+        return storable(_only_value(text.strip()))
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
-    if too_deep(value):
-        raise ValueError("the JSON is nested too deeply")
-    return value
 
 
 def _only_value(text: str) -> Json:

@@ -1,6 +1,5 @@
 """A router's question to its model, and the order in which it falls back."""
 
-from perdure.core.base import encodable
 from perdure.core.definitions import AgentDef, RouterDef
 from perdure.core.model import RequestConfig
 from perdure.core.replies import json_in
@@ -56,7 +55,7 @@ def read_route(agent: AgentDef, text: str) -> Route:
     if confidence is not None and not (type(confidence) in (int, float) and 0 <= confidence <= 1):
         raise ValueError("confidence must be a number from 0 to 1")
     reasoning = str(reply.get("reasoning") or "")
-    return Route(agent=member, source="model", confidence=confidence, reasoning=encodable(reasoning[:1000]))
+    return Route(agent=member, source="model", confidence=confidence, reasoning=reasoning[:1000])
 
 
 def is_confident(router: RouterDef, route: Route) -> bool:

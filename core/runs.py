@@ -206,6 +206,8 @@ class RunState(Frozen):
     discovered: tuple[ToolDef, ...] = ()
     slow: tuple[str, ...] = ()
     """Functions that overran a local activity once, and now skip it."""
+    has_first_calls: bool = False
+    """The run is a fork, and its kept messages hold the results of the agent's `first_calls`."""
     tool_counts: dict[str, int] = {}
     tool_state: JsonObject = {}
     retries: dict[str, int] = {}
@@ -271,7 +273,7 @@ class RunInput(Frozen):
 
     @property
     def is_guarded(self) -> bool:
-        return any(rail.position == "output" for rail in self.agent.guardrails)
+        return bool(self.agent.guardrails_on("output"))
 
 
 class RunLabel(Frozen):

@@ -8,7 +8,7 @@ import json
 from collections.abc import Sequence
 
 from perdure.core.activity_io import Turn
-from perdure.core.base import Json, encodable
+from perdure.core.base import Json
 from perdure.core.messages import Message, ToolCall, user
 from perdure.core.model import ModelReply, RequestConfig, ToolSpec
 from perdure.core.replies import json_in
@@ -106,7 +106,7 @@ def read_step(reply: ModelReply, frame: RequestConfig) -> Turn:
     message = Message(role="assistant", native={_NATIVE: {"text": written}})
     turn = Turn(message=message, finish=reply.finish, usage=reply.usage)
     try:
-        step = json.loads(encodable(_json(json_in(written))))
+        step = json_in(written)
         kind = str(step.get("step", "")).upper() if isinstance(step, dict) else ""
         if kind == "TOOL_REQUEST":
             return turn.replace(message=message.replace(calls=(_call(step, frame),)))

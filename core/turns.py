@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from perdure.core import limits, names
 from perdure.core.base import digest, slug
 from perdure.core.definitions import AgentDef, FunctionDef, ToolDef
-from perdure.core.messages import Message, ToolCall, user
+from perdure.core.messages import Message, NotRun, ToolCall, spoken_by
 from perdure.core.model import RequestConfig, ToolSpec
 from perdure.core.runs import Peer, StopReason, Value
 from perdure.core.usage import Budget, Usage
@@ -191,6 +191,15 @@ def plan(
     return actions, counts
 
 
+def counts_after(agent: AgentDef, messages: Sequence[Message]) -> dict[str, int]:
+    """The counts that `plan` gives for a transcript, without the calls that the run's end prevented."""
+    tools, counts = {tool.name: tool for tool in agent.tools}, dict[str, int]()
+    dropped = {message.call_id for message in messages if message.not_run == "run_ended"}
+    for message in messages:
+        _, counts = plan([call for call in message.calls if call.id not in dropped], tools, {}, counts)
+    return counts
+
+
 def result_for(call: ToolCall, value: Value, *, is_error: bool = False, child: str = "") -> Message:
     return Message(
         role="tool",
@@ -204,13 +213,17 @@ def result_for(call: ToolCall, value: Value, *, is_error: bool = False, child: s
     )
 
 
-def not_run(call: ToolCall, why: str) -> Message:
-    return result_for(call, Value(text=f"Not run: {why}"), is_error=True)
+def not_run(call: ToolCall, why: str, cause: NotRun = "refused") -> Message:
+    """The result of a call that was never started."""
+    return result_for(call, Value(text=f"Not run: {why}"), is_error=True).replace(not_run=cause)
 
 
 def whole_turn(reply: Message, results: Mapping[str, Message]) -> list[Message]:
     """The reply and a result for each of its calls, in the order of the calls."""
-    return [reply, *(results.get(call.id) or not_run(call, "the run ended first.") for call in reply.calls)]
+    return [
+        reply,
+        *(results.get(call.id) or not_run(call, "the run ended first.", "run_ended") for call in reply.calls),
+    ]
 
 
 def turn_for_member(reply: Message, results: Mapping[str, Message], transfer: Transfer) -> list[Message]:
@@ -218,12 +231,12 @@ def turn_for_member(reply: Message, results: Mapping[str, Message], transfer: Tr
     finished = tuple(call for call in reply.calls if call.id in results and not results[call.id].is_handoff)
     turn = whole_turn(reply.replace(calls=finished), results) if finished else []
     note = transfer.call.args.get("message")
-    return [*turn, user(f"[{reply.agent}]: {note}")] if note else turn
+    return [*turn, spoken_by(reply.agent, note)] if note else turn
 
 
 def transfer_targets(agent: AgentDef, peers: Iterable[Peer]) -> dict[str, Peer]:
     """The agents that this one's model can hand over to, by the name of the tool that does it."""
-    members = map(as_peer, agent.agents) if agent.shape == "handoff" else ()
+    members = map(as_peer, agent.agents) if agent.traits.hands_off else ()
     return {names.transfer_tool(peer.name): peer for peer in (*members, *peers)}
 
 

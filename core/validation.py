@@ -8,11 +8,11 @@ from perdure.core import limits, names, task_tools
 from perdure.core.base import encodable
 from perdure.core.definitions import AgentDef, Condition, FunctionDef, GuardrailDef, ModelDef, ToolDef
 from perdure.core.errors import DefinitionError
+from perdure.core.json_values import too_deep
 from perdure.core.providers import parse_model
-from perdure.core.replies import too_deep
+from perdure.core.strategies import TRAITS
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_LOOPS = ("loop", "handoff", "supervisor", "swarm")
 _YEAR = 365 * 86_400
 
 
@@ -54,9 +54,9 @@ def _faults(agent: AgentDef) -> Iterator[str]:
     if agent.temperature is not None and not 0 <= agent.temperature <= 2:
         yield f"`temperature` must be from 0 to 2, not {agent.temperature}."
     yield from _duration("timeout_seconds", agent.timeout_seconds)
-    if agent.shape in _LOOPS and not agent.models:
+    if agent.traits.model == "required" and not agent.models:
         yield 'it has no `model`. Pass model="provider/model", or set AGENT_LLM_MODEL.'
-    if agent.shape not in _LOOPS and (agent.tools or agent.toolsets):
+    if agent.traits.model != "required" and (agent.tools or agent.toolsets):
         yield f"a {agent.shape} agent calls no `tools` itself. Give them to one of its members."
     for model in (*agent.models, *filter(None, [agent.router.model if agent.router else None])):
         yield from _model(model)
@@ -67,11 +67,11 @@ def _faults(agent: AgentDef) -> Iterator[str]:
     for condition in filter(None, (agent.termination, agent.gate, *(rule.when for rule in agent.handoffs))):
         yield from _condition(condition)
     for function in (agent.function, agent.instructions):
-        yield from _function(function)
+        yield from function_faults(function)
     for toolset in agent.toolsets:
         if not toolset.function:
             yield f"toolset {toolset.name!r} needs a function."
-        yield from _function(toolset.function)
+        yield from function_faults(toolset.function)
         yield from _guardrails(toolset.guardrails)
 
 
@@ -94,7 +94,8 @@ def _model(model: ModelDef) -> Iterator[str]:
         yield f"`model`: {error}"
 
 
-def _function(function: FunctionDef | str | None) -> Iterator[str]:
+def function_faults(function: FunctionDef | str | None) -> Iterator[str]:
+    """What is wrong with a function's timeout and retries."""
     if isinstance(function, FunctionDef):
         yield from _duration(f"{function.name}.timeout_seconds", function.timeout_seconds)
         if not 0 <= function.retries <= 100:
@@ -108,7 +109,7 @@ def _tools(agent: AgentDef) -> Iterator[str]:
         yield f"`tools` holds more than {limits.MAX_TOOLS} tools. Divide them among members."
     yield from _repeated("tools", (tool.name for tool in agent.tools))
     reserved = {names.READ_RESULT_TOOL, *(names.transfer_tool(member.name) for member in agent.agents)}
-    reserved.update(task_tools.NAMES if agent.shape == "supervisor" else ())
+    reserved.update(task_tools.NAMES if agent.traits.manages_tasks else ())
     for tool in agent.tools:
         if tool.name in reserved:
             yield f"the engine itself offers a tool named {tool.name!r}. Rename yours in `tools`."
@@ -126,7 +127,7 @@ def _tool(tool: ToolDef) -> Iterator[str]:
     if too_deep(tool.input_schema):
         yield f"the schema of tool {tool.name!r} is nested more than {limits.MAX_JSON_DEPTH} levels deep."
     yield from _duration(f"{tool.name}.approval_timeout_seconds", tool.approval_timeout_seconds)
-    yield from _function(tool.function)
+    yield from function_faults(tool.function)
     yield from _guardrails(tool.guardrails)
 
 
@@ -136,7 +137,7 @@ def _team(agent: AgentDef) -> Iterator[str]:
         yield f"`agents` holds more than {limits.MAX_MEMBERS} members. Nest them in smaller teams."
     if agent.strategy != "handoff" and not members:
         yield f"strategy {agent.strategy!r} needs members in `agents`."
-    speakers = [*members, agent.name] if agent.shape == "swarm" else members
+    speakers = [*members, agent.name] if agent.traits.leader_speaks else members
     yield from _repeated("agents", speakers)
     router = agent.router
     mentioned = {
@@ -149,15 +150,11 @@ def _team(agent: AgentDef) -> Iterator[str]:
         for value in values:
             if value not in speakers:
                 yield f"`{field}` names {value!r}, which is not one of its agents ({', '.join(speakers)})."
-    for field, shapes in (
-        ("router", ("router",)),
-        ("supervisor", ("supervisor",)),
-        ("handoffs", ("swarm",)),
-        ("allowed_transitions", ("swarm", "round_robin", "random", "manual")),
-    ):
-        if getattr(agent, field) and agent.shape not in shapes:
+    for field in ("router", "supervisor", "handoffs", "allowed_transitions"):
+        if getattr(agent, field) and field not in agent.traits.settings:
+            shapes = (shape for shape, traits in TRAITS.items() if field in traits.settings)
             yield f"`{field}` settings need strategy {' or '.join(map(repr, shapes))}."
-    if agent.shape == "router" and not (
+    if agent.traits.model == "optional" and not (
         agent.models or (router and (router.function or router.model or router.patterns))
     ):
         yield "a router needs a `model`, a `router` function or `patterns`."
@@ -175,7 +172,7 @@ def _steps(agent: AgentDef) -> Iterator[str]:
     for step in steps:
         if bool(step.function) == bool(step.agent):
             yield f"step {step.name!r} needs exactly one of a function or an agent."
-        yield from _function(step.function)
+        yield from function_faults(step.function)
 
 
 def _guardrails(guardrails: tuple[GuardrailDef, ...]) -> Iterator[str]:
@@ -188,7 +185,7 @@ def _guardrails(guardrails: tuple[GuardrailDef, ...]) -> Iterator[str]:
             yield f"`max_retries` of guardrail {rail.name!r} cannot be negative."
         if rail.model:
             yield from _model(rail.model)
-        yield from _function(rail.function)
+        yield from function_faults(rail.function)
 
 
 def _condition(condition: Condition) -> Iterator[str]:

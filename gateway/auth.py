@@ -6,19 +6,19 @@ A token is a signed expiry time, so every gateway with the same key and secret a
 import base64
 import hashlib
 import hmac
-import json
 import time
 from contextlib import suppress
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
+import jwt
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from perdure.activities.tools.network.addresses import HostPatterns
+from perdure.activities.tools.network.addresses import HostPatterns, is_loopback
 from perdure.gateway.errors import refusal
-from perdure.gateway.settings import GatewaySettings, is_loopback
+from perdure.gateway.settings import GatewaySettings
 
 TOKEN_SECONDS = 24 * 3600
 
@@ -30,14 +30,15 @@ class Credentials:
     def __init__(self, settings: GatewaySettings) -> None:
         self._key, self._secret = settings.key, settings.secret.get_secret_value()
         self._tokens = [token.get_secret_value() for token in settings.tokens]
+        # HMAC pads a short key with zeros anyway. Doing it here keeps PyJWT from warning of a laptop's key.
+        self._signing_key = _bytes(f"{self._key}\n{self._secret}").ljust(32, b"\0")
 
     def matches(self, key: str, secret: str) -> bool:
         return bool(self._key) & _same(key, self._key) & _same(secret, self._secret)
 
     def issue(self) -> str:
         """A token in the form of a JWT, since some clients read its `exp` to renew in time."""
-        parts = ({"alg": "HS256", "typ": "JWT"}, {"exp": int(time.time()) + TOKEN_SECONDS})
-        return self._signed(".".join(_base64(json.dumps(part).encode()) for part in parts))
+        return jwt.encode({"exp": int(time.time()) + TOKEN_SECONDS}, self._signing_key, "HS256")
 
     def caller(self, headers: Headers) -> str | None:
         """The name that a request's credentials go by, or None if it has no valid ones."""
@@ -55,14 +56,10 @@ class Credentials:
         matches = [_same(token, known) for known in self._tokens]
         if any(matches):
             return f"token {matches.index(True) + 1}"
-        if self._key and _same(token, self._signed(token.rpartition(".")[0])):
-            claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
-            return self._key if claims["exp"] > time.time() else None
+        with suppress(jwt.InvalidTokenError):
+            jwt.decode(_bytes(token), self._signing_key, ["HS256"], options={"require": ["exp"]})
+            return self._key or None
         return None
-
-    def _signed(self, text: str) -> str:
-        signature = hmac.digest(_bytes(f"{self._key}\n{self._secret}"), _bytes(text), "sha256")
-        return f"{text}.{_base64(signature)}"
 
 
 class Access:
@@ -131,7 +128,3 @@ def _same(given: str, known: str) -> bool:
 
 def _bytes(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
-
-
-def _base64(data: bytes) -> str:
-    return base64.urlsafe_b64encode(data).rstrip(b"=").decode()

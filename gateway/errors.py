@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from temporalio.service import RPCError
 
 from perdure.activities.attempts import safe_error_text
-from perdure.core.errors import ConfigurationError, PerdureError, RunNotFoundError, StoreError
+from perdure.core.errors import ConfigurationError, NotFoundError, PerdureError, StoreError, UnavailableError
 
 _PROBLEMS_SHOWN = 5
 
@@ -34,9 +34,9 @@ async def _answer(_: Request, error: Exception) -> JSONResponse:
             return refusal(error.status_code, str(error.detail), headers=error.headers)
         case RequestValidationError():
             return refusal(400, " ".join(map(_problem, error.errors()[:_PROBLEMS_SHOWN])))
-        case RunNotFoundError():
+        case NotFoundError():
             return refusal(404, str(error))
-        case ConfigurationError() | StoreError():
+        case ConfigurationError() | UnavailableError() | StoreError():
             return refusal(503, str(error))
         case RPCError():
             return refusal(503, f"Temporal did not take the request: {error}")

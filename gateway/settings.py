@@ -1,17 +1,16 @@
 """The gateway's settings, and the rule that a gateway which others can reach has credentials."""
 
 import re
-from contextlib import suppress
-from ipaddress import ip_address
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator, model_validator
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic import Field, SecretStr, ValidationInfo, field_validator, model_validator
+from pydantic_settings import NoDecode, SettingsConfigDict
 
-from perdure.activities.tools.network.addresses import HostPatterns
+from perdure.activities.tools.network.addresses import HostPatterns, is_loopback
 from perdure.activities.tools.outbound import OutboundPolicy
+from perdure.core.base import tidy
 from perdure.core.errors import ConfigurationError
-from perdure.worker.settings import tidy
+from perdure.worker.settings import EnvSettings
 
 _PREFIX = "PERDURE_GATEWAY_"
 _SHORTEST_SECRET = 16
@@ -21,13 +20,13 @@ _OFFER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 Words = Annotated[tuple[str, ...], NoDecode]
 
 
-class GatewaySettings(BaseSettings):
+class GatewaySettings(EnvSettings):
     """Each field is an argument, else the variable `PERDURE_GATEWAY_<FIELD>`, else its default.
 
     A list is separated by commas or spaces. A wrong value raises `ConfigurationError`.
     """
 
-    model_config = SettingsConfigDict(env_prefix=_PREFIX, frozen=True, hide_input_in_errors=True)
+    model_config = SettingsConfigDict(env_prefix=_PREFIX)
 
     host: str = "127.0.0.1"
     """The address to listen on."""
@@ -49,18 +48,6 @@ class GatewaySettings(BaseSettings):
     max_body_mb: float = Field(default=16, gt=0, le=64)
     task_queue: str = Field(default="perdure.gateway", pattern=r"^[\w.-]{1,100}$")
     """Where submitted definitions run. Gateways that share it share their runs."""
-
-    def __init__(self, **values: Any) -> None:
-        try:
-            super().__init__(**{name: value for name, value in values.items() if value is not None})
-        except ValidationError as error:
-            raise ConfigurationError(" ".join(map(_explained, error.errors()))) from None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _tidy(cls, values: dict[str, Any]) -> dict[str, Any]:
-        tidied = {name: tidy(value) if isinstance(value, str) else value for name, value in values.items()}
-        return {name: value for name, value in tidied.items() if value != ""}
 
     @field_validator("host")
     @classmethod
@@ -128,19 +115,3 @@ class GatewaySettings(BaseSettings):
             offered.setdefault(name, []).append(host or "*")
         hosts = self.tool_hosts if self.tool_hosts or self.is_public else None
         return OutboundPolicy(offered, hosts, allow_literal_credentials=encrypted)
-
-
-def is_loopback(host: str) -> bool:
-    """Whether a name or an address, with no port, can only mean this machine."""
-    name = host.strip("[]").rstrip(".").lower()
-    with suppress(ValueError):
-        address = ip_address(name)
-        return bool((getattr(address, "ipv4_mapped", None) or address).is_loopback)
-    return name == "localhost"
-
-
-def _explained(error: Any) -> str:
-    name = str(error["loc"][0])
-    if error["type"] == "extra_forbidden":
-        return f"There is no gateway setting {name!r}. They are {', '.join(GatewaySettings.model_fields)}."
-    return f"{_PREFIX}{name.upper()} is not valid: {error['msg'].removeprefix('Value error, ')}."

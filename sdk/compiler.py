@@ -2,32 +2,31 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 from pydantic import ValidationError
 
 from perdure.activities.registry import Compiled, Key, Runnable
-from perdure.activities.tools.function import Function, Tool, Toolset
+from perdure.activities.tools.function import Function, Tool, ToolContext, Toolset
+from perdure.activities.tools.python.callback import Callback
 from perdure.activities.tools.python.checks import OutputCheck
 from perdure.activities.tools.python.fingerprints import innermost, variant_of
-from perdure.activities.tools.python.signatures import problems_in
-from perdure.activities.tools.python.tool import Callback, FunctionTool, MethodTool
+from perdure.activities.tools.python.tool import FunctionTool, MethodTool
 from perdure.activities.tools.schemas import schema_checker
-from perdure.core import definitions as defs
-from perdure.core import limits
-from perdure.core.base import slug
+from perdure.core import definitions as defs, limits
+from perdure.core.base import flatten, slug, tidy
 from perdure.core.definitions import AgentDef, FunctionDef, GuardrailDef, ModelDef, ToolDef
 from perdure.core.errors import DefinitionError
 from perdure.core.model import Model
+from perdure.core.problems import problems_in
+from perdure.core.strategies import TRAITS
 from perdure.core.turns import as_peer
 from perdure.core.validation import too_deeply_nested, validate
-from perdure.sdk.agents.agent import Agent
-from perdure.sdk.agents.pipeline import CustomAgent, Pipeline, Step
-from perdure.sdk.parts.conditions import Chooser, Rule, when
+from perdure.sdk.parts.base import AgentTool, BaseAgent
+from perdure.sdk.parts.conditions import Rule, when
 from perdure.sdk.parts.guardrails import Guardrail
-from perdure.sdk.parts.tools import AgentTool
-from perdure.worker.settings import tidy
+from perdure.sdk.parts.steps import CodeAgent, Step
 
 _COPIED = (
     *("name", "description", "max_turns", "temperature", "max_tokens", "reasoning_effort", "protocol"),
@@ -47,19 +46,28 @@ class ToolByName(DefinitionError):
     """The agent names a tool instead of holding it, so the catalog is needed."""
 
 
-class _Placed(DefinitionError):
+class _NamedError(DefinitionError):
     """The message already names its agent."""
 
 
-def compile_agent(agent: Agent | AgentDef, served_tool: Callable[[str], ToolDef] | None = None) -> Compiled:
+class _Chooser(Callback):
+    """A router's function, which may return a member or its name."""
+
+    async def run(self, args: dict[str, Any], context: ToolContext) -> Any:
+        return _name(await super().run(args, context))
+
+
+def compile_agent(
+    agent: BaseAgent[Any] | AgentDef, served_tool: Callable[[str], ToolDef] | None = None
+) -> Compiled:
     """Raise `DefinitionError` for the first fault. `served_tool` finds the tools that are given by name."""
     if isinstance(agent, AgentDef):
         compiled = Compiled(agent, {})
-    elif isinstance(agent, Agent):
+    elif isinstance(agent, BaseAgent):
         compiler = _Compiler(served_tool, ())
         try:
             definition = compiler.agent(agent)
-        except _Placed as error:
+        except _NamedError as error:
             raise DefinitionError(str(error)) from None
         if compiler.clashes:
             compiler = _Compiler(served_tool, compiler.clashes)
@@ -69,11 +77,6 @@ def compile_agent(agent: Agent | AgentDef, served_tool: Callable[[str], ToolDef]
         raise DefinitionError(f"Expected an Agent, not {agent!r}.")
     validate(compiled.definition)
     return compiled
-
-
-def portable(definition: AgentDef) -> AgentDef:
-    """The definition for workers elsewhere, which may hold any version of its functions."""
-    return defs.with_functions(definition, lambda function: function.replace(variant=""))
 
 
 class _Compiler:
@@ -89,10 +92,10 @@ class _Compiler:
         self._named: dict[int, FunctionDef] = {}
         self._taken: Counter[Key] = Counter()
         self._done: dict[int, AgentDef] = {}
-        self._path: list[Agent] = []
+        self._path: list[BaseAgent[Any]] = []
 
-    def agent(self, agent: Agent) -> AgentDef:
-        if not isinstance(agent, Agent):
+    def agent(self, agent: BaseAgent[Any]) -> AgentDef:
+        if not isinstance(agent, BaseAgent):
             raise DefinitionError(f"`agents` holds {agent!r}, which is not an Agent.")
         if agent in self._path:
             circle = " -> ".join(each.name for each in (*self._path[self._path.index(agent) :], agent))
@@ -101,29 +104,31 @@ class _Compiler:
                 'To pass a conversation back, use strategy "swarm".'
             )
         if len(self._path) > limits.MAX_DEPTH:
-            raise _Placed(too_deeply_nested(agent.name))
+            raise _NamedError(too_deeply_nested(agent.name))
         if id(agent) not in self._done:
             self._path.append(agent)
             try:
                 self._done[id(agent)] = self._definition(agent)
-            except (_Placed, ToolByName):
+            except (_NamedError, ToolByName):
                 raise
             except DefinitionError as error:
-                raise _Placed(f"Agent {agent.name!r}: {error}") from None
+                raise _NamedError(f"Agent {agent.name!r}: {error}") from None
             except ValidationError as error:
-                raise _Placed(f"Agent {agent.name!r}: {problems_in(error)}.") from None
+                raise _NamedError(f"Agent {agent.name!r}: {problems_in(error)}.") from None
             self._path.pop()
         return self._done[id(agent)]
 
-    def _definition(self, agent: Agent) -> AgentDef:
-        tools = [self._tool(item) for item in _flat(agent.tools)]
+    def _definition(self, agent: BaseAgent[Any]) -> AgentDef:
+        tools = [self._tool(item) for item in flatten(agent.tools)]
         instructions = agent.instructions or ""
         fields: dict[str, Any] = {}
-        if isinstance(agent, Pipeline):
-            fields["steps"] = [self._step(step, number) for number, step in enumerate(_flat(agent.steps), 1)]
-            fields["continue_on_error"] = agent.continue_on_error
-        elif isinstance(agent, CustomAgent):
+        if isinstance(agent, CodeAgent) and agent.function:
             fields["function"] = self._function(agent.function)
+        elif isinstance(agent, CodeAgent):
+            fields["steps"] = [
+                self._step(step, number) for number, step in enumerate(flatten(agent.steps), 1)
+            ]
+            fields["continue_on_error"] = agent.continue_on_error
         if fields and agent.agents:
             raise DefinitionError(
                 "it is made of code, so it takes no `agents`. Make them steps of a Pipeline."
@@ -148,10 +153,10 @@ class _Compiler:
             tools=tuple(tool for tool, is_set in tools if not is_set),
             toolsets=tuple(tool for tool, is_set in tools if is_set),
             output=self._output(agent),
-            guardrails=tuple(map(self._guardrail, _flat(agent.guardrails))),
+            guardrails=tuple(map(self._guardrail, flatten(agent.guardrails))),
             termination=self._condition(agent.termination) if agent.termination else None,
             gate=self._condition(agent.gate) if agent.gate else None,
-            agents=tuple(map(self.agent, _flat(agent.agents))),
+            agents=tuple(map(self.agent, flatten(agent.agents))),
             handoffs=tuple(
                 defs.HandoffRule(target=_name(target), when=self._condition(rule))
                 for target, rule in agent.handoffs.items()
@@ -160,7 +165,11 @@ class _Compiler:
         )
 
     def _wrapped(self, role: str, thing: object, make: Callable[[], Any]) -> Any:
-        return self._path[-1].wrapper(role, thing, make)
+        """What is made of one of the agent's parts. The agent keeps it, so each is inspected only once."""
+        kept, key = self._path[-1]._wrappers, (role, id(thing))
+        if key not in kept:
+            kept[key] = (thing, make())
+        return kept[key][1]
 
     def _function(self, runnable: Function) -> FunctionDef:
         return self._register(runnable.definition, runnable)
@@ -210,7 +219,7 @@ class _Compiler:
             return served, bool(served.function and served.function.kind == "mcp")
         if isinstance(item, MethodTool):
             raise DefinitionError("`tools` holds a method of a class. Take it from an instance.")
-        if isinstance(item, Agent):
+        if isinstance(item, BaseAgent):
             item = AgentTool(item)
         elif not isinstance(item, Function | AgentTool):
             if not callable(item) or isinstance(item, type | Guardrail):
@@ -219,7 +228,8 @@ class _Compiler:
                 )
             item = self._wrapped("tool", item, lambda: FunctionTool(item))
         rails = tuple(
-            self._guardrail(rail).replace(position="tool") for rail in _flat(getattr(item, "guardrails", ()))
+            self._guardrail(rail).replace(position="tool")
+            for rail in flatten(getattr(item, "guardrails", ()))
         )
         if isinstance(item, Tool):
             return item.tool.replace(function=self._function(item), guardrails=rails), False
@@ -248,8 +258,8 @@ class _Compiler:
             return rail.definition.replace(function=self._function(rail.function))
         return rail.definition.replace(model=self._model(rail.model)) if rail.model else rail.definition
 
-    def _output(self, agent: Agent) -> defs.OutputDef | None:
-        kind = agent.output_type
+    def _output(self, agent: BaseAgent[Any]) -> defs.OutputDef | None:
+        kind: Any = agent.output_type
         if kind is None or kind is str:
             return None
         if isinstance(kind, dict):
@@ -266,9 +276,9 @@ class _Compiler:
             return rule.condition.replace(function=self._function(rule.function))
         return rule.condition.replace(parts=tuple(map(self._condition, rule.parts)))
 
-    def _router(self, agent: Agent) -> defs.RouterDef:
+    def _router(self, agent: BaseAgent[Any]) -> defs.RouterDef:
         fields: dict[str, Any] = {}
-        if isinstance(chooser := agent.router, Agent):
+        if isinstance(chooser := agent.router, BaseAgent):
             if not isinstance(chooser.instructions, str):
                 raise DefinitionError("the `instructions` of its `router` must be text.")
             for field in ("tools", "agents", "guardrails", "output_type"):
@@ -277,7 +287,7 @@ class _Compiler:
             model = next(map(self._model, _models_of(chooser)), None)
             fields = {"name": chooser.name, "model": model, "instructions": chooser.instructions}
         elif callable(chooser):
-            choose = self._wrapped("router", chooser, lambda: Chooser(chooser, innermost(chooser).__name__))
+            choose = self._wrapped("router", chooser, lambda: _Chooser(chooser, innermost(chooser).__name__))
             fields = {"function": self._function(choose)}
         elif chooser is not None:
             raise DefinitionError(f"`router` must be a function or an Agent, not {chooser!r}.")
@@ -302,37 +312,22 @@ class _Compiler:
         )
 
 
-def _models_of(agent: Agent) -> list[str | Model]:
+def _models_of(agent: BaseAgent[Any]) -> list[str | Model]:
     model = agent.model
-    needs_none = (
-        isinstance(agent, Pipeline | CustomAgent)
-        or agent.strategy in ("sequential", "parallel", "round_robin", "random", "manual")
-        or callable(agent.router)
-    )
+    needs_none = isinstance(agent, CodeAgent) or not TRAITS[agent.strategy].model or callable(agent.router)
     if model in (None, "") and not needs_none:
         model = tidy(os.environ.get("AGENT_LLM_MODEL", ""))
-    return [model, *_flat(agent.fallback_models)] if model else []
-
-
-def _flat(items: Any) -> Iterator[Any]:
-    """A list as people write it: None, one item without its brackets, or lists inside it."""
-    if isinstance(items, list | tuple) or (
-        isinstance(items, Collection) and not isinstance(items, str | dict)
-    ):
-        for item in items:
-            yield from _flat(item)
-    elif items is not None:
-        yield items
+    return [model, *flatten(agent.fallback_models)] if model else []
 
 
 def _name(member: Any) -> Any:
-    return member.name if isinstance(member, Agent) else member
+    return member.name if isinstance(member, BaseAgent) else member
 
 
 def _names_by_name(given: Any) -> Any:
     if not hasattr(given, "items"):
         return given or {}
-    return {_name(key): tuple(map(_name, _flat(values))) for key, values in given.items()}
+    return {_name(key): tuple(map(_name, flatten(values))) for key, values in given.items()}
 
 
 def _same(first: Runnable, second: Runnable) -> bool:

@@ -13,7 +13,7 @@ def read_json(text: str | bytes, what: str, *, may_round: bool = False) -> Json:
     """Raise `DefinitionError`, which opens with `what`. `may_round` allows more digits than a float holds."""
     decimal = float if may_round else _exact
     try:
-        return json.loads(text, object_pairs_hook=_unique, parse_float=decimal, parse_constant=_exact)
+        return json.loads(text, object_pairs_hook=unique_keys, parse_float=decimal, parse_constant=_exact)
     except json.JSONDecodeError as error:
         problem = f"{error.msg} at line {error.lineno}, column {error.colno}"
     except RecursionError:
@@ -29,11 +29,12 @@ def read_object(text: str, what: str) -> JsonObject:
     return value
 
 
-def _unique(pairs: list[tuple[str, Json]]) -> JsonObject:
+def unique_keys(pairs: list[tuple[str, Json]]) -> JsonObject:
+    """A JSON object from its pairs. Python's parser would silently keep the last of two with one key."""
     found: JsonObject = {}
     for key, value in pairs:
         if key in found:
-            raise ValueError(f"the key {key[:100]!r} appears twice")
+            raise ValueError(f"the key `{key[:100]}` appears twice. Remove one")
         found[key] = value
     return found
 

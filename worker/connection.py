@@ -27,7 +27,7 @@ from temporalio.service import GrpcCompression, RPCError, RPCStatusCode
 from perdure.activities.redaction import scrub_error
 from perdure.activities.storage.background import in_background
 from perdure.activities.storage.blobs import Blobs
-from perdure.core.errors import ConfigurationError
+from perdure.core.errors import ConfigurationError, PerdureError, UnavailableError
 from perdure.core.names import WAITING_ATTRIBUTE
 from perdure.worker.converter import data_converter, open_blobs
 from perdure.worker.embedded.lease import Lease
@@ -173,7 +173,7 @@ async def _dial_embedded(target: TemporalTarget, converter: DataConverter, runti
             client = await _dial(target, converter, runtime)
             await _keep_for_years(client)
             return client
-        except (ConfigurationError, RPCError) as error:
+        except (ConfigurationError, UnavailableError, RPCError) as error:
             invalid = isinstance(error, RPCError) and error.status == RPCStatusCode.INVALID_ARGUMENT
             if invalid or time.monotonic() > deadline:
                 raise ConfigurationError(
@@ -215,10 +215,11 @@ async def _check_namespace(client: Client, target: TemporalTarget) -> None:
         raise _failure(target, "Unauthenticated" if error.status in _REFUSED else error.message) from None
 
 
-def _failure(target: TemporalTarget, detail: str) -> ConfigurationError:
+def _failure(target: TemporalTarget, detail: str) -> PerdureError:
     """Put the core's nested debug text into words."""
     said = detail.lower().replace(" ", "")
     start = "Check that it is running and that TEMPORAL_ADDRESS is right"
+    kind: type[PerdureError] = ConfigurationError
     if "unauthenticated" in said or "permissiondenied" in said:
         cause = f"it refused the credentials for the namespace {target.namespace!r}"
         advice = "Check TEMPORAL_API_KEY or the client certificate, and TEMPORAL_NAMESPACE"
@@ -226,11 +227,12 @@ def _failure(target: TemporalTarget, detail: str) -> ConfigurationError:
         cause = "its TLS certificate is not trusted, has expired or is for another name"
         advice = "Check TEMPORAL_TLS_SERVER_CA_CERT_PATH and TEMPORAL_TLS_SERVER_NAME"
     elif "connectionrefused" in said:
+        kind = UnavailableError
         cause, advice = "the connection was refused", f"{start}, or unset that to use the embedded server"
     elif "dns" in said:
         cause, advice = "its name does not resolve", start
     elif "timedout" in said or "timeout" in said:
-        cause, advice = f"no answer in {_RPC_TIMEOUT.seconds} s", start
+        kind, cause, advice = UnavailableError, f"no answer in {_RPC_TIMEOUT.seconds} s", start
     else:
         cause = "the handshake failed" if "transport" in said else scrub_error(detail)[:200]
         advice = (
@@ -238,7 +240,7 @@ def _failure(target: TemporalTarget, detail: str) -> ConfigurationError:
             if target.tls
             else "Check that this is its gRPC port, and set TEMPORAL_TLS=true if it needs TLS"
         )
-    return ConfigurationError(f"Cannot connect to Temporal at {target.address}: {cause}. {advice}.")
+    return kind(f"Cannot connect to Temporal at {target.address}: {cause}. {advice}.")
 
 
 async def _index(client: Client) -> bool:

@@ -6,14 +6,13 @@ from temporalio.api.common.v1 import Payload
 from temporalio.converter import PayloadCodec
 
 from perdure.activities.storage.keyring import Keyring
+from perdure.core import names
 from perdure.core.errors import ConfigurationError, UnreadableError
-
-ENCRYPTED = b"binary/perdure-encrypted"
 
 
 def opened(payload: Payload, keyring: Keyring) -> Payload:
     """Decrypt a payload. One written before encryption was turned on passes through."""
-    if payload.metadata.get("encoding") != ENCRYPTED:
+    if payload.metadata.get("encoding") != names.ENCRYPTED_ENCODING:
         return payload
     try:
         return Payload.FromString(keyring.open(payload.data))
@@ -29,7 +28,10 @@ class EncryptionCodec(PayloadCodec):
 
     async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
         return [
-            Payload(metadata={"encoding": ENCRYPTED}, data=self._keyring.seal(payload.SerializeToString()))
+            Payload(
+                metadata={"encoding": names.ENCRYPTED_ENCODING},
+                data=self._keyring.seal(payload.SerializeToString()),
+            )
             for payload in payloads
         ]
 

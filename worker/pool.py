@@ -8,17 +8,15 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from temporalio.client import WorkflowExecutionStatus
 from temporalio.service import RPCError
 from temporalio.worker import Interceptor, PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
 from perdure.activities.attempts import logger
-from perdure.activities.conversations import ConversationActivities
+from perdure.activities.conversations import ConversationActivities, describe_if_open
 from perdure.activities.function_calls import FunctionCalls
 from perdure.activities.model_calls import ModelCalls
 from perdure.activities.providers.endpoint import close_clients
 from perdure.activities.registry import Compiled, Registry
-from perdure.activities.storage.blobs import Blobs
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.activities.tools.executor import ExecutionContext
 from perdure.activities.tools.function import Function
@@ -41,23 +39,6 @@ WORKFLOWS: list[type] = [AgentWorkflow, ConversationWorkflow]
 _SWEEP_FROM = 500
 
 
-class Activities:
-    """Every activity, over one registry and one set of caches."""
-
-    def __init__(self, registry: Registry, blobs: Blobs) -> None:
-        transcripts = TranscriptStore(blobs)
-        views = TranscriptCache(transcripts)
-        self.models, calls, upkeep = (
-            ModelCalls(registry, views),
-            FunctionCalls(registry, transcripts),
-            ConversationActivities(transcripts, views),
-        )
-        self.all: list[Callable[..., Any]] = [
-            *(self.models.turn, self.models.aside, self.models.compact),
-            *(calls.call, upkeep.seal, upkeep.join, upkeep.await_closed),
-        ]
-
-
 class WorkerPool:
     def __init__(
         self, connection: Connection, execution: ExecutionContext, interceptors: Sequence[Interceptor] = ()
@@ -65,7 +46,17 @@ class WorkerPool:
         self.registry = Registry(execution)
         self._connection, settings = connection, connection.settings
         self._interceptors = [*setup.interceptors(settings, core_runtime(settings)), *interceptors]
-        self._activities = Activities(self.registry, connection.blobs)
+        cache = TranscriptCache(transcripts := TranscriptStore(connection.blobs))
+        self._models, chats = ModelCalls(self.registry, cache), ConversationActivities(transcripts, cache)
+        self._activities: list[Callable[..., Any]] = [
+            *(self._models.turn, self._models.ask, self._models.compact),
+            *(
+                FunctionCalls(self.registry, transcripts).call,
+                chats.store_transcript,
+                chats.join,
+                chats.await_closed,
+            ),
+        ]
         self._thread = LoopThread("perdure-worker", new_event_loop)
         self._workers: dict[str, tuple[Worker, asyncio.Task[None]]] = {}
         self._sweep_at = _SWEEP_FROM
@@ -117,7 +108,7 @@ class WorkerPool:
             self._connection.client,
             task_queue=queue,
             workflows=WORKFLOWS,
-            activities=self._activities.all,
+            activities=self._activities,
             interceptors=self._interceptors,
             workflow_runner=UnsandboxedWorkflowRunner(),
             # Workflow code then runs on this loop, with no hop to a thread and no 2 s deadlock timer.
@@ -156,7 +147,7 @@ class WorkerPool:
             if not task.done()
         ]
         # Polling has to stop first, or this worker could be handed the same calls again.
-        asyncio.get_running_loop().call_later(0.02, self._activities.models.leave)
+        asyncio.get_running_loop().call_later(0.02, self._models.leave)
         await asyncio.gather(*running)
         closers = [*(function.close for function in self.registry.functions()), *self._closers]
         await asyncio.gather(*(close() for close in closers))
@@ -166,10 +157,6 @@ class WorkerPool:
         await asyncio.sleep(5)
         for root_id in root_ids:
             with suppress(RPCError):
-                described = await self._connection.client.get_workflow_handle(root_id).describe()
-                if described.status not in (
-                    WorkflowExecutionStatus.RUNNING,
-                    WorkflowExecutionStatus.CONTINUED_AS_NEW,
-                ):
+                if not await describe_if_open(self._connection.client, root_id):
                     self.registry.release(root_id)
         self._sweep_at = max(_SWEEP_FROM, 2 * len(self.registry.bound))

@@ -2,13 +2,15 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from perdure.activities.storage.keyring import parse_keys
+from perdure.core.base import tidy
 from perdure.core.errors import ConfigurationError
 
 
@@ -22,13 +24,37 @@ def _nearest_home() -> Path:
     return here / ".perdure"
 
 
-class Settings(BaseSettings):
+class EnvSettings(BaseSettings):
+    """Settings from arguments and prefixed variables, which forgive quotes and count blank text as unset."""
+
+    model_config = SettingsConfigDict(frozen=True, hide_input_in_errors=True)
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**{name: value for name, value in values.items() if not _blank(value)})
+        except ValidationError as error:
+            raise ConfigurationError(" ".join(map(self._explained, error.errors()))) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: tidy(v) if isinstance(v, str) else v for name, v in values.items() if not _blank(v)}
+
+    @classmethod
+    def _explained(cls, error: Any) -> str:
+        name, problem = str(error["loc"][0]), error["msg"].removeprefix("Value error, ")
+        if error["type"] == "extra_forbidden":
+            return f"There is no setting {name!r}. The settings are {', '.join(cls.model_fields)}."
+        return f"{cls.model_config['env_prefix']}{name.upper()} is not valid: {problem}."
+
+
+class Settings(EnvSettings):
     """Each field is an argument, else the variable `PERDURE_<FIELD>`, else its default.
 
     None and blank text count as unset. A wrong value raises `ConfigurationError`.
     """
 
-    model_config = SettingsConfigDict(env_prefix="PERDURE_", frozen=True, hide_input_in_errors=True)
+    model_config = SettingsConfigDict(env_prefix="PERDURE_")
 
     home: Path = Field(default_factory=_nearest_home)
     """Holds the embedded server's file and the default payload store."""
@@ -52,17 +78,6 @@ class Settings(BaseSettings):
     """Where Prometheus metrics are served: `IP:PORT`, or a port on loopback."""
     trace_content: bool = False
     """Whether spans carry prompts, arguments and results."""
-
-    def __init__(self, **values: Any) -> None:
-        try:
-            super().__init__(**{name: value for name, value in values.items() if not _blank(value)})
-        except ValidationError as error:
-            raise ConfigurationError(" ".join(map(_explained, error.errors()))) from None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _tidy(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {name: tidy(v) if isinstance(v, str) else v for name, v in values.items() if not _blank(v)}
 
     @field_validator("home", "temporal_bin")
     @classmethod
@@ -120,18 +135,21 @@ class Settings(BaseSettings):
         return path
 
 
-def tidy(text: str) -> str:
-    """Drop the spaces and the quotes that `docker --env-file` and the like leave in a value."""
-    text = text.strip()
-    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
-
-
 def _blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not tidy(value))
 
 
-def _explained(error: Any) -> str:
-    name = str(error["loc"][0])
-    if error["type"] == "extra_forbidden":
-        return f"There is no setting {name!r}. The settings are {', '.join(Settings.model_fields)}."
-    return f"PERDURE_{name.upper()} is not valid: {error['msg'].removeprefix('Value error, ')}."
+class SettingsOptions(TypedDict, total=False):
+    """The fields of `Settings` as keyword arguments, so that a type checker knows their names."""
+
+    home: str | os.PathLike[str] | None
+    temporal_bin: str | os.PathLike[str] | None
+    payload_store: str | os.PathLike[str] | None
+    encryption_keys: str | Sequence[str] | None
+    address: str | None
+    namespace: str | None
+    temporal_ui: str | None
+    drain_seconds: float | None
+    history_events: int | None
+    metrics_address: str | int | None
+    trace_content: bool | None

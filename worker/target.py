@@ -1,6 +1,5 @@
 """Work out which Temporal to use, from Temporal's own variables and profiles."""
 
-import ipaddress
 import os
 import re
 from dataclasses import dataclass, field
@@ -9,8 +8,10 @@ from temporalio.envconfig import ClientConfigProfile
 from temporalio.service import TLSConfig
 
 from perdure.activities.redaction import remember, scrub_error
+from perdure.activities.tools.network.addresses import is_loopback
+from perdure.core.base import tidy
 from perdure.core.errors import ConfigurationError
-from perdure.worker.settings import Settings, tidy
+from perdure.worker.settings import Settings
 
 _ADDRESS = re.compile(
     r"((?P<scheme>https?|grpcs?)://)?(?P<host>[\w.-]+|\[[0-9a-f:.]+\])(:(?P<port>\d{1,5}))?/?", re.IGNORECASE
@@ -30,11 +31,7 @@ class TemporalTarget:
     @property
     def is_local(self) -> bool:
         """Whether the server is on this machine's loopback."""
-        host = self.address.rpartition(":")[0].strip("[]").lower()
-        try:
-            return ipaddress.ip_address(host).is_loopback
-        except ValueError:
-            return host in ("", "localhost")
+        return not self.address or is_loopback(self.address.rpartition(":")[0])
 
     @property
     def ui_url(self) -> str | None:

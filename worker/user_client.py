@@ -37,7 +37,7 @@ def adapted(client: Client, settings: Settings) -> tuple[Client, Blobs]:
     if (codec := theirs.payload_codec) and not settings.encryption_keys:
         failures = DefaultFailureConverterWithEncodedAttributes
         ours = replace(ours, payload_codec=codec, failure_converter_class=failures)
-        blobs = _Encoded.of(blobs, codec)
+        blobs = _Encoded(blobs, codec)
     ours = replace(ours, external_storage=_also_reading(ours.external_storage, theirs.external_storage))
     config = client.config(active_config=True)
     config["data_converter"], config["plugins"] = ours, []
@@ -81,13 +81,9 @@ def _also_reading(writer: ExternalStorage | None, other: ExternalStorage | None)
 class _Encoded(Blobs):
     """Transcripts and large results are files, not payloads, so Temporal would not give them to the codec."""
 
-    _codec: PayloadCodec
-
-    @classmethod
-    def of(cls, plain: Blobs, codec: PayloadCodec) -> Blobs:
-        blobs = cls(plain._backend)
-        blobs._codec = codec
-        return blobs
+    def __init__(self, plain: Blobs, codec: PayloadCodec) -> None:
+        super().__init__(plain._backend)
+        self._codec = codec
 
     async def put(self, scope: str, data: bytes) -> BlobRef:
         [encoded] = await self._codec.encode([Payload(metadata={"encoding": b"binary/plain"}, data=data)])

@@ -32,8 +32,6 @@ from perdure.workflows.run_state import Halted, HistoryFull, Run
 from perdure.workflows.strategies import group_chat, pipeline, teams
 from perdure.workflows.transcript import TranscriptBuffer
 
-_DISCUSSIONS = ("swarm", "round_robin", "random", "manual")
-
 
 # No user code runs here, so the sandbox would only cost time.
 @workflow.defn(name=names.RUN_WORKFLOW, sandboxed=False)
@@ -108,7 +106,7 @@ class AgentWorkflow:
     async def _work(self) -> Stop | None:
         """Do the run and tidy up after it. None means that it goes on in a new Temporal run."""
         run = self._run
-        stages = pipeline.Pipeline(run, self._approvals) if run.agent.shape == "pipeline" else None
+        stages = pipeline.Pipeline(run, self._approvals) if run.agent.traits.turn == "step" else None
         try:
             if run.is_fresh:
                 await self._begin()
@@ -157,7 +155,7 @@ class AgentWorkflow:
             run.prompt = run.prompt or (user(run.request.text),)
             run.transcript.add(run.agent.memory)
             run.update(start=len(run.transcript))
-        if run.agent.shape in _DISCUSSIONS:
+        if run.agent.traits.is_group_chat:
             run.transcript.add(group_chat.introductions(run.agent))
         run.transcript.add(run.prompt)
         run.transcript.add(run.input.fork.messages if run.input.fork else ())
@@ -185,7 +183,7 @@ class AgentWorkflow:
             return stop
         answer = await check_output(run, self._approvals, stop.output, may_retry=False)
         assert isinstance(answer, Value)
-        if run.agent.shape not in _DISCUSSIONS or (run.agent.shape == "swarm" and run.agent.synthesize):
+        if not run.agent.traits.is_group_chat or (run.agent.traits.leader_speaks and run.agent.synthesize):
             run.transcript.add([Message(role="assistant", agent=run.agent.name, content=answer.text)])
         return replace(stop, output=answer)
 
@@ -271,7 +269,7 @@ class AgentWorkflow:
     def send(self, text: Any = None, *_: Any) -> None:
         if not isinstance(text, str):
             workflow.logger.warning("Ignored a message that is not text.")
-        elif any(rail.position == "input" for rail in self._run.agent.guardrails):
+        elif self._run.agent.guardrails_on("input"):
             self._run.unchecked.append(text)
             if len(self._run.unchecked) == 1:
                 self._in_background(self._admit())

@@ -130,11 +130,9 @@ def _outcome_in(cause: BaseException | None, child_id: str, agent: AgentDef) -> 
 
 
 async def cancel(child_id: str) -> None:
-    """Ask a child to stop. Its outcome is still collected."""
-    try:
+    """Ask a child to stop, unless it has ended. Its outcome is still collected."""
+    with suppress(FailureError):
         await workflow.get_external_workflow_handle(child_id).cancel()
-    except FailureError:
-        return  # It has already ended.
 
 
 async def cancel_all(run: Run) -> None:

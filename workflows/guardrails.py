@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 from perdure.core.activity_io import GuardrailResult
-from perdure.core.base import Json, JsonObject, digest, encodable
+from perdure.core.base import Json, JsonObject, digest
 from perdure.core.definitions import GuardrailDef, OutputDef, ToolDef
 from perdure.core.events import EventType
 from perdure.core.messages import Transcript, user
@@ -41,7 +41,7 @@ class RetryFeedback:
 
 async def check_input(run: Run, approvals: PendingApprovals) -> None:
     """Check, and perhaps mend, each user message of the prompt before it joins the transcript."""
-    if not any(rail.position == "input" for rail in run.agent.guardrails):
+    if not run.agent.guardrails_on("input"):
         return
     # A member that was handed a conversation has no prompt of its own, so it checks the request.
     prompt = list(run.prompt) or [user(run.request.text)]
@@ -58,11 +58,10 @@ async def check_input(run: Run, approvals: PendingApprovals) -> None:
 
 async def check_message(run: Run, approvals: PendingApprovals, text: str) -> str:
     """Return something that a user said, perhaps mended. Halts if it cannot pass."""
-    for rail in run.agent.guardrails:
-        if rail.position == "input":
-            checked = await _enforce(run, approvals, rail, text)
-            assert isinstance(checked, str)
-            text = checked
+    for rail in run.agent.guardrails_on("input"):
+        checked = await _enforce(run, approvals, rail, text)
+        assert isinstance(checked, str)
+        text = checked
     return text
 
 
@@ -78,17 +77,16 @@ async def check_output(
     if isinstance(checked, RetryFeedback):
         return checked
     text = checked.text
-    for rail in run.agent.guardrails:
-        if rail.position == "output":
-            passed: str | RetryFeedback | None = None
-            try:
-                passed = await _enforce(run, approvals, rail, text, may_retry=may_retry)
-            finally:
-                if passed != text:
-                    run.update(refused=True)
-            if isinstance(passed, RetryFeedback):
-                return passed
-            text = passed
+    for rail in run.agent.guardrails_on("output"):
+        passed: str | RetryFeedback | None = None
+        try:
+            passed = await _enforce(run, approvals, rail, text, may_retry=may_retry)
+        finally:
+            if passed != text:
+                run.update(refused=True)
+        if isinstance(passed, RetryFeedback):
+            return passed
+        text = passed
     if text == checked.text:
         return checked
     return await _typed(run, output, text, may_retry) if output else Value(text=text)
@@ -118,7 +116,7 @@ async def check_call(
     Arguments that are already `approved` are never changed: they pass or they are refused.
     """
     concern = ""
-    for rail in (*tool.guardrails, *(rail for rail in run.agent.guardrails if rail.position == "tool")):
+    for rail in (*tool.guardrails, *run.agent.guardrails_on("tool")):
         try:
             verdict = await _verdict(run, rail, args, tool.name)
         except _Unchecked as problem:
@@ -195,8 +193,7 @@ async def _model_verdict(run: Run, rail: GuardrailDef, text: str, tool_name: str
             RequestConfig(system=system, max_tokens=rail.max_tokens),
             Transcript(tail=(user(text if text.strip() else "(no content)"),)),
         )
-        # An escape in the reply may spell half a character, which history cannot hold.
-        reply = json.loads(encodable(json.dumps(json_in(turn.message.content), ensure_ascii=False)))
+        reply = json_in(turn.message.content)
         passed, reason = reply["passed"] is True, str(reply.get("reason") or "")[:_REASON_CHARS]
         if rail.position == "output" and not passed:
             reason = without_quotes(reason, text, rail.policy)

@@ -27,14 +27,14 @@ _MISTAKES_IN_A_ROW = 2
 class Loop:
     def __init__(self, run: Run, approvals: PendingApprovals) -> None:
         self._run, self._approvals = run, approvals
-        self._supervisor = Supervisor(run) if run.agent.shape == "supervisor" else None
+        self._supervisor = Supervisor(run) if run.agent.traits.manages_tasks else None
         self._targets = turns.transfer_targets(run.agent, run.input.peers)
         self._tools: dict[str, ToolDef] = {}
 
     async def run(self) -> Stop:
         run = self._run
         await self._prepare()
-        if run.is_fresh and run.agent.first_calls:
+        if run.is_fresh and run.agent.first_calls and not run.state.has_first_calls:
             # A conversation may hold these calls already, so their ids are made new.
             calls = tuple(
                 call.replace(id=f"{call.id}_{len(run.transcript)}") for call in run.agent.first_calls

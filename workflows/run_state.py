@@ -8,7 +8,7 @@ transcript stays true, and the next attempt to start anything raises `Halted`.
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from datetime import datetime, timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
@@ -207,12 +207,9 @@ async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     if len(pending) == 1:
         return [await pending[0]]
     ended = await asyncio.gather(*pending, return_exceptions=True)
-    results: list[T] = []
-    for result in ended:
-        if isinstance(result, BaseException):
-            raise result
-        results.append(result)
-    return results
+    for error in (result for result in ended if isinstance(result, BaseException)):
+        raise error
+    return cast(list[T], ended)
 
 
 def _deadline(given: RunInput, started: datetime) -> datetime | None:

@@ -10,6 +10,7 @@ from perdure.core import names
 from perdure.core.base import JsonObject
 from perdure.core.definitions import SupervisorDef
 from perdure.core.messages import Message, ToolCall, user
+from perdure.core.problems import problems_in
 from perdure.core.runs import RunOutcome, Status, Task, Value
 from perdure.core.task_tools import CreateTask, ListTasks, MessageTask, NamedTask
 from perdure.core.turns import not_run, result_for
@@ -60,9 +61,7 @@ class Supervisor:
                     task = self._find(NamedTask.model_validate(call.args).task_id)
             return await self._wait(call, task)
         except ValidationError as error:
-            return not_run(
-                call, "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
-            )
+            return not_run(call, problems_in(error))
         except _Refused as refused:
             return not_run(call, str(refused))
 

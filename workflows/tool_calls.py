@@ -53,6 +53,7 @@ class ToolTurn:
             call_id=result.call_id,
             result=result.content,
             is_error=result.is_error,
+            not_run=result.not_run,
         )
 
     async def _singly(self, use: Use) -> None:
@@ -166,7 +167,9 @@ class ToolTurn:
             run.update(tool_state=merged(run.state.tool_state, outcome.state))
         if outcome.is_final:
             result = result_for(call, outcome.value, is_error=outcome.status != "ok")
-            self.results[call.id] = result if args == call.args else result.replace(ran_with=args)
+            self.results[call.id] = result.replace(
+                not_run=outcome.not_run, ran_with=None if args == call.args else args
+            )
         return outcome.is_final
 
     async def _in_workflow(self, use: Use, args: JsonObject, *, approved: bool) -> Message:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from perdure.activities.redaction import remember
-from perdure.core.base import digest
+from perdure.core.base import digest, tidy
 from perdure.core.errors import ConfigurationError
 from perdure.core.providers import PROFILES, Api, Dialect, Profile, dialect_for, hosted_at
 
@@ -56,7 +56,7 @@ class ModelTarget:
 def resolve(profile: Profile, model: str, api_key: str | None, base_url: str | None) -> ModelTarget:
     """Read the settings as they are now, or raise `ConfigurationError`."""
     name = f"{profile.name}/{model}"
-    url_setting, url = _first(profile.url_variables) if base_url is None else ("base_url", _trimmed(base_url))
+    url_setting, url = _first(profile.url_variables) if base_url is None else ("base_url", tidy(base_url))
     if not url and (base_url is not None or not profile.base_url):
         raise ConfigurationError(f"The model {name!r} needs an address. Set {url_setting}.")
     address = _address(url or profile.base_url, url_setting, profile.root_path)
@@ -64,7 +64,7 @@ def resolve(profile: Profile, model: str, api_key: str | None, base_url: str | N
     if api_key is None and base_url is None:
         key_setting, key = _first(profile.key_variables)
     else:
-        key_setting, key = "api_key", _trimmed(api_key or "")
+        key_setting, key = "api_key", tidy(api_key or "")
     is_other_server = base_url is not None or (profile.name == "openai" and bool(url))
     if not key and (address.host or (profile.needs_key and not is_other_server)):
         raise ConfigurationError(f"The model {name!r} needs a key. Set {key_setting} on the worker.")
@@ -124,13 +124,8 @@ def _forced_api(profile: Profile) -> Api | None:
     return _APIS[text]
 
 
-def _trimmed(value: str) -> str:
-    # Docker's --env-file keeps the quotes that a shell would remove.
-    return value.strip().strip("\"'").strip()
-
-
 def _setting(variable: str) -> str:
-    return _trimmed(os.environ.get(variable, ""))
+    return tidy(os.environ.get(variable, ""))
 
 
 def _first(variables: tuple[str, ...]) -> tuple[str, str]:

@@ -7,12 +7,11 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
+from importlib import import_module
 
 from perdure.activities.providers import dialect_fallback, errors
-from perdure.activities.providers.apis.chat_reply import ChatParser
-from perdure.activities.providers.apis.chat_request import ChatWriter
 from perdure.activities.providers.apis.encoding import Writer
-from perdure.activities.providers.apis.responses import ResponsesParser, ResponsesWriter
+from perdure.activities.providers.apis.registry import APIS
 from perdure.activities.providers.config import ModelTarget, resolve
 from perdure.activities.providers.reply_builder import ReplyBuilder
 from perdure.activities.redaction import remember
@@ -121,8 +120,8 @@ def _checked_body(fields: Mapping[str, Json]) -> str:
 
 def warm_up() -> None:
     """Do the slow imports now. Safe on any thread, and more than once."""
-    _load_transport()
-    _load_prices()
+    for name in ("transport", "prices"):
+        _load(name)
 
 
 async def close_clients() -> None:
@@ -133,27 +132,15 @@ async def close_clients() -> None:
         await transport.close()
 
 
-def _load_transport() -> None:
+def _load(name: str) -> None:
     with _loading:
-        from perdure.activities.providers import transport
-
-        transport.load()
-        _loaded.add("transport")
-
-
-def _load_prices() -> None:
-    with _loading:
-        from perdure.activities.providers import prices
-
-        prices.load()
-        _loaded.add("prices")
+        import_module(f"perdure.activities.providers.{name}").load()
+        _loaded.add(name)
 
 
 @lru_cache(maxsize=256)
 def _writer(model: str, owner: str, dialect: Dialect, extra: str) -> Writer:
-    return (ResponsesWriter if dialect.api == "responses" else ChatWriter)(
-        model, owner, dialect, json.loads(extra)
-    )
+    return APIS[dialect.api][0](model, owner, dialect, json.loads(extra))
 
 
 @lru_cache(maxsize=256)
@@ -167,7 +154,7 @@ async def _converse(
 ) -> ModelReply:
     """Send the request, and again at once only if the server refused it and said how to word it."""
     if "transport" not in _loaded:
-        await asyncio.to_thread(_load_transport)
+        await asyncio.to_thread(_load, "transport")
     from perdure.activities.providers import transport
 
     learned = _learned(target.address.base, target.model, target.dialect, target.api_is_forced)
@@ -177,8 +164,7 @@ async def _converse(
         dialect = tried[-1]
         writer = _writer(target.model, target.owner, dialect, extra)
         draft = ReplyBuilder(on_text, target.owner)
-        is_chat = dialect.api == "chat"
-        reader = ChatParser(draft, request.frame.tools, dialect.keeps) if is_chat else ResponsesParser(draft)
+        reader = APIS[dialect.api][1](draft, request.frame.tools, dialect.keeps)
         try:
             await transport.exchange(target, writer.path, writer.body(request), reader)
             reply = draft.reply(await _usage(target, draft))
@@ -206,7 +192,7 @@ async def _usage(target: ModelTarget, draft: ReplyBuilder) -> Usage:
         cost = None
         if target.prices and usage.input_tokens:
             if "prices" not in _loaded:
-                await asyncio.to_thread(_load_prices)
+                await asyncio.to_thread(_load, "prices")
             from perdure.activities.providers import prices
 
             # An Azure deployment has any name; the reply says which model is behind it.

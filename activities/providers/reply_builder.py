@@ -1,12 +1,12 @@
 """A reply while it arrives, and the rules for when it counts as whole."""
 
 import json
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from perdure.core.base import Json, JsonObject, encodable
+from perdure.core.json_values import storable
 from perdure.core.limits import MAX_JSON_DEPTH
 from perdure.core.messages import Message, ToolCall
 from perdure.core.model import ModelFailure, ModelReply
@@ -143,7 +143,7 @@ class ReplyBuilder:
 
     def _owned(self, state: JsonObject) -> dict[str, JsonObject]:
         try:
-            return {self._owner: _storable(state)} if state else {}
+            return {self._owner: storable(state)} if state else {}
         except ValueError as error:
             raise ModelFailure("unavailable", f"The reply's reasoning state is unusable: {error}.") from None
 
@@ -165,26 +165,11 @@ def _parse_arguments(text: str, was_stopped: bool) -> tuple[JsonObject, str]:
         value = json.loads(text, strict=False)
         if isinstance(value, str) and value.startswith("{"):  # A proxy encoded them twice.
             value = json.loads(value, strict=False)
-        value = _storable(value)
+        value = storable(value)
     except RecursionError:
-        return {}, f"The arguments are not usable: nesting is deeper than {MAX_JSON_DEPTH} levels."
+        return {}, f"The arguments are not usable: it is nested more than {MAX_JSON_DEPTH} levels deep."
     except json.JSONDecodeError as error:
         return {}, cut_off if was_stopped else f"The arguments are not valid JSON: {error}."
     except ValueError as error:
         return {}, f"The arguments are not usable: {error}."
     return (value, "") if isinstance(value, dict) else ({}, "The arguments must be a JSON object.")
-
-
-def _storable(value: Json, depth: int = 1) -> Json:
-    """Copy parsed JSON into a form that history can hold, or raise `ValueError`."""
-    if isinstance(value, str):
-        return encodable(value)
-    if isinstance(value, float) and not math.isfinite(value):
-        raise ValueError("a number is NaN, infinite or too large")
-    if not isinstance(value, dict | list):
-        return value
-    if depth > MAX_JSON_DEPTH:
-        raise ValueError(f"nesting is deeper than {MAX_JSON_DEPTH} levels")
-    if isinstance(value, list):
-        return [_storable(item, depth + 1) for item in value]
-    return {encodable(key): _storable(item, depth + 1) for key, item in value.items()}

@@ -3,11 +3,12 @@
 import codecs
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 
 from perdure.activities.providers import errors
 from perdure.activities.providers.reply_builder import MAX_REPLY_CHARS, ReplyBuilder, as_objects, too_large
 from perdure.core.base import Json, JsonObject
-from perdure.core.model import ModelFailure
+from perdure.core.model import ModelFailure, ToolSpec
 
 _MAX_EVENT_BYTES = 4 * MAX_REPLY_CHARS
 _MAX_STREAM_BYTES = 16 * MAX_REPLY_CHARS
@@ -17,8 +18,11 @@ _decode = json.JSONDecoder(strict=False).decode
 class ReplyParser(ABC):
     """Feeds a response into a draft. Each API says in `take` what its events mean."""
 
-    def __init__(self, draft: ReplyBuilder) -> None:
-        self.draft = draft
+    def __init__(
+        self, draft: ReplyBuilder, tools: Collection[ToolSpec] = (), keeps: Collection[str] = ()
+    ) -> None:
+        """`tools` are those offered in the request, and `keeps` is the dialect's."""
+        self.draft, self._tools, self._keeps = draft, tools, keeps
         self._opening = b""
         self.is_stream: bool | None = None
         self._rest = bytearray()

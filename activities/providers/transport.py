@@ -5,9 +5,8 @@ environment whatever the address, and reads an error body of any size.
 """
 
 import asyncio
-import ssl
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import aiohttp
 import httpx2
@@ -16,6 +15,7 @@ from openai import DefaultAioHttpClient
 from perdure.activities.providers import errors
 from perdure.activities.providers.config import IDLE_VARIABLE, Address, ModelTarget
 from perdure.activities.providers.sse import ReplyParser
+from perdure.activities.tools.network.transport import tls_context
 from perdure.core.model import ModelFailure
 
 _HEADERS = {
@@ -66,7 +66,7 @@ async def exchange(target: ModelTarget, path: str, body: bytes, reader: ReplyPar
 
 def load() -> None:
     """Read the trusted certificates, which is too slow for the event loop."""
-    _tls()
+    tls_context()
 
 
 async def close() -> None:
@@ -120,11 +120,6 @@ def _url(url: str, query: str) -> httpx2.URL:
     return httpx2.URL(f"{url}?{query}" if query else url)
 
 
-@cache
-def _tls() -> ssl.SSLContext:
-    return httpx2.create_ssl_context()
-
-
 def _client(address: Address) -> httpx2.AsyncClient:
     """The running loop's client. It keeps a pool of connections for each address."""
     loop = asyncio.get_running_loop()
@@ -136,6 +131,6 @@ def _client(address: Address) -> httpx2.AsyncClient:
     is_direct = address.is_loopback
     if is_direct not in clients:
         clients[is_direct] = DefaultAioHttpClient(
-            limits=_LIMITS, follow_redirects=False, trust_env=not is_direct, verify=_tls()
+            limits=_LIMITS, follow_redirects=False, trust_env=not is_direct, verify=tls_context()
         )
     return clients[is_direct]

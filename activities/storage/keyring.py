@@ -11,7 +11,7 @@ import os
 import re
 
 from perdure.activities.redaction import remember
-from perdure.core.errors import ConfigurationError
+from perdure.core.errors import ConfigurationError, how_to_install
 
 MAGIC = b"\x00perdure-aes-gcm-1\x00"
 _SALT_BYTES = 24
@@ -52,8 +52,7 @@ class Keyring:
                 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
             except ImportError:
                 raise ConfigurationError(
-                    "PERDURE_ENCRYPTION_KEYS needs the encryption extra. "
-                    "In Perdure's checkout, run: pip install '.[encryption]'"
+                    f"PERDURE_ENCRYPTION_KEYS needs an extra. {how_to_install('encryption')}"
                 ) from None
             self._cipher, self._mismatch = AESGCM, InvalidTag
 

@@ -4,7 +4,7 @@ import importlib.util
 import threading
 from typing import Any
 
-from perdure.core.errors import ConfigurationError
+from perdure.core.errors import ConfigurationError, how_to_install
 
 _DELETE_BATCH = 1000
 _SMALL_BYTES = 1024 * 1024
@@ -17,9 +17,7 @@ class Bucket:
 
     def __init__(self, name: str, prefix: str) -> None:
         if importlib.util.find_spec("boto3") is None:
-            raise ConfigurationError(
-                "An s3:// payload store needs the s3 extra. In Perdure's checkout, run: pip install '.[s3]'"
-            )
+            raise ConfigurationError(f"An s3:// payload store needs an extra. {how_to_install('s3')}")
         self._name = name
         self._prefix = f"{prefix}/" if prefix else ""
         self._lock = threading.Lock()

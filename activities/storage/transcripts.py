@@ -1,17 +1,26 @@
 """Read and write what the payload store holds of a run: transcript segments and large results."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
-from perdure.activities.lru import Lru
+from cachetools import LRUCache
+
 from perdure.activities.storage.blobs import Blobs
 from perdure.core.messages import Message, Segment, SegmentRef, Transcript
 from perdure.core.runs import Value
+
+V = TypeVar("V")
 
 RESULT_MARK = b"result\n"
 """Starts each stored result, so that paging by id cannot reach a segment or a payload."""
 
 _BEGINNING = 1_000
 _MERGED_SEGMENTS, _SMALL_BYTES = 32, 32 * 1024
+
+
+def sized_cache(entries: int, size: int, size_of: Callable[[V], int]) -> "LRUCache[str, V]":
+    """A cache bounded by both its entries and their bytes. The newest stays, however large it is."""
+    return LRUCache(size, lambda value: min(max(size_of(value), size // entries), size))
 
 
 def result_text(data: bytes) -> str:
@@ -23,7 +32,9 @@ class TranscriptStore:
 
     def __init__(self, blobs: Blobs) -> None:
         self.blobs = blobs
-        self._segments: Lru[Segment] = Lru(entries=2_000, size=16 * 1024 * 1024)
+        self._segments: LRUCache[str, tuple[Segment, int]] = sized_cache(
+            2_000, 16 << 20, lambda kept: kept[1]
+        )
 
     async def append(self, scope: str, head: SegmentRef | None, messages: Iterable[Message]) -> SegmentRef:
         """Add a segment. Many small ones in a row are stored again as one, to keep the chain short."""
@@ -37,7 +48,7 @@ class TranscriptStore:
         else:
             segment = Segment(previous=before, messages=(*small, *new))
         blob = await self.blobs.put(scope, segment.encoded())
-        self._segments.put(blob.key, segment, blob.size)
+        self._segments[blob.key] = (segment, blob.size)
         return SegmentRef(blob=blob, length=(head.length if head else 0) + len(new))
 
     async def stored(self, head: SegmentRef | None, start: int = 0) -> list[Message]:
@@ -50,10 +61,14 @@ class TranscriptStore:
         return [message for part in reversed(parts) for message in part]
 
     async def _segment(self, ref: SegmentRef) -> Segment:
-        key = ref.blob.key
-        segment = self._segments.get(key) or Segment.model_validate_json(await self.blobs.get(ref.blob))
-        self._segments.put(key, segment, ref.blob.size)
-        return segment
+        if not (kept := self._segments.get(ref.blob.key)):
+            segment = Segment.model_validate_json(await self.blobs.get(ref.blob))
+            kept = self._segments[ref.blob.key] = (segment, ref.blob.size)
+        return kept[0]
+
+    async def recorded(self, transcript: Transcript) -> list[Message]:
+        """A transcript's messages as history has them, with large results still in the store."""
+        return [*await self.stored(transcript.head), *transcript.tail]
 
     async def messages(self, transcript: Transcript, start: int = 0) -> list[Message]:
         """A transcript from index `start` on, with every message whole."""

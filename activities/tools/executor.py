@@ -10,11 +10,12 @@ import contextvars
 import ctypes
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _SETTLE_SECONDS = 1.0
 
 
@@ -23,7 +24,7 @@ class ExecutionContext:
     """Where a runtime's functions run, and the live objects that they are given."""
 
     loop: asyncio.AbstractEventLoop
-    services: Mapping[str, Any] = field(default_factory=dict)
+    services: object
 
 
 current_execution: contextvars.ContextVar[ExecutionContext] = contextvars.ContextVar("perdure_home")
@@ -73,11 +74,12 @@ def _on_loop(
             _fail(done, error)
 
     if (loop := current_execution.get().loop).is_closed():  # As between two calls of `asyncio.run`.
-        return _on_thread(lambda: asyncio.run(_awaited(function)), done)
+        return _on_thread(lambda: asyncio.run(awaited(function)), done)
     return asyncio.run_coroutine_threadsafe(call(), loop).cancel
 
 
-async def _awaited(function: Callable[[], Awaitable[Any]]) -> Any:
+async def awaited(function: Callable[[], Awaitable[T]]) -> T:
+    """Any awaitable as a coroutine, which is what `asyncio.run` and its kin take."""
     return await function()
 
 

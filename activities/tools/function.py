@@ -2,16 +2,29 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, Protocol
+
+from typing_extensions import TypeVar
 
 from perdure.core.base import JsonObject
-from perdure.core.definitions import FunctionDef, ToolDef
+from perdure.core.definitions import FunctionDef, GuardrailDef, ToolDef
+
+Services = TypeVar("Services", covariant=True, default=Any)
+
+
+class HasGuardrailDef(Protocol):
+    """A `Guardrail`, for modules below the one that defines it."""
+
+    definition: GuardrailDef
+
+
+AnyGuardrail = HasGuardrailDef | Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class ToolContext:
+class ToolContext(Generic[Services]):
     """What a function may know about its run. The model sees none of it.
 
     A tool, step, guardrail or instructions function gets one by declaring a parameter of this type.
@@ -30,8 +43,8 @@ class ToolContext:
     session_id: str | None = None
     attempt: int = 1
     approved_by: str | None = None
-    services: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    """Live objects given to the worker, such as a database client."""
+    services: Services = field(default_factory=dict, repr=False)  # type: ignore[assignment]
+    """What the worker was given as `services`. Name its type as `ToolContext[Services]`."""
     outputs: Mapping[str, Any] = field(default_factory=dict)
     """In a pipeline: the outputs of earlier steps, by name."""
     cancelled: threading.Event = field(default_factory=threading.Event, repr=False)

@@ -5,8 +5,9 @@ are applied at submission, for a clear refusal, and again whenever a tool is bui
 """
 
 import json
-from collections import OrderedDict
 from collections.abc import Collection, Mapping
+
+from cachetools import LRUCache
 
 from perdure.activities.tools.function import Function
 from perdure.activities.tools.http.tool import HttpTool
@@ -16,6 +17,7 @@ from perdure.activities.tools.network.addresses import HostPatterns
 from perdure.activities.tools.network.url_template import UrlTemplate
 from perdure.core.definitions import FunctionDef
 from perdure.core.errors import DefinitionError
+from perdure.core.problems import checking
 from perdure.core.remote_tools import HttpSpec, McpSpec, RemoteSpec
 
 _COMMAND_KEYS = {"command", "args", "env", "cwd"}
@@ -44,8 +46,7 @@ class OutboundPolicy:
         self._secrets = {name: _patterns(hosts) for name, hosts in offered.items()}
         self._allowed = _patterns(allowed_hosts)
         self._allow_literals = allow_literal_credentials
-        self._max_cached = max_cached
-        self._built: OrderedDict[str, HttpTool | McpServer] = OrderedDict()
+        self._built: LRUCache[str, HttpTool | McpServer] = LRUCache(max_cached)
         self._evicted: list[HttpTool | McpServer] = []
 
     def check(self, function: FunctionDef) -> None:
@@ -66,12 +67,12 @@ class OutboundPolicy:
                 config={k: v for k, v in function.config.items() if k not in MEMBER_KEYS}
             )
         key = json.dumps(function.model_dump(), sort_keys=True)
-        built = self._built[key] = self._built.get(key) or self._build(function)
-        self._built.move_to_end(key)
-        if len(self._built) > self._max_cached:
-            _, oldest = self._built.popitem(last=False)
+        built = self._built.get(key) or self._build(function)
+        if key not in self._built and len(self._built) >= self._built.maxsize:
+            _, oldest = self._built.popitem()
             oldest.connections.stop_keeping()
             self._evicted = [old for old in (*self._evicted, oldest) if not old.connections.are_closed]
+        self._built[key] = built
         return built
 
     async def close(self) -> None:
@@ -91,7 +92,7 @@ class OutboundPolicy:
                 f"{owner} names a command, which a submitted definition cannot start. "
                 "Serve it over HTTP, or register the agent on a worker."
             )
-        with options.naming_fields(owner):
+        with checking(owner):
             spec = (HttpSpec if function.kind == "http" else McpSpec).model_validate(function.config)
         built: HttpTool | McpServer
         if isinstance(spec, HttpSpec):

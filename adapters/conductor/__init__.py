@@ -1,13 +1,7 @@
 """Pure translation between Perdure's definitions and Conductor's agent formats."""
 
 from perdure.adapters.conductor.read.agents import external_names, from_agent_config
-from perdure.adapters.conductor.tasks import (
-    required_workers,
-    task_input,
-    task_name,
-    task_outcome,
-    wire_messages,
-)
+from perdure.adapters.conductor.tasks import required_workers, task_input, task_outcome
 from perdure.adapters.conductor.workflow_def.planner import to_workflow_def
 from perdure.adapters.conductor.write.agents import to_agent_config
 
@@ -16,9 +10,7 @@ __all__ = [
     "from_agent_config",
     "required_workers",
     "task_input",
-    "task_name",
     "task_outcome",
     "to_agent_config",
     "to_workflow_def",
-    "wire_messages",
 ]

@@ -1,6 +1,5 @@
 """Functions that live in a wire client: their definitions, their tasks' input, and their replies."""
 
-import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -8,10 +7,10 @@ from perdure.activities.redaction import scrub
 from perdure.adapters.conductor.schema import present
 from perdure.core import limits
 from perdure.core.activity_io import Call, CallResult
-from perdure.core.base import Json, JsonObject, encodable
+from perdure.core.base import Json, JsonObject
 from perdure.core.definitions import AgentDef, FunctionDef, functions_in
+from perdure.core.json_values import map_leaves, mended, too_deep
 from perdure.core.messages import Message
-from perdure.core.replies import too_deep
 from perdure.core.runs import Value
 
 Purpose = Literal["tool", "guardrail", "router", "stop_when", "gate", "handoff", "callback"]
@@ -156,13 +155,7 @@ def _changes(call: Call, output: JsonObject) -> JsonObject:
 
 def _masked(value: Json) -> Json:
     """A client's value as history may hold it: strict JSON, with no secret that this process knows."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    if isinstance(value, dict):
-        return {_masked(key): _masked(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_masked, value))
-    return scrub(encodable(value)) if isinstance(value, str) else value
+    return map_leaves(mended(value), lambda leaf: scrub(leaf) if isinstance(leaf, str) else leaf)
 
 
 def _flag(reply: JsonObject, key: str) -> bool:

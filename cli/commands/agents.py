@@ -9,6 +9,7 @@ from perdure.cli.connect import NOTHING_HERE, client, has_server, resolved
 from perdure.cli.loader import load_target, naming
 from perdure.cli.options import Json, Target, Tools
 from perdure.cli.terminal import output
+from perdure.sdk.client.internals import connection_of, run_on
 
 if TYPE_CHECKING:
     from perdure.sdk.client.sync import AgentRuntime
@@ -49,8 +50,6 @@ def agents(as_json: Json = False) -> None:
 
 def served_agents(runtime: "AgentRuntime") -> list[dict[str, Any]]:
     entries = sorted(runtime.agents(), key=lambda entry: entry.definition.name)
-    is_polled = runtime.inner.link.catalog.is_polled
-    polled = {queue: runtime.call(is_polled(queue)) for queue in {entry.queue for entry in entries}}
     return [
         {
             "name": entry.definition.name,
@@ -58,12 +57,12 @@ def served_agents(runtime: "AgentRuntime") -> list[dict[str, Any]]:
             "shape": entry.definition.shape,
             "source": entry.source,
             "queue": entry.queue,
-            "has_worker": polled[entry.queue],
+            "has_worker": is_up,
             "models": [model.name for model in entry.definition.models],
             "agents": [child.name for child in entry.definition.children],
             "tools": sorted({t.name for a in entry.definition.walk() for t in (*a.tools, *a.toolsets)}),
         }
-        for entry in entries
+        for entry, is_up in run_on(runtime, connection_of(runtime).catalog.with_workers(entries))
     ]
 
 

@@ -119,18 +119,12 @@ def answer(
 
 def _pending(runtime: "AgentRuntime", given: str) -> tuple["Handle", "Approval"]:
     from perdure.core.names import run_of
-    from perdure.sdk.client.approvals import the_one
+    from perdure.sdk.client.approvals import pick, the_one
 
     run_id = run_of(given := given.strip())
     handle = runtime.handle(run_id or given)
     pending = handle.get_status().pending_approvals
-    wanted = given if run_id else the_one(pending, given)
-    if approval := next((each for each in pending if each.id == wanted), None):
-        return handle, approval
-    raise errors.ApprovalError(
-        f"Approval {given[:300]!r} is not pending: it is unknown, already decided or expired. "
-        f"`perdure show {run_id}` tells what happened."
-    )
+    return handle, pick(pending, given if run_id else the_one(pending, given))
 
 
 def _like(before: Any, text: str) -> Any:

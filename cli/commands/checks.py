@@ -19,16 +19,18 @@ from temporalio.api.workflowservice.v1 import GetSystemInfoRequest
 from perdure.activities.providers.endpoint import Endpoint, close_clients
 from perdure.activities.redaction import scrub_error
 from perdure.cli.commands.agents import served_agents
-from perdure.cli.connect import has_server, resolved
+from perdure.cli.connect import has_server, is_polled, resolved
 from perdure.cli.loader import load_target, naming
 from perdure.cli.terminal import output
+from perdure.core.base import tidy
 from perdure.core.errors import PerdureError
 from perdure.core.messages import user
 from perdure.core.model import ModelFailure, ModelRequest, RequestConfig
+from perdure.sdk.client.internals import connection_of, run_on
 from perdure.sdk.client.sync import AgentRuntime
 from perdure.sdk.compiler import ToolByName, compile_agent
 from perdure.sdk.history.reader import HistoryReader
-from perdure.worker.settings import Settings, tidy
+from perdure.worker.settings import Settings
 
 _EXTRAS = {
     "gateway": "fastapi",
@@ -90,10 +92,11 @@ def _temporal() -> Iterator[Finding]:
             else held.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         )
         runtime = held.enter_context(AgentRuntime(worker=False, home=trial))
-        connection, home = runtime.call(runtime.inner.link.connect()), Settings().home
+        connection, home = run_on(runtime, connection_of(runtime).connect()), Settings().home
         client = connection.client
-        system = runtime.call(
-            HistoryReader(client).ask("", client.workflow_service.get_system_info, GetSystemInfoRequest())
+        system = run_on(
+            runtime,
+            HistoryReader(client).ask("", client.workflow_service.get_system_info, GetSystemInfoRequest()),
         )
         server = f"Server {system.server_version}".strip()
         if trial:
@@ -113,7 +116,7 @@ def _temporal() -> Iterator[Finding]:
             )
         if not trial or connection.settings.payload_store:
             try:
-                runtime.call(connection.blobs.check())
+                run_on(runtime, connection.blobs.check())
                 yield Finding("store", "ok", f"{connection.blobs.location} can be written and read.")
             except PerdureError as error:
                 yield Finding("store", "fail", str(error))
@@ -126,7 +129,7 @@ def _workers(runtime: AgentRuntime) -> Iterator[Finding]:
     yield Finding("workers", "ok", f"Serving {up}." if up else none)
     queues = Counter(run.task_queue for run in runtime.runs(status="running", limit=_OPEN_RUNS))
     for queue, runs in queues.items():
-        if not runtime.call(runtime.inner.link.catalog.is_polled(queue)):
+        if not is_polled(runtime, queue):
             advice = "Start `perdure worker`, or end them with `perdure cancel`."
             yield Finding(
                 "workers", "warn", f"{queue} has {output.count(runs, 'open run')} and no worker. {advice}"

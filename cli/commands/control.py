@@ -9,7 +9,7 @@ from perdure.cli.connect import client
 from perdure.cli.exits import ExitCode, code_for
 from perdure.cli.options import RunId, Yes, read_text
 from perdure.cli.terminal import asking, output
-from perdure.core.errors import ConfigurationError, PerdureError
+from perdure.core.errors import ConfigurationError, PerdureError, UnavailableError
 
 if TYPE_CHECKING:
     from perdure.sdk.client.sync import Handle
@@ -72,10 +72,11 @@ def _each(run_ids: Sequence[str], act: Callable[["Handle"], str | None], verb: s
     """One run that refuses does not keep the request from the others."""
     code = ExitCode.OK
     with client() as runtime:
-        for handle in map(runtime.handle, dict.fromkeys(run_ids)):
+        for run_id in dict.fromkeys(run_ids):
+            handle = runtime.handle(run_id)
             try:
                 output.say(act(handle) or f"{verb} run {handle.workflow_id}.")
-            except ConfigurationError:
+            except (ConfigurationError, UnavailableError):
                 raise
             except PerdureError as error:
                 output.note(f"Error: {error}", "red")

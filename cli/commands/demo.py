@@ -14,6 +14,7 @@ import typer
 from perdure.cli.exits import ExitCode
 from perdure.cli.terminal import asking, output
 from perdure.core.errors import ApprovalError, ConfigurationError, PerdureError
+from perdure.sdk.client.internals import async_runtime, connection_of, run_on
 
 if TYPE_CHECKING:
     from perdure.cli.terminal.progress import Progress
@@ -47,12 +48,12 @@ def demo(
         ):
             _chapter("1. Start Temporal and a worker, and take a request")
             pid = workers.start()
-            connection = runtime.call(runtime.inner.link.connect())
+            connection = run_on(runtime, connection_of(runtime).connect())
             output.say(f"Temporal is at {connection.address}, and worker 1 is process {pid}.", "dim")
             output.say(f"customer: {demo_desk.REQUEST}")
             handle = runtime.start(demo_desk.make_desk(model), demo_desk.REQUEST, stream=output.is_terminal())
             with (
-                workers.watching(lambda: runtime.call(runtime.inner.shutdown())),
+                workers.watching(lambda: run_on(runtime, async_runtime(runtime).shutdown())),
                 _leaving_nothing_open(handle, workers),
             ):
                 done, approved = _play(handle, workers, ask=not yes and asking.can_ask())
@@ -71,7 +72,7 @@ def demo(
 def _model() -> str:
     """Say which model it will be. A real one that lacks its key is refused before anything starts."""
     from perdure.activities.providers.endpoint import Endpoint
-    from perdure.worker.settings import tidy
+    from perdure.core.base import tidy
 
     if model := tidy(os.environ.get("AGENT_LLM_MODEL", "")):
         try:

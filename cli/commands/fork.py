@@ -4,11 +4,12 @@ from typing import Annotated
 
 import typer
 
-from perdure.cli.connect import NOTHING_HERE, has_server
+from perdure.cli.connect import NOTHING_HERE, has_server, is_polled
 from perdure.cli.loader import load_services, load_target, naming
 from perdure.cli.options import Json, RunId, Services, TaskQueue, Tools, read_text
 from perdure.cli.terminal import output
 from perdure.core.errors import DefinitionError, RunNotFoundError
+from perdure.sdk.client.internals import connection_of, run_on
 
 
 def fork(
@@ -56,7 +57,7 @@ def fork(
     ):
         if agent and current:
             with naming(agent):
-                runtime.call(runtime.inner.link.place(current))
+                run_on(runtime, connection_of(runtime).place(current))
         handle = runtime.fork(
             run_id,
             turn=turn,
@@ -71,7 +72,7 @@ def fork(
         assert kept
         output.note(f"Run {handle.workflow_id}, forked from turn {kept.turn} of {kept.run_id}", "dim")
         queue = handle.get_status().task_queue
-        if not (works_here or runtime.call(runtime.inner.link.catalog.is_polled(queue))):
+        if not (works_here or is_polled(runtime, queue)):
             output.note(f"No worker polls {queue}, so the fork waits for `perdure worker`.", "yellow")
         if not detach:
             watch_to_end(handle, as_json=as_json)

@@ -10,7 +10,8 @@ from perdure.cli.loader import load_agents, load_services, naming
 from perdure.cli.options import Services, Tools
 from perdure.cli.terminal import output
 from perdure.cli.terminal.logs import log_as_worker
-from perdure.core.errors import ConfigurationError
+from perdure.core.errors import ConfigurationError, how_to_install
+from perdure.sdk.client.internals import async_runtime, connection_of, run_on
 
 
 def gateway(
@@ -33,7 +34,7 @@ def gateway(
     try:
         from perdure.gateway.server import serving
     except ModuleNotFoundError as error:
-        raise ConfigurationError(f"The gateway needs {error.name}: pip install 'perdure[gateway]'.") from None
+        raise ConfigurationError(f"The gateway needs {error.name}. {how_to_install('gateway')}") from None
     from perdure.gateway.settings import GatewaySettings
     from perdure.sdk.client.sync import AgentRuntime
 
@@ -41,14 +42,14 @@ def gateway(
     agents = load_agents(targets, tools) if targets else []
     log_as_worker("INFO")
     with AgentRuntime(services=load_services(services)) as runtime, suppress(KeyboardInterrupt):
-        link, opened = runtime.inner.link, AsyncExitStack()
+        link, opened = connection_of(runtime), AsyncExitStack()
         drain_on_signals(link.settings.drain_seconds)
         try:
             with naming(*targets or ()):
                 runtime.register(*agents)
-            url = runtime.call(opened.enter_async_context(serving(runtime.inner, settings)))
+            url = run_on(runtime, opened.enter_async_context(serving(async_runtime(runtime), settings)))
             output.say(f"Gateway at {url}")
             output.note(f"Clients: CONDUCTOR_SERVER_URL={url}/api    Console: {url}/    API: {url}/docs")
-            raise runtime.call(link.workers()).failed.result()
+            raise run_on(runtime, link.workers()).failed.result()
         finally:
-            runtime.call(opened.aclose())
+            run_on(runtime, opened.aclose())

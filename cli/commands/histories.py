@@ -51,8 +51,7 @@ def replay(
 
     No model or tool is called, and files need no server. Exits with 1 if any does not replay.
     """
-    from perdure.sdk.testing.replay import ReplayError
-    from perdure.sdk.testing.replay import replay as replay_one
+    from perdure.sdk.testing.replay import ReplayError, replay as replay_one
 
     results = []
     for source, recording in _recordings(sources):

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from perdure.cli.connect import require_catalog
+from perdure.cli.connect import is_polled, require_catalog
 from perdure.cli.exits import ExitCode
 from perdure.cli.loader import load_services, load_target, naming
 from perdure.cli.options import Json, Services, Target, TaskQueue, Tools, pairs, read_json, read_text
 from perdure.cli.terminal import asking, output
 from perdure.core.errors import DefinitionError
+from perdure.sdk.client.internals import connection_of, run_on
 
 if TYPE_CHECKING:
     from perdure.sdk.agents.agent import Agent
@@ -94,7 +95,7 @@ def run(
         else:
             output.say(handle.workflow_id)
         status = handle.get_status()
-        if not (status.is_complete or runtime.call(runtime.inner.link.catalog.is_polled(status.task_queue))):
+        if not (status.is_complete or is_polled(runtime, status.task_queue)):
             output.note(
                 f"No worker polls {status.task_queue}, so the run waits for `perdure worker`.", "yellow"
             )
@@ -148,7 +149,7 @@ def _opened(
         AgentRuntime(worker=worker, task_queue=task_queue, services=load_services(services)) as runtime,
     ):
         with naming(target):
-            runtime.call(runtime.inner.link.place(agent))
+            run_on(runtime, connection_of(runtime).place(agent))
         yield runtime, agent
 
 

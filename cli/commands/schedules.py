@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from perdure.cli.connect import client, has_server, require_catalog
+from perdure.cli.connect import client, has_server, is_polled, require_catalog
 from perdure.cli.loader import load_target, naming
 from perdure.cli.options import Json, Target, TaskQueue, Tools, pairs, read_text
 from perdure.cli.terminal import output
@@ -67,7 +67,7 @@ def add(
             budget={limit: value for limit, value in limits.items() if value is not None},
         )
         _show(made, as_json)
-        if not runtime.call(runtime.inner.link.catalog.is_polled(made.task_queue)):
+        if not is_polled(runtime, made.task_queue):
             output.note(
                 f"No worker polls {made.task_queue}, so its runs wait for `perdure worker`.", "yellow"
             )

@@ -13,6 +13,7 @@ from perdure.cli.loader import load_agents, load_services, naming
 from perdure.cli.options import Services, TaskQueue, Tools
 from perdure.cli.terminal import output
 from perdure.cli.terminal.logs import log_as_worker
+from perdure.sdk.client.internals import connection_of, run_on
 
 _log = logging.getLogger("perdure.worker")
 
@@ -44,18 +45,18 @@ def worker(
     agents = load_agents(targets, tools)
     log_as_worker(log_level.upper())
     with AgentRuntime(task_queue=task_queue, services=load_services(services)) as runtime:
-        link = runtime.inner.link
+        link = connection_of(runtime)
         with suppress(KeyboardInterrupt):
             drain_on_signals(link.settings.drain_seconds)
             with naming(*targets):
                 queues = runtime.register(*agents, only_queues=only_queue or ())
-            if not runtime.call(link.workers()).queues:
+            if not run_on(runtime, link.workers()).queues:
                 return _log.info(
                     "%s can now be run by name. The worker on %s has the tools and does the work.",
                     ", ".join(agent.name for agent in agents),
                     ", ".join(queues),
                 )
-            connection = runtime.call(link.connect())
+            connection = run_on(runtime, link.connect())
             _log.info(
                 "Serving %s on %s, with %s at %s.",
                 ", ".join(agent.name for agent in agents),

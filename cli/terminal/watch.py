@@ -94,7 +94,7 @@ def owning(handle: Handle) -> Iterator[None]:
         output.note(f"Run {handle.workflow_id} goes on under any other worker.")
         raise
     except (KeyboardInterrupt, BrokenPipeError):
-        if handle.inner.is_new:
+        if handle.is_new:
             with suppress(BrokenPipeError):
                 output.note(f"\nCancelling run {handle.workflow_id}.", "yellow")
             with suppress(PerdureError, TimeoutError):

@@ -53,9 +53,7 @@ async def respond(reader: HistoryReader, seen: SeenApprovals, run_id: str, reply
     if reply.approval_id and not names.is_within(names.run_of(reply.approval_id), run_id):
         raise ApprovalError(f"approvalId: {reply.approval_id[:300]!r} is not an approval of run {run_id}.")
     wanted = reply.approval_id or approvals.the_one(answerable(run_id, pending), run_id)
-    approval = next((each for each in pending if each.id == wanted), None)
-    if approval is None:
-        raise ApprovalError(f"Approval {wanted[:300]!r} is not pending: it is unknown, decided or expired.")
+    approval = approvals.pick(pending, wanted)
     verdict = _verdict(approval, reply)
     if verdict["approved"] and not reply.approval_id:
         await seen.require(wanted)

@@ -21,15 +21,11 @@ class Pairing:
             self._asked[key] = self._asked.get(key, {}) if event.args is None else event.args
         elif event.type is EventType.TOOL_RESULT:
             args = self._asked.pop(key, {})
-            call = ToolCallResult(
-                event.tool_name, args, event.result, event.is_error, event.call_id, event.agent
-            )
-            return call if ran(call) else None
+            if not event.not_run:
+                return ToolCallResult(
+                    event.tool_name, args, event.result, event.is_error, event.call_id, event.agent
+                )
         return None
-
-
-def ran(call: ToolCallResult) -> bool:
-    return not (call.is_error and str(call.result).startswith("Not run:"))
 
 
 def call_task(run_id: str, call: ToolCallResult) -> Task:

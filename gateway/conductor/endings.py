@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from perdure.core.base import JsonObject
 from perdure.core.runs import Status, StopReason, Value
+from perdure.core.strategies import TRAITS, Shape
 from perdure.sdk.client.connection import RuntimeConnection
 from perdure.sdk.client.result import Result, ResultBuilder
 from perdure.sdk.history.reader import HistoryReader
@@ -42,8 +43,8 @@ async def ending_of(link: RuntimeConnection, run_id: str) -> Ending:
     reader = HistoryReader((await link.connect()).client)
     result = await ResultBuilder(link.transcripts, None).result(await reader.outcome(run_id))
     reason, status = result.stop_reason, wire_status(result.status, result.stop_reason)
-    shape = (await reader.input(run_id)).agent.shape if result.children else "loop"
-    if reason in _LIMITS and shape not in ("loop", "handoff", "supervisor"):
+    shape: Shape = (await reader.input(run_id)).agent.shape if result.children else "loop"
+    if reason in _LIMITS and not TRAITS[shape].runs_loop:
         status = "FAILED"  # A member met the limit, and the rest of the team's work was not done.
     output: JsonObject = {"result": result.output}
     if status == "COMPLETED":

@@ -12,10 +12,19 @@ from perdure.activities.tools.outbound import OutboundPolicy
 from perdure.adapters.conductor import external_names, from_agent_config
 from perdure.core import names
 from perdure.core.base import digest
-from perdure.core.definitions import AgentDef, FunctionDef, StepDef, ToolDef, functions_in, with_functions
-from perdure.core.errors import ConfigurationError, DefinitionError, PerdureError, RunNotFoundError
+from perdure.core.definitions import (
+    AgentDef,
+    FunctionDef,
+    StepDef,
+    ToolDef,
+    functions_in,
+    on_queue,
+    with_functions,
+)
+from perdure.core.errors import AgentNotFoundError, ConfigurationError, DefinitionError, PerdureError
+from perdure.core.json_values import mended
 from perdure.core.messages import Attachment
-from perdure.gateway.conductor.schemas import Request, Start, StartWorkflow, Submission, mended
+from perdure.gateway.conductor.schemas import Request, Start, StartWorkflow, Submission
 from perdure.gateway.conductor.tasks.bridge import client_queue
 from perdure.gateway.settings import GatewaySettings
 from perdure.sdk.client.catalog import Entry
@@ -124,7 +133,7 @@ class Launcher:
 
     async def _named(self, name: str) -> Entry:
         if not (entry := await self._find(name)):
-            raise RunNotFoundError(
+            raise AgentNotFoundError(
                 f"There is no agent named {name[:100]!r}. Deploy it, or serve it with `perdure worker`."
             )
         # Reading it again applies today's rules, and finds today's version of each external member.
@@ -212,6 +221,7 @@ def _deciding_by_turn(agent: AgentDef) -> AgentDef:
 
     return agent.replace(
         approval_scope="turn",
+        on_max_turns="finish" if agent.finishes_at_max_turns else "fail",
         agents=tuple(map(_deciding_by_turn, agent.agents)),
         tools=tuple(map(held, agent.tools)),
         steps=agent.steps and tuple(map(held, agent.steps)),
@@ -227,7 +237,4 @@ def _as_member(entry: Entry) -> AgentDef:
             f"agentConfig: the external agent {entry.definition.name!r} has a model that only its own "
             "workers hold, so it cannot be a member. Start it by name."
         )
-    return with_functions(
-        entry.definition,
-        lambda f: f if f.task_queue or f.kind == "builtin" else f.replace(task_queue=entry.queue),
-    )
+    return on_queue(entry.definition, entry.queue)

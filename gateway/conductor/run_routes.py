@@ -15,7 +15,8 @@ from perdure.core.base import JsonObject
 from perdure.core.runs import Status
 from perdure.gateway.conductor import approvals, schemas
 from perdure.gateway.conductor.service import Service, Wire
-from perdure.gateway.conductor.stream import EventStream, frames
+from perdure.gateway.conductor.stream import frames
+from perdure.gateway.sse import EventStream
 from perdure.sdk.history.status import RunSummary, summary_of
 
 _SETTLE_SECONDS = 2

@@ -4,14 +4,13 @@ Older clients say `workflowId` and `workflowName`, newer ones `executionId` and 
 Every response carries both pairs.
 """
 
-import json
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, computed_field, model_validator
 from pydantic.alias_generators import to_camel
 
-from perdure.core.base import Json, JsonObject, encodable
+from perdure.core.base import Json, JsonObject
 from perdure.core.usage import Usage
 
 Name = Annotated[str, Field(min_length=1, max_length=500)]
@@ -224,10 +223,3 @@ class TaskDef(Body):
 
 def epoch_ms(time: datetime | None) -> int | None:
     return round(time.timestamp() * 1000) if time else None
-
-
-def mended(sent: JsonObject) -> JsonObject:
-    """Python's clients send NaN, which JSON lacks, and JavaScript's send halves of characters."""
-    text = encodable(json.dumps(sent, ensure_ascii=False))
-    strict: JsonObject = json.loads(text, parse_constant=lambda _: None)
-    return strict

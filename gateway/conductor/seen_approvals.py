@@ -7,38 +7,36 @@ Once a run has such a note, an approval that lacks one cannot be approved withou
 
 from contextlib import suppress
 
+from cachetools import LRUCache
 from temporalio.service import RPCError
 
-from perdure.activities.lru import Lru
 from perdure.core import names
 from perdure.core.approvals import Approval
 from perdure.core.errors import ApprovalError
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader
-
-_REMEMBERED = 10_000
+from perdure.sdk.history.records import Signal
 
 
 class SeenApprovals:
     def __init__(self, reader: HistoryReader) -> None:
         self._reader = reader
-        self._noted: Lru[bool] = Lru(entries=_REMEMBERED, size=_REMEMBERED)
+        self._noted: LRUCache[str, bool] = LRUCache(10_000)
 
     async def note(self, *approvals: Approval) -> None:
         for approval_id in (each.id for each in approvals if not self._noted.get(each.id)):
             root = self._reader.client.get_workflow_handle(_root_of(approval_id))
             with suppress(RPCError):  # The run has ended, or the next sighting tries again.
                 await root.signal(names.SEEN_SIGNAL, approval_id, rpc_timeout=RPC_TIMEOUT)
-                self._noted.put(approval_id, True, 1)
+                self._noted[approval_id] = True
 
     async def require(self, approval_id: str) -> None:
         """Raise `ApprovalError` if a decision that names no approval may be meant for an earlier one."""
         if self._noted.get(approval_id):
             return
         has_earlier = False
-        async for event in self._reader.backwards(_root_of(approval_id)):
-            signal = event.workflow_execution_signaled_event_attributes
-            if signal.signal_name == names.SEEN_SIGNAL and signal.input.payloads:
-                if await self._reader.decode(signal.input.payloads[0], str) == approval_id:
+        async for _, record in self._reader.records_backwards(_root_of(approval_id)):
+            if isinstance(record, Signal) and record.name == names.SEEN_SIGNAL:
+                if await record.payload() == approval_id:
                     return
                 has_earlier = True
         if has_earlier:

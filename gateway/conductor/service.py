@@ -13,6 +13,7 @@ from perdure.gateway.conductor.seen_approvals import SeenApprovals
 from perdure.gateway.conductor.status import Reports
 from perdure.gateway.conductor.tasks.bridge import Bridge
 from perdure.gateway.settings import GatewaySettings
+from perdure.sdk.client.internals import connection_of
 from perdure.sdk.client.runtime import AsyncAgentRuntime
 from perdure.sdk.history.reader import HistoryReader
 
@@ -32,7 +33,7 @@ async def running(
     runtime: AsyncAgentRuntime, settings: GatewaySettings, closing: asyncio.Event
 ) -> AsyncIterator[Service]:
     """Connect, and work on submitted definitions' runs until the runtime is shut down."""
-    link = runtime.link
+    link = connection_of(runtime)
     connection, host = await link.connect(), await link.workers()
     policy = settings.outbound(encrypted=bool(connection.blobs.keyring))
     host.add_resolver(policy.resolve, policy.close)

@@ -2,35 +2,29 @@
 
 from typing import Any
 
-from perdure.adapters.conductor import wire_messages
+from perdure.adapters.conductor.tasks import wire_messages
 from perdure.core import names
 from perdure.core.approvals import Approval
 from perdure.core.definitions import functions_in
 from perdure.core.errors import DefinitionError
 from perdure.core.events import EventType
+from perdure.core.runs import StopReason
 from perdure.core.usage import Usage
 from perdure.gateway.conductor.approvals import answerable, pending_tool
-from perdure.gateway.conductor.calls import Pairing, call_task, ran
+from perdure.gateway.conductor.calls import Pairing, call_task
 from perdure.gateway.conductor.endings import ending_of, wire_status
 from perdure.gateway.conductor.launcher import session_prefix
 from perdure.gateway.conductor.schemas import Execution, Listing, Report, Summary, Task, TokenUsage, epoch_ms
 from perdure.gateway.conductor.seen_approvals import SeenApprovals
 from perdure.sdk.client.connection import RuntimeConnection
 from perdure.sdk.history.events import EventProjection
-from perdure.sdk.history.listing import listed
+from perdure.sdk.history.listing import listed, query_for
 from perdure.sdk.history.reader import HistoryReader
 from perdure.sdk.history.status import RunSummary, status_of, summary_of
 
 MAX_SCANNED = 10_000
 
-_CLOSED_AS = {
-    "RUNNING": ("Running",),
-    "PAUSED": ("Running",),
-    "COMPLETED": ("Completed", "Failed"),
-    "FAILED": ("Failed",),
-    "TERMINATED": ("Canceled", "Terminated", "Failed"),
-    "TIMED_OUT": ("TimedOut", "Failed"),
-}
+_STATES = ("RUNNING", "PAUSED", "COMPLETED", "FAILED", "TERMINATED", "TIMED_OUT")
 
 
 class Reports:
@@ -56,7 +50,7 @@ class Reports:
             finish_reason=ending.output.get("finishReason"),
             stop_reason=result.stop_reason,
             tool_calls=[
-                {"name": c.name, "args": c.args, "result": c.result} for c in result.tool_calls if ran(c)
+                {"name": c.name, "args": c.args, "result": c.result} for c in result.tool_calls if c.ran
             ],
             messages=wire_messages(result.messages),
             token_usage=TokenUsage.of(result.usage),
@@ -91,7 +85,7 @@ class Reports:
                 _child_task(run_id, c.workflow_id, c.agent, wire_status(c.status, c.stop_reason))
                 for c in result.children
             ),
-            *(call_task(run_id, call) for call in result.tool_calls if ran(call)),
+            *(call_task(run_id, call) for call in result.tool_calls if call.ran),
         ]
         return Execution(
             **fields | {"status": ending.status},
@@ -104,11 +98,13 @@ class Reports:
 
     async def listing(self, agent: str, session_id: str, status: str, start: int, size: int) -> Listing:
         """Open runs first, then the latest to end."""
-        states = set(status.upper().replace(",", " ").split()) or set(_CLOSED_AS)
-        if unknown := states - _CLOSED_AS.keys():
-            raise DefinitionError(f"status: {min(unknown)[:100]!r} is not one of {', '.join(_CLOSED_AS)}.")
-        closed_as = ", ".join(sorted({repr(each) for state in states for each in _CLOSED_AS[state]}))
-        query = f"WorkflowType = '{names.RUN_WORKFLOW}' AND ExecutionStatus IN ({closed_as})"
+        states = set(status.upper().replace(",", " ").split()) or set(_STATES)
+        if unknown := states.difference(_STATES):
+            raise DefinitionError(f"status: {min(unknown)[:100]!r} is not one of {', '.join(_STATES)}.")
+        query = query_for(
+            {r.status for r in StopReason if wire_status(r.status, r) in states}
+            | states & {"RUNNING", "PAUSED"}
+        )
         if agent:
             is_labelled = session_id and not await self._link.catalog.get(agent, ["served"])
             # Both are made of slugs and digests, which hold no quote.
@@ -130,15 +126,11 @@ class Reports:
 
     async def _so_far(self, run_id: str, temporal_run: str) -> tuple[list[Task], Usage]:
         """What an open run has itself done up to now."""
-        projection, pairing = EventProjection(self._reader, self._link.transcripts, run_id), Pairing()
+        projection, pairing = EventProjection(self._link.transcripts), Pairing()
         tasks: dict[str, Task] = {}
         usage = Usage()
-        while temporal_run:
-            history = [event async for page in self._reader.pages(run_id, temporal_run) for event in page]
-            temporal_run = history[
-                -1
-            ].workflow_execution_continued_as_new_event_attributes.new_execution_run_id
-            for event in [found for each in history for found in await projection.read(each)]:
+        async for _, record in self._reader.records(run_id, temporal_run):
+            for event in await projection.read(record):
                 if call := pairing.read(event.replace(agent=projection.input.agent.name)):
                     tasks[call.id] = call_task(run_id, call)
                 elif event.type in (EventType.HANDOFF, EventType.AGENT_DONE):

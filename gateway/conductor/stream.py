@@ -4,32 +4,20 @@ Every reading of a history gives the same events in the same order, so counting 
 that any gateway can resume from.
 """
 
-import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 
 from pydantic_core import to_json
-from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
 
-from perdure.activities.attempts import logger
 from perdure.core.base import JsonObject
-from perdure.core.errors import PerdureError
 from perdure.core.events import Event, EventType
 from perdure.gateway.conductor.approvals import pending_tool
 from perdure.gateway.conductor.calls import Pairing
 from perdure.gateway.conductor.endings import ending_of
 from perdure.gateway.conductor.schemas import epoch_ms
 from perdure.gateway.conductor.seen_approvals import SeenApprovals
+from perdure.sdk.client.internals import connection_of
 from perdure.sdk.client.runtime import AsyncAgentRuntime
-
-HEARTBEAT_SECONDS = 10.0
-
-_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
 
 
 async def frames(
@@ -79,57 +67,8 @@ def _said(event: Event, pairing: Pairing) -> Iterator[JsonObject]:
 
 
 async def _last(runtime: AsyncAgentRuntime, run_id: str) -> JsonObject:
-    ending = await ending_of(runtime.link, run_id)
+    ending = await ending_of(connection_of(runtime), run_id)
     if ending.error is None:
         return {"type": "done", "output": ending.output}
     problem = {"content": ending.error, "error": ending.error}
     return {"type": "error", **problem, "toolName": "workflow", "status": ending.status}
-
-
-class EventStream(Response):
-    """Ends cleanly only after the last frame. Otherwise it drops the connection, and clients reconnect.
-
-    They take any clean end for a run that has completed.
-    """
-
-    media_type = "text/event-stream"
-
-    def __init__(self, source: AsyncGenerator[bytes, None], closing: asyncio.Event) -> None:
-        self._source, self._closing = source, closing
-        self.background = None
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-        await send(_chunk(b":connected\n\n"))
-        copying = asyncio.create_task(self._copy(send))
-        tasks = [copying, asyncio.create_task(_departure(receive)), asyncio.create_task(self._closing.wait())]
-        try:
-            while not (await asyncio.wait(tasks, timeout=HEARTBEAT_SECONDS, return_when="FIRST_COMPLETED"))[
-                0
-            ]:
-                await send(_chunk(b":heartbeat\n\n"))
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-        if not copying.cancelled() and copying.result():
-            await send({"type": "http.response.body"})
-
-    async def _copy(self, send: Send) -> bool:
-        try:
-            async with aclosing(self._source):
-                async for frame in self._source:
-                    await send(_chunk(frame))
-        except PerdureError as error:
-            logger.warning("An event stream was cut: %s", error)
-            return False
-        return True
-
-
-def _chunk(body: bytes) -> Message:
-    return {"type": "http.response.body", "body": body, "more_body": True}
-
-
-async def _departure(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

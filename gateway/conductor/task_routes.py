@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Body, Path, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from perdure.core.errors import RunNotFoundError
+from perdure.core.errors import NotFoundError
 from perdure.gateway.conductor.schemas import Task, TaskDef, TaskUpdate
 from perdure.gateway.conductor.service import Wire
 
@@ -67,5 +67,5 @@ async def register(body: Annotated[list[TaskDef], Body(max_length=1_000)], wire:
 @router.get("/metadata/taskdefs/{name:path}")
 async def task_def(name: TaskName, wire: Wire) -> TaskDef:
     if not (found := await wire.bridge.task_defs.get(name, fresh=True)):
-        raise RunNotFoundError(f"No task definition is named {name[:100]!r}.")
+        raise NotFoundError(f"No task definition is named {name[:100]!r}.")
     return found

@@ -13,9 +13,10 @@ from pydantic_core import to_json
 from perdure.core.base import JsonObject
 from perdure.core.diagram import outline
 from perdure.core.errors import PerdureError, RunNotFoundError
-from perdure.gateway.conductor.stream import EventStream
 from perdure.gateway.console import views
+from perdure.gateway.sse import EventStream
 from perdure.sdk.client.handle import AsyncHandle
+from perdure.sdk.client.internals import connection_of
 from perdure.sdk.client.runtime import AsyncAgentRuntime
 from perdure.sdk.history import listing
 from perdure.sdk.history.reader import HistoryReader
@@ -35,7 +36,7 @@ def add_routes(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
 def _add_lists(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
     @routes.get("/console/api/server")
     async def server() -> JsonObject:
-        connection = await runtime.link.connect()
+        connection = await connection_of(runtime).connect()
         namespace, ui = connection.client.namespace, connection.ui_url
         return {
             "namespace": namespace,
@@ -53,7 +54,7 @@ def _add_lists(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
         after: str = "",
         limit: Annotated[int, Query(ge=1, le=500)] = 50,
     ) -> listing.RunPage:
-        connection = await runtime.link.connect()
+        connection = await connection_of(runtime).connect()
         wanted = listing.Filter(agent=agent, status=status, session_id=session_id, tenant=tenant, text=text)
         return await listing.page(
             HistoryReader(connection.client),
@@ -66,10 +67,8 @@ def _add_lists(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
 
     @routes.get("/console/api/approvals")
     async def approvals(limit: Annotated[int, Query(ge=1, le=500)] = 50) -> JsonObject:
-        connection = await runtime.link.connect()
-        inbox = await listing.inbox_page(
-            HistoryReader(connection.client), indexed=connection.indexed, limit=limit
-        )
+        connection = await connection_of(runtime).connect()
+        inbox = await listing.inbox(HistoryReader(connection.client), indexed=connection.indexed, limit=limit)
         return {"approvals": list(map(views.approval, inbox.approvals)), "more": inbox.more}
 
     @routes.get("/console/api/agents")
@@ -77,30 +76,27 @@ def _add_lists(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
         # An agent that is both served and deployed starts as served.
         entries = sorted(await runtime.agents(), key=lambda entry: entry.source == "served")
         by_name = {entry.definition.name: entry for entry in entries}
-        queues = list({entry.queue for entry in by_name.values()})
-        polled = dict(
-            zip(queues, await asyncio.gather(*map(runtime.link.catalog.is_polled, queues)), strict=True)
-        )
+        found = await connection_of(runtime).catalog.with_workers([by_name[name] for name in sorted(by_name)])
         return [
             {
-                "name": name,
+                "name": entry.definition.name,
                 "description": entry.definition.description,
                 "shape": entry.definition.shape,
                 "model": next((model.name for model in entry.definition.models), ""),
                 "queue": entry.queue,
-                "has_worker": polled[entry.queue],
+                "has_worker": is_up,
             }
-            for name, entry in sorted(by_name.items())
+            for entry, is_up in found
         ]
 
     @routes.get("/console/api/outline")
     async def agent_outline(agent: str) -> JsonObject:
-        return outline((await runtime.link.place(agent)).definition).model_dump()
+        return outline((await connection_of(runtime).place(agent)).definition).model_dump()
 
 
 def _add_run(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
     async def reader() -> HistoryReader:
-        return HistoryReader((await runtime.link.connect()).client)
+        return HistoryReader((await connection_of(runtime).connect()).client)
 
     @routes.get("/console/api/runs/{run_id}")
     async def status(run_id: str) -> JsonObject:
@@ -108,18 +104,13 @@ def _add_run(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
         return {
             **found.model_dump(mode="json", exclude={"pending_approvals", "waiting_for", "output"}),
             "approvals": list(map(views.approval, found.pending_approvals)),
-            "holdups": [
-                line
-                for line in found.waiting_for.splitlines()
-                if not any(approval.id in line for approval in found.pending_approvals)
-            ],
         }
 
     @routes.get("/console/api/runs/{run_id}/input")
     async def given(run_id: str) -> JsonObject:
         began = await runtime.handle(run_id).input()
         agent, first = began.agent, max(0, began.transcript.length - _EARLIER_MESSAGES)
-        earlier = await runtime.link.transcripts.messages(began.transcript, first)
+        earlier = await connection_of(runtime).transcripts.messages(began.transcript, first)
         kept = began.fork.messages if began.fork else ()
         return {
             "earlier": [views.message(message) for message in earlier if not message.blocked],
@@ -128,6 +119,7 @@ def _add_run(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
             "max_turns": agent.max_turns,
             "prompt": list(map(views.message, began.prompt)),
             "shape": agent.shape,
+            "turn": agent.traits.turn,
             "model": next((model.name for model in agent.models), ""),
             "instructions": agent.instructions if isinstance(agent.instructions, str) else "",
             "context": views.as_json_text(began.lineage.context) if began.lineage.context else "",

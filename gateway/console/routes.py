@@ -9,8 +9,8 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 from fastapi.routing import APIRoute
 
-from perdure.gateway.conductor.stream import EventStream
 from perdure.gateway.console import actions, reading
+from perdure.gateway.sse import EventStream
 from perdure.sdk.client.runtime import AsyncAgentRuntime
 
 POLICY = (

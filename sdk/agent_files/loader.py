@@ -22,13 +22,14 @@ from perdure.sdk.agent_files.schema import FieldError
 from perdure.sdk.agents.agent import Agent
 from perdure.sdk.compiler import compile_agent
 from perdure.sdk.parts import conditions
+from perdure.sdk.parts.base import AgentTool
 from perdure.sdk.parts.guardrails import Guardrail, ModelGuardrail, RegexGuardrail
-from perdure.sdk.parts.tools import AgentTool, ask_person
+from perdure.sdk.parts.tools import ask_person
 
 SUFFIXES = (".yaml", ".yml", ".json")
 
 
-def load_agent(path: str | os.PathLike[str], tools: Iterable[Any] = ()) -> Agent:
+def load_agent(path: str | os.PathLike[str], tools: Iterable[Any] = ()) -> Agent[Any]:
     """Read and check an agent file. A fault raises `DefinitionError`, naming the file and the field.
 
     Args:
@@ -44,10 +45,10 @@ class _Files:
 
     def __init__(self, tools: Iterable[Any]) -> None:
         self._offered = list(_offers([tools] if isinstance(tools, ModuleType) else list(tools), "", set()))
-        self._loaded: dict[str, Agent] = {}
+        self._loaded: dict[str, Agent[Any]] = {}
         self._open: list[Path] = []
 
-    def load(self, path: Path) -> Agent:
+    def load(self, path: Path) -> Agent[Any]:
         if (real := os.path.realpath(path)) in self._loaded:
             return self._loaded[real]
         if real in map(os.path.realpath, self._open) or len(self._open) > limits.MAX_DEPTH:
@@ -69,7 +70,7 @@ class _Files:
             raise DefinitionError(f"{path}: {error}") from None
         return self._loaded.setdefault(real, agent)
 
-    def _member(self, given: Any, where: str) -> Agent:
+    def _member(self, given: Any, where: str) -> Agent[Any]:
         if not isinstance(given, str):
             return self._agent(given, where)
         path = self._open[-1].parent / given.strip().replace("\\", "/")
@@ -81,7 +82,7 @@ class _Files:
             raise FieldError(where, f"names {path}, and there is no such file.")
         return self.load(path)
 
-    def _agent(self, given: Any, where: str) -> Agent:
+    def _agent(self, given: Any, where: str) -> Agent[Any]:
         read = fields.AgentFields.read(given, where)
         made: dict[str, Any] = {
             "tools": [self._tool(*each) for each in _numbered(read.tools, f"{where}.tools")],

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,8 @@ import yaml
 
 from perdure.core.base import Json
 from perdure.core.errors import DefinitionError
+from perdure.sdk.files import read_text
+from perdure.sdk.typed_json import unique_keys
 
 MAX_BYTES = 4 * 1024 * 1024
 MAX_DEPTH = 100
@@ -66,21 +67,13 @@ _Loader.add_constructor(f"{_TAG}float", lambda _, node: _float(node.value))
 
 def read_document(path: Path) -> Json:
     """Raise `DefinitionError`, naming the file and the line, unless it holds exactly one value."""
+    text = read_text(path, MAX_BYTES, str(path))
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MB")
-        text = data.decode(json.detect_encoding(data))
         if text.lstrip().startswith("```"):
             raise ValueError("remove the Markdown fence (```) around the text")
         value = _json(text) if path.suffix.lower() == ".json" else _yaml(text)
         _measure(value)
         return value
-    except OSError as error:
-        line, problem = 0, error.strerror
-    except UnicodeDecodeError as error:
-        line, problem = data.count(b"\n", 0, error.start) + 1, "this is not UTF-8. Save the file as UTF-8"
     except json.JSONDecodeError as error:
         line, problem = (
             error.lineno,
@@ -98,7 +91,7 @@ def read_document(path: Path) -> Json:
 
 
 def _json(text: str) -> Json:
-    return json.loads(text, object_pairs_hook=_once, parse_float=_float) if text.strip() else None
+    return json.loads(text, object_pairs_hook=unique_keys, parse_float=_float) if text.strip() else None
 
 
 def _yaml(text: str) -> Json:
@@ -127,14 +120,6 @@ def _explained(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
         return line, 'a ": " is not allowed here. Check the indentation, and quote text that holds one'
     began = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
     return line, f"{problem} ({error.context}{began})" if error.context else problem
-
-
-def _once(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
-    if len(found := dict(pairs)) < len(pairs):
-        raise ValueError(
-            f"`{Counter(key for key, _ in pairs).most_common(1)[0][0]}` is given twice. Remove one"
-        )
-    return found
 
 
 def _measure(root: Any) -> None:

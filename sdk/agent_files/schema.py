@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, JsonValue, ValidationError, model_validator
 
-from perdure.core.definitions import Strategy
+from perdure.core.strategies import Strategy
 from perdure.sdk.agent_files.parser import Ambiguous
 
 _EXPECTED = {

@@ -1,136 +1,166 @@
-"""Agents as users write them. `perdure.sdk.compiler` turns one into a definition."""
+"""`Agent`, and the builder that makes one step by step. They share a module as each refers to the other.
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, get_args
+The client is imported only when a built agent runs, since most programs import this module first.
+"""
 
-from perdure.core import limits
-from perdure.core.base import JsonObject, slug
-from perdure.core.definitions import Strategy
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+
+from perdure.activities.providers.endpoint import Endpoint
+from perdure.activities.registry import Compiled
+from perdure.core import limits, step_protocol, turns
+from perdure.core.base import digest, slug
 from perdure.core.errors import DefinitionError
 from perdure.core.model import Model
+from perdure.sdk.compiler import compile_agent
+from perdure.sdk.parts.base import BaseAgent, Out
+from perdure.sdk.parts.tools import string_tool, tool
 
 if TYPE_CHECKING:
-    from perdure.activities.registry import Compiled
-    from perdure.sdk.builder import AgentBuilder
-    from perdure.sdk.parts.conditions import Rule
+    from perdure.sdk.builder import History, Interceptor
+    from perdure.sdk.client.runtime import AsyncAgentRuntime
+    from perdure.sdk.client.start import StartOptions
+    from perdure.sdk.client.sync import AgentRuntime
+
+T = TypeVar("T")
+_STRING_TOOL_FIELDS = ("name", "description", "doc", "executor")
 
 
-@dataclass(eq=False, repr=False)
-class Agent:
+class Agent(BaseAgent[Out]):
     """A model with instructions and tools, or a team of other agents.
 
-    It holds no state of any run, so one object serves any number of runs at once.
+    It holds no state of any run, so one object serves any number of runs at once. To a type checker,
+    `Agent[Out]` answers with `Out`: its `output_type`, or `str` without one.
     """
 
-    name: str
-    model: str | Model | None = None
-    """`provider/model`, an `Endpoint` or a scripted model. The default is `AGENT_LLM_MODEL`."""
-    _: KW_ONLY
-    instructions: str | Callable[..., Any] = ""
-    """Text, or a function that is called once when a run begins. It may take a `ToolContext`."""
-    description: str = ""
-    """What other agents' models read when they choose this one."""
-    tools: Sequence[Any] = field(default_factory=list)
-    """Tools, plain functions, agents, MCP servers, or the names of tools that a worker serves."""
-    max_turns: int | None = None
-    """Model calls in a run, or speakers in a discussion. The default is 25, or 30 with `protocol="steps"`."""
-    temperature: float | None = None
-    max_tokens: int | None = None
-    reasoning_effort: str | None = None
-    fallback_models: Sequence[str | Model] = ()
-    output_type: Any = None
-    """A pydantic model, a dataclass, a list of them, or a JSON Schema."""
-    output_repairs: int = 2
-    guardrails: Sequence[Any] = field(default_factory=list)
-    timeout_seconds: float | None = None
-    termination: "Rule | Callable[..., Any] | None" = None
-    protocol: Literal["native", "steps"] = "native"
-    """`steps` gives tools to a model without native tool calls."""
-    metadata: JsonObject = field(default_factory=dict)
-
-    compaction: bool = True
-    """Summarise older turns when the context is full, instead of ending the run."""
-    context_tokens: int | None = None
-    """Compact once a request reaches this size, before the provider has to refuse one."""
-    max_messages: int | None = None
-    """Send the model about this many of the latest messages."""
-
-    agents: Sequence["Agent"] = field(default_factory=list)
-    strategy: Strategy = "handoff"
-    introduction: str = ""
-    """A line that opens a shared discussion in which this agent takes part."""
-    gate: "Rule | Callable[..., Any] | None" = None
-    """As a member of a sequential team: end the team after this agent when the rule holds."""
-
-    router: "Callable[..., Any] | Agent | None" = None
-    """For `router`: a function from the request to a member's name, or an agent whose model chooses."""
-    min_confidence: float = 0.0
-    patterns: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """For `router`: text to look for in the request, by member, when nothing else has chosen."""
-    fallback: "str | Agent | None" = None
-
-    max_concurrent_tasks: int = 8
-    max_tasks: int = 100
-    max_depth: int = 3
-    """For `supervisor`: levels of tasks, its own being the first."""
-    on_failure: Literal["continue", "cancel_siblings"] = "continue"
-
-    handoffs: "Mapping[str, Rule | Callable[..., Any]]" = field(default_factory=dict)
-    """For `swarm`: by member, when it speaks next if the speaker chose nobody."""
-    allowed_transitions: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    synthesize: bool = True
-    """Whether a swarm ends with one more model call that writes the answer."""
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.name, str):
-            raise DefinitionError(f"An agent's `name` must be text, not {type(self.name).__name__}.")
-        if self.strategy not in get_args(Strategy):
-            raise DefinitionError(
-                f"Agent {self.name!r}: `strategy` is {self.strategy!r}. "
-                f"Use one of {', '.join(get_args(Strategy))}."
-            )
-        if self.termination and self.strategy in ("parallel", "router"):
-            raise DefinitionError(
-                f"Agent {self.name!r}: a {self.strategy} team takes no turns for `termination` to end. "
-                "Put the rule on a member."
-            )
-        if self.max_turns is None:
-            self.max_turns = 30 if self.protocol == "steps" else 25
-        self._is_chain = False
-        self._wrappers: dict[tuple[str, int], tuple[object, Any]] = {}
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.name!r})"
-
-    def __rshift__(self, other: "Agent") -> "Agent":
+    def __rshift__(self, other: BaseAgent[T]) -> "Agent[T]":
         """`a >> b` is a sequential team: the output of `a` is the input of `b`."""
-        if not isinstance(other, Agent):
+        if not isinstance(other, BaseAgent):
             return NotImplemented
-        members = [member for side in (self, other) for member in (side.agents if side._is_chain else [side])]
+        sides: tuple[BaseAgent[Any], ...] = (self, other)
+        members = [member for side in sides for member in (side.agents if side._is_chain else [side])]
         name = "_".join(member.name for member in members)
-        chain = Agent(
-            name if len(name) <= limits.MAX_NAME_LENGTH else slug(name), agents=members, strategy="sequential"
-        )
+        name = name if len(name) <= limits.MAX_NAME_LENGTH else slug(name)
+        chain: Agent[T] = Agent(name, agents=members, strategy="sequential")
         chain._is_chain = True
         return chain
 
     @staticmethod
     def builder() -> "AgentBuilder":
         """Build an agent step by step."""
-        from perdure.sdk.builder import AgentBuilder
-
         return AgentBuilder()
 
-    def compile(self) -> "Compiled":
+    def compile(self) -> Compiled:
         """Check the agent. The result holds its `definition`, and the objects behind its functions."""
-        from perdure.sdk.compiler import compile_agent
-
         return compile_agent(self)
 
-    def wrapper(self, role: str, thing: object, make: Callable[[], Any]) -> Any:
-        """What the compiler made of one of this agent's parts, so that each is inspected only once."""
-        key = (role, id(thing))
-        if key not in self._wrappers:
-            self._wrappers[key] = (thing, make())
-        return self._wrappers[key][1]
+
+class BuiltAgent(Agent[Any]):
+    """An agent that can also run itself."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._interceptors: dict[object, Interceptor] = {}
+
+    def attach_interceptor(self, interceptor: "Interceptor") -> Callable[[], object]:
+        """Call a function with each step and tool result of `run`, as it happens. Returns what detaches it.
+
+        It runs in the caller's process and only watches: an exception in it is logged.
+        """
+        if not callable(interceptor):
+            raise DefinitionError(f"An interceptor must be a function, not {interceptor!r}.")
+        self._interceptors[key := object()] = interceptor
+        return lambda: self._interceptors.pop(key, None)
+
+    @property
+    def system_prompt(self) -> str:
+        """What the model is told. Instructions from a function, and MCP tools, join it when a run begins."""
+        agent = self.compile().definition
+        instructions = agent.instructions if isinstance(agent.instructions, str) else ""
+        frame = turns.request_config(
+            agent, instructions, agent.tools, turns.transfer_targets(agent, ()).values()
+        )
+        return step_protocol.system_prompt(frame) if agent.protocol == "steps" else frame.system
+
+    def print_system_prompt(self) -> None:
+        print(self.system_prompt)
+
+    def run(
+        self, query: Any, *, runtime: "AgentRuntime | None" = None, **options: "Unpack[StartOptions]"
+    ) -> "History":
+        """Run to the end and return the messages, or raise `RunFailedError`.
+
+        Each run starts clean unless it has a `session_id`. Without a `runtime`, all built agents
+        share one, which lasts until the program ends.
+        """
+        from perdure.sdk.builder import run_built
+
+        return run_built(self, query, self._interceptors, runtime, options)
+
+    async def run_async(
+        self, query: Any, *, runtime: "AsyncAgentRuntime | None" = None, **options: "Unpack[StartOptions]"
+    ) -> "History":
+        """`run`, for async code. Without a `runtime`, it opens one for this run."""
+        from perdure.sdk.builder import run_built_async
+
+        return await run_built_async(self, query, self._interceptors, runtime, options)
+
+
+class AgentBuilder:
+    """What `Agent.builder()` returns. Each method but `build` returns the builder."""
+
+    def __init__(self) -> None:
+        self._name, self._instructions = "", ""
+        self._tools: list[Any] = []
+
+    def set_name(self, name: str) -> Self:
+        """Name the agent, and so its task queue and conversations. The default follows from its contents."""
+        self._name = name
+        return self
+
+    def set_instructions(self, instructions: str) -> Self:
+        if not isinstance(instructions, str):
+            raise DefinitionError(f"set_instructions takes text, not {type(instructions).__name__}.")
+        self._instructions = instructions
+        return self
+
+    def tool(self, given: Any = None, /, **fields: Any) -> Self:
+        """Add anything that `Agent(tools=)` takes, or a string tool.
+
+        A string tool is the arguments of `string_tool`: as keywords, as a dict, or as an object's attributes.
+        """
+        if isinstance(given, Mapping):
+            given, fields = None, {**given, **fields}
+        elif hasattr(given, "executor"):
+            found = {name: getattr(given, name) for name in _STRING_TOOL_FIELDS if hasattr(given, name)}
+            given, fields = None, found | fields
+        if given is None:
+            given = string_tool(fields.pop("executor", None), **fields)
+        elif fields:
+            given = tool(given, **fields)
+        self._tools.append(given)
+        return self
+
+    def build(
+        self, *, api_key: str | None = None, model: str | Model | None = None, **settings: Any
+    ) -> BuiltAgent:
+        """Make the agent, and check it.
+
+        Args:
+            api_key: Stays in this process, out of Temporal. The default is the provider's usual variable.
+            model: An OpenAI model's bare name (`gpt-4o` by default), `provider/model`, or a model object.
+            settings: Any other argument of `Agent`, such as `max_turns` or `protocol="native"`.
+        """
+        model = model or "gpt-4o"
+        if isinstance(model, str):
+            named = model.strip() if "/" in model else f"openai/{model.strip()}"
+            model = Endpoint(named, api_key=api_key) if api_key else named
+        elif api_key and isinstance(model, Endpoint):
+            raise DefinitionError("`model` is an Endpoint, so give the key to it: Endpoint(…, api_key=…).")
+        tool_names = (str(getattr(each, "name", getattr(each, "__name__", ""))) for each in self._tools)
+        name = self._name or f"agent_{digest(self._instructions, *tool_names, length=8)}"
+        own = {"name": name, "instructions": self._instructions, "tools": list(self._tools)}
+        agent = BuiltAgent(**{**own, "model": model, "protocol": "steps", **settings})
+        if not any(isinstance(each, str) for each in self._tools):  # Only a runtime can look up a name.
+            agent.compile()
+        return agent

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from pydantic import ValidationError
 from temporalio.service import RPCError
 
 from perdure.activities.rpc_errors import is_not_found
-from perdure.activities.tools.python.signatures import problems_in
 from perdure.activities.tools.schemas import schema_checker
 from perdure.core import names
 from perdure.core.activity_io import TASK_TIMEOUT_SECONDS
 from perdure.core.approvals import Approval, Decision, decision_error
 from perdure.core.errors import ApprovalError, DefinitionError
+from perdure.core.problems import checking
 from perdure.sdk.client.prompts import as_json
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
 from perdure.sdk.history.status import decisions_on, describe_open, pending_in
@@ -33,23 +32,32 @@ def the_one(approvals: Sequence[Approval], run_id: str) -> str:
     return approvals[0].id
 
 
+def pick(pending: Sequence[Approval], approval_id: str) -> Approval:
+    """The pending approval with this id, or `ApprovalError`."""
+    for approval in pending:
+        if approval.id == approval_id:
+            return approval
+    raise _not_pending(approval_id)
+
+
+def _not_pending(approval_id: str) -> ApprovalError:
+    return ApprovalError(
+        f"Approval {approval_id[:300]!r} is not pending: it is unknown, already decided or expired. "
+        f"`perdure show {names.run_of(approval_id)[:300]}` tells what happened."
+    )
+
+
 async def decide(reader: HistoryReader, approval_id: str, *, by: str | None, **verdict: Any) -> Approval:
     """Raise `ApprovalError` unless this decision is the first valid one for a pending approval."""
     try:
-        fields = as_json({**verdict, "by": _user() if by is None else by}, "The decision")
-        decision = Decision(id=approval_id, at=datetime.now(UTC), **fields)
-    except (ValidationError, DefinitionError) as error:
-        problem = problems_in(error) if isinstance(error, ValidationError) else error
-        raise ApprovalError(f"The decision is not valid: {problem}") from None
-    gone = ApprovalError(
-        f"Approval {approval_id[:300]!r} is not pending: it is unknown, already decided or expired. "
-        "`perdure approvals` lists those that are."
-    )
+        with checking("The decision is not valid"):
+            fields = as_json({**verdict, "by": _user() if by is None else by}, "The decision")
+            decision = Decision(id=approval_id, at=datetime.now(UTC), **fields)
+    except DefinitionError as error:
+        raise ApprovalError(str(error)) from None
     runs = await describe_open(reader, [names.run_of(approval_id)])
     pending = await pending_in(reader, runs[0]) if runs else []
-    approval = next((each for each in pending if each.id == approval_id), None)
-    if approval is None:
-        raise gone
+    approval = pick(pending, approval_id)
     if problem := decision_error(approval, decision, datetime.now(UTC)) or await _misfit(
         reader, approval, decision
     ):
@@ -59,7 +67,7 @@ async def decide(reader: HistoryReader, approval_id: str, *, by: str | None, **v
         run = reader.client.get_workflow_handle(approval.run_id, run_id=temporal_run)
         await run.signal(names.DECIDE_SIGNAL, decision, rpc_timeout=RPC_TIMEOUT)
     except RPCError as error:
-        raise gone if is_not_found(error) else refused(reader.client, error) from None
+        raise _not_pending(approval_id) if is_not_found(error) else refused(reader.client, error) from None
     first = await _first_decision(reader, approval, temporal_run)
     if first and first != decision:
         how = "approved" if first.approved else "rejected"

@@ -9,18 +9,16 @@ from contextlib import nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from temporalio.api.enums.v1 import WorkflowExecutionStatus
 from temporalio.client import Client
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError
 
 from perdure.activities.attempts import logger
-from perdure.activities.rpc_errors import is_not_found
 from perdure.activities.storage.keyring import Keyring
 from perdure.activities.tools.python.fingerprints import PLAIN
 from perdure.core import names
 from perdure.core.base import Frozen, JsonObject, digest
-from perdure.core.definitions import AgentDef, ToolDef, functions_in, with_functions
+from perdure.core.definitions import AgentDef, ToolDef, functions_in, on_queue
 from perdure.core.errors import DefinitionError, UnreadableError
 from perdure.sdk.history.listing import listed
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
@@ -52,7 +50,7 @@ class Catalog:
         encoded, current = entry.encoded(), None
         fingerprint = self._keyring.fingerprint(encoded) if self._keyring else digest(encoded.decode())
         with suppress(UnreadableError) if self._keyring else nullcontext():
-            current = await self._current(workflow_id)
+            current = await self._reader.memo_if_open(workflow_id, names.DIGEST_MEMO, str)
         if current != fingerprint:
             try:
                 await self._client.start_workflow(
@@ -84,23 +82,16 @@ class Catalog:
         since = datetime.now(UTC) - timedelta(seconds=_POLLED_WITHIN_SECONDS)
         return await self._reader.is_polled(queue, since)
 
+    async def with_workers(self, entries: Sequence[Entry]) -> list[tuple[Entry, bool]]:
+        """Each entry, and whether a worker is up on its queue."""
+        queues = list({entry.queue for entry in entries})
+        polled = dict(zip(queues, await asyncio.gather(*map(self.is_polled, queues)), strict=True))
+        return [(entry, polled[entry.queue]) for entry in entries]
+
     async def served(self) -> tuple[list[Entry], list[Entry]]:
         """The served agents whose workers are up, and the rest."""
-        entries = [entry for entry in await self.entries() if entry.source == "served"]
-        live = await asyncio.gather(*(self.is_polled(entry.queue) for entry in entries))
-        pairs = list(zip(entries, live, strict=True))
+        pairs = await self.with_workers([entry for entry in await self.entries() if entry.source == "served"])
         return [entry for entry, is_up in pairs if is_up], [entry for entry, is_up in pairs if not is_up]
-
-    async def _current(self, workflow_id: str) -> str | None:
-        try:
-            described = await self._client.get_workflow_handle(workflow_id).describe(rpc_timeout=RPC_TIMEOUT)
-        except RPCError as error:
-            if is_not_found(error):
-                return None
-            raise refused(self._client, error) from None
-        info = described.raw_info
-        is_open = info.status == WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_RUNNING
-        return await self._reader.memo(info.memo, names.DIGEST_MEMO, str) if is_open else None
 
     async def _readable(self, workflow_id: str) -> Entry | None:
         try:
@@ -110,15 +101,16 @@ class Catalog:
             return None
 
     async def _entry(self, workflow_id: str) -> Entry | None:
-        if not (fingerprint := await self._current(workflow_id)):
+        if not (fingerprint := await self._reader.memo_if_open(workflow_id, names.DIGEST_MEMO, str)):
             return None
-        with suppress(KeyError):
-            if self._read[workflow_id][0] == fingerprint:
-                return self._read[workflow_id][1]
-        started = (await self._reader.first_event(workflow_id)).workflow_execution_started_event_attributes
-        entry = await self._reader.decode(started.input.payloads[0], Entry)
-        self._read[workflow_id] = (fingerprint, entry)
-        return entry
+        if (kept := self._read.get(workflow_id)) and kept[0] == fingerprint:
+            return kept[1]
+        async for page in self._reader.pages(workflow_id, maximum_page_size=1):
+            stored = page[0].workflow_execution_started_event_attributes.input.payloads[0]
+            entry = await self._reader.decode(stored, Entry)
+            self._read[workflow_id] = (fingerprint, entry)
+            return entry
+        return None
 
 
 def served_tool(name: str, *groups: Sequence[Entry]) -> ToolDef:
@@ -139,17 +131,11 @@ def served_tool(name: str, *groups: Sequence[Entry]) -> ToolDef:
                 f"`tools` names {name!r}, and workers serve several. Write one of: {choices}."
             )
         if found:
-            return _on_queue(*found[0][1:])
+            return on_queue(*found[0][1:])
     served = (
         f"Workers serve: {', '.join(sorted(known))[:1000]}." if known else "Start one with `perdure worker`."
     )
     raise DefinitionError(f"`tools` names {name[:100]!r}, which no worker serves. {served}")
-
-
-def _on_queue(tool: ToolDef, queue: str) -> ToolDef:
-    return with_functions(
-        tool, lambda f: f if f.task_queue or f.kind == "builtin" else f.replace(task_queue=queue)
-    )
 
 
 def queue_with_functions(definition: AgentDef, entries: Sequence[Entry]) -> str | None:

@@ -4,12 +4,12 @@ import asyncio
 import functools
 import os
 import threading
-import time
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from cachetools import TTLCache
 from temporalio.client import Client
 
 from perdure.activities.providers.endpoint import Endpoint, warm_up
@@ -17,11 +17,12 @@ from perdure.activities.registry import Compiled
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.activities.tools.executor import ExecutionContext
 from perdure.core import names
-from perdure.core.definitions import AgentDef, functions_in, with_functions
-from perdure.core.errors import ConfigurationError, PerdureError, RunNotFoundError
-from perdure.sdk.agents.agent import Agent
+from perdure.core.definitions import AgentDef, functions_in, portable, with_functions
+from perdure.core.errors import AgentNotFoundError, ConfigurationError, PerdureError
 from perdure.sdk.client.catalog import Catalog, Entry, queue_with_functions, served_tool
-from perdure.sdk.compiler import ToolByName, compile_agent, portable
+from perdure.sdk.client.result import Answer
+from perdure.sdk.compiler import ToolByName, compile_agent
+from perdure.sdk.parts.base import BaseAgent
 from perdure.worker.connection import Connection, connect
 from perdure.worker.settings import Settings
 
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
     from perdure.worker.pool import WorkerPool
 
-AnyAgent = Agent | AgentDef | str
+AnyAgent: TypeAlias = BaseAgent[Answer] | AgentDef | str
 """An agent, its definition, or the name of one that a worker serves."""
 
 _QUEUE_KEPT_SECONDS = 5
@@ -75,19 +76,23 @@ class RuntimeConnection:
         *,
         worker: bool,
         task_queue: str | None,
-        services: Mapping[str, Any],
+        services: object,
         client: Client | None = None,
     ) -> None:
         self.settings, self.has_worker = settings, worker
         self.tool_loop: asyncio.AbstractEventLoop | None = None
         """Where async tools run, if not on the runtime's own loop."""
-        self.first_agents: Sequence[Agent] = ()
+        self.first_agents: Sequence[BaseAgent[Any]] = ()
         self.interceptors: list[Interceptor] = []
         """For the worker, if added before it is made."""
         self.is_closed = False
         self.transcripts: TranscriptStore
         self.catalog: Catalog
-        self._task_queue, self._services, self._client = task_queue, services, client
+        self._task_queue, self._services, self._client = (
+            task_queue,
+            {} if services is None else services,
+            client,
+        )
         self._connection: Connection | None = None
         self._pid = 0
         """The process that connected."""
@@ -96,7 +101,7 @@ class RuntimeConnection:
         self._closing: asyncio.Future[None] | None = None
         self._throttles: Throttles | None = None
         self._waits: set[asyncio.Timeout] = set()
-        self._queues: dict[str, tuple[float, str]] = {}
+        self._queues: TTLCache[str, str] = TTLCache(10_000, _QUEUE_KEPT_SECONDS)
 
     async def connect(self) -> Connection:
         if self.is_closed:
@@ -147,7 +152,7 @@ class RuntimeConnection:
             await self.connect()
             if entry := await self.catalog.get(agent):
                 return Placement(Compiled(entry.definition, {}), entry.queue, is_local=False)
-            raise RunNotFoundError(
+            raise AgentNotFoundError(
                 f"No worker serves an agent named {agent[:100]!r}. Start one with `perdure worker`."
             )
         try:
@@ -170,7 +175,7 @@ class RuntimeConnection:
             compiled, self._task_queue or names.queue_for(compiled.definition.name), is_local=True
         )
 
-    async def register(self, agents: Sequence[Agent], only: Sequence[str] = ()) -> list[Placement]:
+    async def register(self, agents: Sequence[BaseAgent[Any]], only: Sequence[str] = ()) -> list[Placement]:
         placed = []
         for agent in agents:
             placed.append(each := await self.place(agent))
@@ -180,7 +185,7 @@ class RuntimeConnection:
             await self.catalog.publish(Entry(definition=portable(each.compiled.definition), queue=each.queue))
         return placed
 
-    async def take_on(self, agent: Agent, queue: str) -> Compiled:
+    async def take_on(self, agent: BaseAgent[Any], queue: str) -> Compiled:
         """Work on an agent's runs that began elsewhere."""
         compiled = (await self.place(agent)).compiled
         if self.has_worker:
@@ -230,11 +235,10 @@ class RuntimeConnection:
     async def _queue_elsewhere(self, definition: AgentDef) -> str:
         """The queue of the worker that serves this agent or, failing that, all its functions."""
         await self.connect()
-        found_at, queue = self._queues.get(definition.name, (0.0, ""))
-        if queue and time.monotonic() - found_at < _QUEUE_KEPT_SECONDS:
-            return queue
+        with suppress(KeyError):
+            return self._queues[definition.name]
         if entry := await self.catalog.get(definition.name, ["served"]):
-            self._queues[definition.name] = (time.monotonic(), entry.queue)
+            self._queues[definition.name] = entry.queue
             return entry.queue
         live, _ = await self.catalog.served()
         return queue_with_functions(definition, live) or names.queue_for(definition.name)
@@ -253,7 +257,7 @@ def _check_models(compiled: Compiled) -> None:
     used = {
         model.name
         for agent in compiled.definition.walk()
-        if agent.shape in ("loop", "handoff", "supervisor", "swarm")
+        if agent.traits.model == "required"
         for model in agent.models
         if not model.function
     }

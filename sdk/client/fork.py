@@ -13,19 +13,21 @@ from perdure.core import limits, names
 from perdure.core.base import Frozen, digest, encodable
 from perdure.core.context_window import size_of
 from perdure.core.definitions import AgentDef, ModelDef
-from perdure.core.errors import DefinitionError
+from perdure.core.errors import DefinitionError, refuse_unknown
 from perdure.core.messages import BlobRef, Message, SegmentRef, Transcript
 from perdure.core.model import Model
 from perdure.core.runs import FORMAT, Fork, RunInput, RunLabel, RunOptions
+from perdure.core.turns import counts_after
 from perdure.core.usage import Budget
 from perdure.core.validation import validate
-from perdure.sdk.agents.agent import Agent
 from perdure.sdk.client.connection import AnyAgent, Placement, RuntimeConnection
 from perdure.sdk.client.handle import AsyncHandle
 from perdure.sdk.client.prompts import read_prompt, tenant_of
 from perdure.sdk.client.start import PreparedRun, opening_of, read_budget, start_run
-from perdure.sdk.history.fork_state import DISCUSSIONS, LOOPS, PastRun, read_past
+from perdure.sdk.compiler import compile_agent
+from perdure.sdk.history.fork_state import PastRun, read_past
 from perdure.sdk.history.reader import HistoryReader
+from perdure.sdk.parts.base import BaseAgent
 
 Part = TypeVar("Part")
 
@@ -51,9 +53,7 @@ class ForkOptions(TypedDict, total=False):
 
 
 async def fork_run(link: RuntimeConnection, run_id: str, options: ForkOptions) -> AsyncHandle:
-    if unknown := options.keys() - ForkOptions.__annotations__.keys():
-        known = ", ".join(ForkOptions.__annotations__)
-        raise DefinitionError(f"A fork has no option {min(unknown)!r}. Its options are {known}.")
+    refuse_unknown(options, ForkOptions.__annotations__, "A fork")
     changes = {name: value for name, value in options.items() if value is not None and value != ""}
     connection = await link.connect()
     reader = HistoryReader(connection.client)
@@ -63,13 +63,14 @@ async def fork_run(link: RuntimeConnection, run_id: str, options: ForkOptions) -
     placed = await _place(link, past, kept, queue, changes)
     # The run's own definition stays tied to the very closures that it began with.
     agent = placed.definition if "agent" in changes else placed.compiled.definition
+    kept = kept.replace(progress=kept.progress.replace(tool_counts=counts_after(agent, kept.messages)))
     before = past.input
 
     prompt, value, earlier, summary = before.prompt, before.value, past.earlier, past.summary
     if "prompt" in changes:
         prompt, value = read_prompt(agent, changes["prompt"])
         if not before.prompt:  # A member that was handed the conversation finds its request in there.
-            earlier = earlier[: _request_in(earlier, before.lineage.parents)]
+            earlier = earlier[: _request_in(earlier)]
     unchanged = len(earlier) + (0 if "prompt" in changes else len(prompt) + len(kept.messages))
     summary = summary if summary and summary.upto <= unchanged else None
 
@@ -101,18 +102,17 @@ async def fork_run(link: RuntimeConnection, run_id: str, options: ForkOptions) -
     return await start_run(link, PreparedRun(fork_id, given, label, placed))
 
 
-def _request_in(messages: Sequence[Message], parents: Sequence[str]) -> int:
+def _request_in(messages: Sequence[Message]) -> int:
     """Where the user last spoke. Speakers' lines and notes from a handoff have the user's role too."""
-    notes = tuple(f"[{name}]: " for name in parents)
-    asked = (m.role == "user" and not m.agent and not m.content.startswith(notes) for m in messages)
+    asked = (m.role == "user" and not m.agent for m in messages)
     return max((index for index, is_request in enumerate(asked) if is_request), default=0)
 
 
 def _turn(past: PastRun, changes: Mapping[str, Any]) -> int:
     turn = changes.get("turn", 1 if "prompt" in changes else None)
-    if turn is None and (shape := past.input.agent.shape) in ("parallel", "router", "custom"):
+    if turn is None and not past.input.agent.traits.turn:
         raise DefinitionError(
-            f"Run {past.run_id} is {shape}, so a fork does all of it again, tools included. "
+            f"Run {past.run_id} is {past.input.agent.shape}, so a fork does all of it again, tools included. "
             "Give turn=1 to do that, or fork one of its sub-agents by its own id."
         )
     if turn is None:
@@ -123,7 +123,7 @@ def _turn(past: PastRun, changes: Mapping[str, Any]) -> int:
         turns = f"from turn 1 to turn {last}" if last > 1 else "only from turn 1"
         advice = " To keep a sub-agent's turns, fork it by its own id." if past.children else ""
         raise DefinitionError(f"Run {past.run_id} can be forked {turns}, not from turn {turn}.{advice}")
-    if turn > 1 and "prompt" in changes and past.input.agent.shape in ("sequential", "pipeline"):
+    if turn > 1 and "prompt" in changes and past.input.agent.traits.turn in ("member", "step"):
         raise DefinitionError(
             f"Only the first stage of {past.input.agent.name!r} reads the prompt, so a new one needs turn=1."
         )
@@ -140,7 +140,7 @@ async def _place(
         placed = Placement(Compiled(past.input.agent, {}), queue, is_local=False)
     agent, runnables = placed.compiled.definition, dict(placed.compiled.runnables)
     if "model" in changes:
-        holder = Agent(agent.name, model=changes["model"]).compile()
+        holder = compile_agent(BaseAgent(agent.name, model=changes["model"]))
         model = holder.definition.models[0]
         if model.function:
             # An origin of its own keeps it apart from the members' models of the same name.
@@ -161,7 +161,7 @@ async def _place(
             raise DefinitionError(f"`max_turns` must be a whole number, not {changes['max_turns']!r}.")
         agent = agent.replace(max_turns=changes["max_turns"])
     validate(agent)
-    if agent.shape in (*LOOPS, *DISCUSSIONS) and kept.turn > agent.max_turns:
+    if agent.traits.turn in ("model_call", "speaker") and kept.turn > agent.max_turns:
         raise DefinitionError(
             f"Turn {kept.turn} is past the max_turns of {agent.name!r}, which is {agent.max_turns}. "
             "Give the fork a higher `max_turns`, or an earlier `turn`."
@@ -173,10 +173,10 @@ async def _place(
 
 def _check_fit(past: PastRun, kept: Fork, agent: AgentDef) -> None:
     def kind(each: AgentDef) -> tuple[object, ...]:
-        if each.shape in LOOPS:
+        if each.traits.runs_loop:
             return ()
         stages = [stage.name for stage in each.steps or each.agents]
-        return (each.shape, sorted(stages) if each.shape in DISCUSSIONS else stages[: kept.turn - 1])
+        return (each.shape, sorted(stages) if each.traits.is_group_chat else stages[: kept.turn - 1])
 
     if kept.turn > 1 and kind(agent) != kind(past.input.agent):
         raise DefinitionError(
@@ -188,7 +188,7 @@ def _check_fit(past: PastRun, kept: Fork, agent: AgentDef) -> None:
 def _with_model(agent: AgentDef, model: ModelDef) -> AgentDef:
     if agent.router and agent.router.model:
         return agent.replace(router=agent.router.replace(model=model))
-    if agent.models and agent.shape in (*LOOPS, "swarm", "router"):
+    if agent.models and agent.traits.model:
         return agent.replace(models=(model,))
     steps = agent.steps and tuple(
         s.replace(agent=s.agent and _with_model(s.agent, model)) for s in agent.steps
@@ -199,7 +199,7 @@ def _with_model(agent: AgentDef, model: ModelDef) -> AgentDef:
 def _with_instructions(agent: AgentDef, text: str) -> AgentDef:
     if agent.router and agent.router.instructions:
         return agent.replace(router=agent.router.replace(instructions=text))
-    if agent.shape not in (*LOOPS, "swarm", "router"):
+    if not agent.traits.model:
         raise DefinitionError(
             f"Agent {agent.name!r} is {agent.shape}, so it reads no instructions. "
             "Fork one of its sub-agents by its own id, or pass a changed `agent`."

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic
 
 from temporalio.service import RPCError
 
@@ -23,27 +23,28 @@ from perdure.core.errors import (
 from perdure.core.events import Event, EventType
 from perdure.core.runs import RunInput, RunOutcome
 from perdure.sdk.client import approvals
-from perdure.sdk.client.result import Result, ResultBuilder
-from perdure.sdk.history.export import Recording, delete_run, record
+from perdure.sdk.client.connection import RuntimeConnection
+from perdure.sdk.client.deletion import delete_run
+from perdure.sdk.client.result import Answer, Result, ResultBuilder
+from perdure.sdk.history.export import Recording, record
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
 from perdure.sdk.history.status import RunStatus, status_of
 from perdure.sdk.history.stream import EventSubscription
-
-if TYPE_CHECKING:
-    from perdure.sdk.agents.agent import Agent
-    from perdure.sdk.client.connection import RuntimeConnection
+from perdure.sdk.parts.base import BaseAgent
 
 _FIRST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 3.0, 60.0
 _BETWEEN_LOOKS_SECONDS = 2.0
 
 
-class AsyncHandle:
+class AsyncHandle(Generic[Answer]):
+    """`Handle`, for async code."""
+
     def __init__(
         self,
-        link: "RuntimeConnection",
+        link: RuntimeConnection,
         workflow_id: str,
         *,
-        agent: "Agent | None" = None,
+        agent: BaseAgent[Answer] | None = None,
         compiled: Compiled | None = None,
         first_run: str = "",
     ) -> None:
@@ -67,7 +68,7 @@ class AsyncHandle:
         output = (await self._link.transcripts.whole(outcome.output)).parsed if outcome.output else None
         return status.replace(stop_reason=outcome.stop_reason, output=output, error=outcome.error)
 
-    async def wait(self, timeout: float | None = None) -> Result:
+    async def wait(self, timeout: float | None = None) -> Result[Answer]:
         """Wait for the run to end, through any outage. After `timeout` seconds, raise `TimeoutError`."""
         reader = await self._reader(patient=True)
         if not self._first_run:
@@ -97,13 +98,7 @@ class AsyncHandle:
         """
         reader = await self._reader(patient=True)
         follower = EventSubscription(
-            reader,
-            self._link.transcripts,
-            self.workflow_id,
-            after=after or "",
-            tokens=tokens,
-            ordered=ordered,
-            follow=follow,
+            reader, self._link.transcripts, self.workflow_id, after or "", tokens, ordered, follow
         )
         watch = asyncio.create_task(self._report_holdups(HistoryReader(reader.client), approvals=False))
         try:

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
-from perdure.activities.tools.python.signatures import problems_in
 from perdure.core import limits
-from perdure.core.base import Json, JsonObject, encodable
+from perdure.core.base import Json, JsonObject, encodable, flatten
 from perdure.core.definitions import AgentDef
 from perdure.core.errors import DefinitionError
+from perdure.core.json_values import storable
 from perdure.core.messages import Attachment, Message, user
-from perdure.core.replies import too_deep
+from perdure.core.problems import checking
 from perdure.core.runs import Value
+from perdure.sdk.files import read_bytes
 
 Attachable = Attachment | str | os.PathLike[str]
 
@@ -31,7 +31,7 @@ def read_prompt(
 ) -> tuple[tuple[Message, ...], Value | None]:
     """The prompt as messages and, if it is neither text nor messages, as a value for code to take."""
     value = None
-    if isinstance(prompt, Message) or (isinstance(prompt, dict) and {"role", "content"} <= prompt.keys()):
+    if _is_message(prompt):
         prompt = [prompt]
     if isinstance(prompt, str):
         messages = [user(encodable(prompt))]
@@ -44,9 +44,10 @@ def read_prompt(
         value = Value.of(as_json(prompt, "The prompt"))
         messages = [user(value.text)]
     if attachments:
-        given = [attachments] if isinstance(attachments, str | os.PathLike | Attachment) else attachments
         messages += [] if messages[-1].role == "user" else [user("")]
-        messages[-1] = messages[-1].replace(attachments=(*messages[-1].attachments, *map(attach, given)))
+        messages[-1] = messages[-1].replace(
+            attachments=(*messages[-1].attachments, *map(attach, flatten(attachments)))
+        )
     is_empty = not any(message.content.strip() or message.attachments for message in messages)
     if is_empty and not (agent.steps is not None or agent.function):
         raise DefinitionError(f"The prompt for agent {agent.name!r} is empty. Give it text or messages.")
@@ -69,18 +70,11 @@ def attach(source: Attachable) -> Attachment:
         return Attachment(media_type=media_type, data=data)
     if text.lower().startswith(("http://", "https://")):
         return Attachment(media_type=mimetypes.guess_type(urlsplit(text).path)[0] or "image/*", url=text)
-    path = Path(text).expanduser()
-    try:
-        if path.stat().st_size > limits.MAX_INPUT_BYTES:
-            raise DefinitionError(
-                f"The attachment {path} is over the limit of {limits.MAX_INPUT_BYTES >> 20} MB."
-            )
-        data = base64.b64encode(path.read_bytes()).decode()
-    except OSError as error:
-        raise DefinitionError(f"Cannot read the attachment {text[:200]}: {error.strerror}.") from None
-    return Attachment(
-        media_type=mimetypes.guess_type(path)[0] or "application/octet-stream", data=data, name=path.name
+    encoded = base64.b64encode(
+        read_bytes(path := Path(text), limits.MAX_INPUT_BYTES, f"The attachment {text[:200]}")
     )
+    media_type = mimetypes.guess_type(path)[0] or "application/octet-stream"
+    return Attachment(media_type=media_type, data=encoded.decode(), name=path.name)
 
 
 def read_context(context: Any) -> JsonObject:
@@ -105,10 +99,7 @@ def tenant_of(context: JsonObject) -> str:
 
 def as_json(value: Any, owner: str, advice: str = "") -> Json:
     try:
-        plain = to_jsonable_python(value)
-        if too_deep(plain):
-            raise ValueError(f"it is nested more than {limits.MAX_JSON_DEPTH} levels deep")
-        return json.loads(encodable(json.dumps(plain, ensure_ascii=False, allow_nan=False)))
+        return storable(to_jsonable_python(value))
     except ValueError as error:
         raise DefinitionError(f"{owner} cannot be written as JSON: {error}.{advice}") from None
 
@@ -130,10 +121,8 @@ def _message(item: Any, number: int) -> Message:
         raise DefinitionError(f"{owner} has the field {min(unknown)!r}, which a Message does not have.")
     if fields.get("role") == "developer":
         fields["role"] = "system"
-    try:
+    with checking(f"{owner} is not valid"):
         return Message.model_validate(fields).replace(stored=None)
-    except ValidationError as error:
-        raise DefinitionError(f"{owner} is not valid: {problems_in(error)}.") from None
 
 
 def _check_calls(messages: Sequence[Message]) -> None:

@@ -1,23 +1,28 @@
 """What a run gives back, read whole from its outcome and the payload store."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Generic, cast
 
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
+from typing_extensions import TypeVar
 
 from perdure.activities.registry import Compiled
 from perdure.activities.storage.transcripts import TranscriptStore
+from perdure.activities.tools.python.callback import Callback
 from perdure.activities.tools.python.checks import OutputCheck
-from perdure.activities.tools.python.tool import Callback
 from perdure.core.base import Json, JsonObject, printable
 from perdure.core.definitions import AgentDef, FunctionDef
+from perdure.core.errors import PerdureError
 from perdure.core.messages import Message
 from perdure.core.runs import Route, RunOutcome, Status, StopReason, Value
 from perdure.core.usage import Usage
+
+Answer = TypeVar("Answer", covariant=True, default=Any)
+"""The type of a run's answer. It is `Any` for a run that is known only by its id or its agent's name."""
 
 _WITHHELD = "[withheld by an output guardrail]"
 
@@ -33,6 +38,8 @@ class ToolCallResult:
     agent: str = ""
     child_id: str = ""
     """The run that gave the result, if the tool was an agent or a task."""
+    ran: bool = True
+    """False if the call was refused, or if the run ended before it could start."""
 
 
 @dataclass(frozen=True)
@@ -46,14 +53,14 @@ class StepOutput:
 
 
 @dataclass(frozen=True)
-class Result:
+class Result(Generic[Answer]):
     """How a run ended. A failed run is a result too."""
 
     workflow_id: str
     agent: str
     status: Status
     stop_reason: StopReason
-    output: Any
+    output: Answer | None
     """The answer: text, or the `output_type`. None if there is none."""
     error: str | None
     usage: Usage
@@ -69,6 +76,7 @@ class Result:
     route: Route | None = field(repr=False)
     unread: list[str] = field(repr=False)
     """Messages that were sent to the run too late for any model to read."""
+    _has_output: bool = field(default=True, repr=False)
 
     @property
     def is_success(self) -> bool:
@@ -79,9 +87,16 @@ class Result:
         """By member's name. For one that ran several times, its latest run."""
         return {child.agent: child for child in self.children}
 
+    def unwrap(self) -> Answer:
+        """The answer. Raises `RunFailedError` if the run did not succeed, or ended before it gave one."""
+        if not self.is_success or not self._has_output:
+            raise RunFailedError(self)
+        return cast(Answer, self.output)
+
     def to_dict(self) -> JsonObject:
         """The result as plain JSON values."""
         plain = {**vars(self), "is_success": self.is_success, "usage": self.usage.to_dict()}
+        del plain["_has_output"]
         plain["messages"] = [message.model_dump(exclude_defaults=True) for message in self.messages]
         plain["children"] = [child.to_dict() for child in self.children]
         return dict(to_jsonable_python(plain))
@@ -102,6 +117,15 @@ class Result:
         cost = "cost unknown" if self.usage.cost_usd is None else f"${self.usage.cost_usd:.4f}"
         spent = f"{self.usage.total_tokens} tokens, {cost}"
         yield f"{self.status} ({self.stop_reason}), {spent}, run {self.workflow_id}"
+
+
+class RunFailedError(PerdureError):
+    """A run ended without an answer. `result` says why, and a built agent's `history` how far it got."""
+
+    def __init__(self, result: Result, history: Sequence[Any] = ()) -> None:
+        self.result, self.history = result, history
+        why = result.error or "It gave no answer."
+        super().__init__(f"Run {result.workflow_id} stopped ({result.stop_reason}): {why}")
 
 
 def _shown(value: Any, indent: int | None = None) -> str:
@@ -161,6 +185,7 @@ class ResultBuilder:
             step_results=steps,
             route=outcome.route,
             unread=list(outcome.unread),
+            _has_output=outcome.output is not None,
         )
         if not outcome.refused:
             return result
@@ -204,6 +229,7 @@ def _silenced(result: Result) -> Result:
     return replace(
         result,
         output=None,
+        _has_output=False,
         messages=[],
         children=list(map(_silenced, result.children)),
         step_results=[replace(step, output=None) for step in result.step_results],
@@ -224,7 +250,14 @@ def _tool_calls(messages: list[Message], children: list[Result], agent: str) -> 
             args = asked.get(message.call_id, {}) if message.ran_with is None else message.ran_with
             result = Value(text=message.content, is_json=message.is_json).parsed
             yield ToolCallResult(
-                message.name, args, result, message.is_error, message.call_id, agent, message.child
+                message.name,
+                args,
+                result,
+                message.is_error,
+                message.call_id,
+                agent,
+                message.child,
+                not message.not_run,
             )
     for child in unlisted.values():
         yield from child.tool_calls

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from difflib import get_close_matches
 
-from temporalio.client import ScheduleIntervalSpec, ScheduleSpec
+from temporalio.client import ScheduleIntervalSpec, ScheduleOverlapPolicy, SchedulePolicy, ScheduleSpec
 
 from perdure.core.base import Frozen
 from perdure.core.errors import DefinitionError
@@ -22,6 +22,13 @@ _PART = re.compile(
 _LONGEST_SECONDS = 3_660 * 86_400
 _SHORTHANDS = ("@hourly", "@daily", "@midnight", "@weekly", "@monthly", "@yearly", "@annually")
 _MONTH_DAYS = {"2": 29, "feb": 29} | dict.fromkeys(("4", "6", "9", "11", "apr", "jun", "sep", "nov"), 30)
+
+
+_OVERLAPS = {
+    "skip": ScheduleOverlapPolicy.SKIP,
+    "queue": ScheduleOverlapPolicy.BUFFER_ONE,
+    "allow": ScheduleOverlapPolicy.ALLOW_ALL,
+}
 
 
 class Timetable(Frozen):
@@ -46,6 +53,13 @@ def timetable(cron: str | Sequence[str] | None, every: Duration | None, timezone
         return Timetable(every=duration(every, "every"))
     lines = cron if isinstance(cron, list | tuple) else [cron]
     return Timetable(cron=tuple(map(_cron, lines)), timezone=_zone(timezone or "UTC"))
+
+
+def schedule_policy(overlap: str, catch_up: Duration) -> SchedulePolicy:
+    """What to do when a time comes while the last run is open, or while Temporal is down."""
+    if overlap not in _OVERLAPS:
+        raise DefinitionError(f"`overlap` is {overlap!r}. Use one of {', '.join(_OVERLAPS)}.")
+    return SchedulePolicy(_OVERLAPS[overlap], duration(catch_up, "catch_up", least=10))
 
 
 def duration(given: Duration, name: str, *, least: int = 1) -> timedelta:

@@ -2,11 +2,11 @@
 
 import asyncio
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Any, Literal
+from typing import Any
 
 from temporalio import client as temporal
 from temporalio.api.common.v1 import Memo
@@ -15,20 +15,13 @@ from temporalio.service import RPCError, RPCStatusCode
 from perdure.activities.rpc_errors import is_not_found
 from perdure.core import names
 from perdure.core.base import Frozen, digest
-from perdure.core.errors import DefinitionError, RunNotFoundError
+from perdure.core.errors import DefinitionError, ScheduleNotFoundError
 from perdure.sdk.client.connection import AnyAgent, RuntimeConnection
-from perdure.sdk.client.schedule_spec import Duration, Timetable, duration, timetable
+from perdure.sdk.client.schedule_spec import Timetable
 from perdure.sdk.client.start import TASK_TIMEOUT, StartOptions, prepare_run
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
 
-_PREFIX = "perdure-schedule-"
-_TIMETABLE_MEMO = "schedule"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
-_OVERLAPS = {
-    "skip": temporal.ScheduleOverlapPolicy.SKIP,
-    "queue": temporal.ScheduleOverlapPolicy.BUFFER_ONE,
-    "allow": temporal.ScheduleOverlapPolicy.ALLOW_ALL,
-}
 _LISTED_WITHIN_SECONDS = 5
 _AT_ONCE = 8
 
@@ -59,26 +52,18 @@ async def save(
     link: RuntimeConnection,
     agent: AnyAgent,
     prompt: Any,
-    *,
-    name: str,
-    cron: str | Sequence[str] | None,
-    every: Duration | None,
-    timezone: str | None,
-    overlap: Literal["skip", "queue", "allow"],
-    catch_up: Duration,
     options: StartOptions,
+    name: str,
+    when: Timetable,
+    policy: temporal.SchedulePolicy,
 ) -> Schedule:
     """Create the schedule, or bring the one with this name up to date. A paused one stays paused."""
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise DefinitionError(
             f"A schedule's name is up to 64 letters, digits, '-' and '_', and {str(name)[:100]!r} is not."
         )
-    if overlap not in _OVERLAPS:
-        raise DefinitionError(f"`overlap` is {overlap!r}. Use one of {', '.join(_OVERLAPS)}.")
     if options.get("idempotency_key"):
         raise DefinitionError("A schedule takes no `idempotency_key`: each of its times starts one run.")
-    when = timetable(cron, every, timezone)
-    policy = temporal.SchedulePolicy(_OVERLAPS[overlap], duration(catch_up, "catch_up", least=10))
     ready = await prepare_run(link, agent, prompt, options)
     # Without the hash, agent `a-b` on schedule `c` would share ids with agent `a` on schedule `b-c`.
     unique = f"{name}-{digest(name, length=4)}" if "-" in name else name
@@ -88,13 +73,13 @@ async def save(
         id=names.run_id_for(ready.label.agent, unique),
         task_queue=ready.placed.queue,
         task_timeout=TASK_TIMEOUT,
-        memo={names.LABEL_MEMO: ready.label, _TIMETABLE_MEMO: when},
+        memo={names.LABEL_MEMO: ready.label, names.SCHEDULE_MEMO: when},
     )
     wanted = temporal.Schedule(action=action, spec=when.spec(), policy=policy)
     client = (await link.connect()).client
     with _errors(client, name):
         try:
-            await client.create_schedule(_PREFIX + name, wanted, rpc_timeout=RPC_TIMEOUT)
+            await client.create_schedule(names.SCHEDULE_PREFIX + name, wanted, rpc_timeout=RPC_TIMEOUT)
         except temporal.ScheduleAlreadyRunningError:
             former = await _described(client, name)
             if (former.agent, former.tenant) != (ready.label.agent, ready.label.tenant):
@@ -102,7 +87,7 @@ async def save(
                     f"The schedule {name!r} belongs to another agent or tenant. "
                     "Choose another name, or delete that one first."
                 ) from None
-            await client.get_schedule_handle(_PREFIX + name).update(
+            await client.get_schedule_handle(names.SCHEDULE_PREFIX + name).update(
                 lambda now: temporal.ScheduleUpdate(replace(wanted, state=now.description.schedule.state)),
                 rpc_timeout=RPC_TIMEOUT,
             )
@@ -118,7 +103,7 @@ async def every_one(link: RuntimeConnection) -> list[Schedule]:
 
     async def one(name: str) -> Schedule | None:
         async with slots:
-            with suppress(RunNotFoundError):  # The list lags behind a deletion.
+            with suppress(ScheduleNotFoundError):  # The list lags behind a deletion.
                 return await _described(client, name)
         return None
 
@@ -144,7 +129,11 @@ async def delete(link: RuntimeConnection, name: str) -> None:
 
 async def _names(client: temporal.Client) -> set[str]:
     listed = await client.list_schedules(rpc_timeout=RPC_TIMEOUT)
-    return {entry.id.removeprefix(_PREFIX) async for entry in listed if entry.id.startswith(_PREFIX)}
+    return {
+        entry.id.removeprefix(names.SCHEDULE_PREFIX)
+        async for entry in listed
+        if entry.id.startswith(names.SCHEDULE_PREFIX)
+    }
 
 
 async def _until_listed(client: temporal.Client, name: str) -> None:
@@ -161,7 +150,7 @@ async def _described(client: temporal.Client, name: str) -> Schedule:
     action, info = described.raw_description.schedule.action.start_workflow, described.info
     reader, memo = HistoryReader(client), Memo(fields=action.memo.fields)
     label = await reader.label(memo)
-    when = await reader.memo(memo, _TIMETABLE_MEMO, Timetable) or Timetable()
+    when = await reader.memo(memo, names.SCHEDULE_MEMO, Timetable) or Timetable()
     paused, recent = described.schedule.state.paused, described.raw_description.info.recent_actions
     return Schedule(
         **dict(when),
@@ -181,11 +170,11 @@ async def _described(client: temporal.Client, name: str) -> Schedule:
 def _handle(client: temporal.Client, name: str) -> temporal.ScheduleHandle:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise _not_found(str(name))
-    return client.get_schedule_handle(_PREFIX + name)
+    return client.get_schedule_handle(names.SCHEDULE_PREFIX + name)
 
 
-def _not_found(name: str) -> RunNotFoundError:
-    return RunNotFoundError(f"There is no schedule {name[:100]!r}. `perdure schedules list` lists them.")
+def _not_found(name: str) -> ScheduleNotFoundError:
+    return ScheduleNotFoundError(f"There is no schedule {name[:100]!r}. `perdure schedules list` lists them.")
 
 
 @contextmanager

@@ -6,18 +6,17 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypedDict
 
-from pydantic import ValidationError
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
 from perdure.activities.conversations import enqueue
-from perdure.activities.tools.python.signatures import problems_in
 from perdure.core import names
 from perdure.core.activity_io import TASK_TIMEOUT_SECONDS, JoinConversation
 from perdure.core.base import digest, encodable
-from perdure.core.errors import ConfigurationError, DefinitionError
+from perdure.core.errors import DefinitionError, UnavailableError, refuse_unknown
 from perdure.core.messages import Message
+from perdure.core.problems import checking
 from perdure.core.runs import FORMAT, Lineage, RunInput, RunLabel, RunOptions
 from perdure.core.usage import Budget
 from perdure.sdk.client import import_guard
@@ -58,9 +57,7 @@ async def prepare_run(
     link: RuntimeConnection, agent: AnyAgent, prompt: Any, options: StartOptions, *, stream: bool = False
 ) -> PreparedRun:
     import_guard.refuse("starts a run")
-    if unknown := options.keys() - StartOptions.__annotations__.keys():
-        known = ", ".join(StartOptions.__annotations__)
-        raise DefinitionError(f"A run has no option {min(unknown)!r}. Its options are {known}.")
+    refuse_unknown(options, StartOptions.__annotations__, "A run")
     placed = await link.place(agent)
     definition, context = placed.definition, read_context(options.get("context"))
     messages, value = read_prompt(definition, prompt, options.get("attachments") or ())
@@ -121,7 +118,7 @@ async def _start(link: RuntimeConnection, launch: PreparedRun) -> AsyncHandle:
             host.registry.stand_by(run_id)
     except RPCError as error:
         if not first_run and error.status in TRANSIENT:
-            raise ConfigurationError(
+            raise UnavailableError(
                 f"{refused(client, error)} Run {run_id} may have begun all the same. "
                 "With an `idempotency_key`, it is safe to start again."
             ) from None
@@ -145,9 +142,5 @@ def _key(value: object, name: str) -> str | None:
 
 
 def read_budget(given: object) -> Budget:
-    try:
+    with checking("`budget` must be Budget(tokens=, cost_usd=, seconds=)"):
         return Budget.model_validate({} if given is None else given)
-    except ValidationError as error:
-        raise DefinitionError(
-            f"`budget` must be Budget(tokens=, cost_usd=, seconds=): {problems_in(error)}."
-        ) from None

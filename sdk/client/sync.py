@@ -6,20 +6,25 @@ import concurrent.futures
 import functools
 import os
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
+from temporalio.client import Client
+
+from perdure.activities.tools.executor import awaited
 from perdure.core.errors import PerdureError
 from perdure.core.events import Event
-from perdure.sdk.agents.agent import Agent
 from perdure.sdk.client.connection import FORKED, AnyAgent
 from perdure.sdk.client.fork import ForkOptions
 from perdure.sdk.client.handle import AsyncHandle
+from perdure.sdk.client.result import Answer, Result
 from perdure.sdk.client.runtime import AsyncAgentRuntime
 from perdure.sdk.client.sigterm import on_termination
 from perdure.sdk.client.start import StartOptions
+from perdure.sdk.parts.base import BaseAgent
 from perdure.worker.loops import LoopThread
+from perdure.worker.settings import SettingsOptions
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -85,7 +90,7 @@ class Caller:
 
 class Blocking(Generic[A]):
     def __init__(self, inner: A, call: Caller) -> None:
-        self.inner, self.call = inner, call
+        self._inner, self._call = inner, call
 
 
 def blocking(
@@ -95,55 +100,57 @@ def blocking(
 
     @functools.wraps(method)
     def waiting(self: Blocking[Any], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self.call(method(self.inner, *args, **kwargs))
+        return self._call(method(self._inner, *args, **kwargs))
 
     return waiting
 
 
-class EventStream:
+class EventStream(Generic[Answer]):
     """A run's events as it goes. Leaving the loop early leaves the run as it is."""
 
-    def __init__(self, handle: "Handle", events: AsyncIterator[Event]) -> None:
+    def __init__(self, handle: "Handle[Answer]", events: AsyncGenerator[Event, None]) -> None:
         self.handle, self.workflow_id = handle, handle.workflow_id
-        self._events: Any = events
+        self._events = events
 
     def __iter__(self) -> Iterator[Event]:
         return self
 
     def __next__(self) -> Event:
-        if (event := self.handle.call(self._next())) is None:
+        if (event := self.handle._call(awaited(lambda: anext(self._events, None)))) is None:
             raise StopIteration
         return event
 
     def close(self) -> None:
         with suppress(PerdureError):
-            self.handle.call(self._close())
-
-    async def _next(self) -> Event | None:
-        return await anext(self._events, None)
-
-    async def _close(self) -> None:
-        await self._events.aclose()
+            self.handle._call(awaited(self._events.aclose))
 
 
-class Handle(Blocking[AsyncHandle]):
+class Handle(Blocking[AsyncHandle[Answer]]):
     """A run, as its caller holds it. Any process can hold one, and only the run itself needs a worker."""
 
     @property
     def workflow_id(self) -> str:
-        return self.inner.workflow_id
+        return self._inner.workflow_id
 
     def __repr__(self) -> str:
-        return repr(self.inner)
+        return repr(self._inner)
 
     def events(
         self, after: str | None = None, *, tokens: bool = True, ordered: bool = False, follow: bool = True
-    ) -> EventStream:
+    ) -> EventStream[Answer]:
         """The events of the run and its sub-agents, from the first or `after` a cursor, until `done`."""
-        return EventStream(self, self.inner.events(after, tokens=tokens, ordered=ordered, follow=follow))
+        return EventStream(self, self._inner.events(after, tokens=tokens, ordered=ordered, follow=follow))
+
+    def wait(self, timeout: float | None = None) -> Result[Answer]:
+        """Wait for the run to end, through any outage. After `timeout` seconds, raise `TimeoutError`."""
+        return self._call(self._inner.wait(timeout))
+
+    @property
+    def is_new(self) -> bool:
+        """Whether `start` began this run, and did not find it by its idempotency key."""
+        return self._inner.is_new
 
     get_status = blocking(AsyncHandle.get_status)
-    wait = blocking(AsyncHandle.wait)
     approve = blocking(AsyncHandle.approve)
     reject = blocking(AsyncHandle.reject)
     answer = blocking(AsyncHandle.answer)
@@ -157,17 +164,26 @@ class Handle(Blocking[AsyncHandle]):
     delete = blocking(AsyncHandle.delete)
 
 
+class RuntimeOptions(SettingsOptions, total=False):
+    """The keyword arguments of `AsyncAgentRuntime`."""
+
+    worker: bool
+    task_queue: str | None
+    services: object
+    client: Client | None
+
+
 class AgentRuntime(Blocking[AsyncAgentRuntime]):
     """`AsyncAgentRuntime`, blocking. It takes the same arguments, and any thread may use it."""
 
-    def __init__(self, *agents: Agent, **options: Any) -> None:
+    def __init__(self, *agents: BaseAgent[Any], **options: Unpack[RuntimeOptions]) -> None:
         super().__init__(AsyncAgentRuntime(*agents, **options), Caller())
         self._tools = LoopThread(_TOOLS_THREAD)
         self._closing = threading.Lock()
-        self.inner.link.tool_loop = self._tools.loop
+        self._inner._link.tool_loop = self._tools.loop
         atexit.register(self.shutdown)
         try:
-            self.call(self.inner.__aenter__())
+            self._call(self._inner.__aenter__())
         except BaseException:
             self.shutdown()
             raise
@@ -179,24 +195,36 @@ class AgentRuntime(Blocking[AsyncAgentRuntime]):
         self.shutdown()
 
     def start(
-        self, agent: AnyAgent, prompt: Any = None, *, stream: bool = False, **options: Unpack[StartOptions]
-    ) -> Handle:
+        self,
+        agent: AnyAgent[Answer],
+        prompt: Any = None,
+        *,
+        stream: bool = False,
+        **options: Unpack[StartOptions],
+    ) -> Handle[Answer]:
         """Begin a run, which outlives its caller. With `stream`, its events include token deltas."""
-        return Handle(self.call(self.inner.start(agent, prompt, stream=stream, **options)), self.call)
+        return Handle(self._call(self._inner.start(agent, prompt, stream=stream, **options)), self._call)
 
-    def stream(self, agent: AnyAgent, prompt: Any = None, **options: Unpack[StartOptions]) -> EventStream:
+    def stream(
+        self, agent: AnyAgent[Answer], prompt: Any = None, **options: Unpack[StartOptions]
+    ) -> EventStream[Answer]:
         """Run, giving each event and each piece of text as it happens."""
         return self.start(agent, prompt, stream=True, **options).events()
 
-    def handle(self, workflow_id: str, agent: Agent | None = None) -> Handle:
+    def handle(self, workflow_id: str, agent: BaseAgent[Answer] | None = None) -> Handle[Answer]:
         """A run by its id. Given its `agent`, this runtime works on it too, and its output is typed."""
-        return Handle(self.inner.handle(workflow_id, agent), self.call)
+        return Handle(self._inner.handle(workflow_id, agent), self._call)
 
     def fork(self, run_id: str, **changes: Unpack[ForkOptions]) -> Handle:
         """Begin a new run from a `turn` of another. Nothing before that turn is done again."""
-        return Handle(self.call(self.inner.fork(run_id, **changes)), self.call)
+        return Handle(self._call(self._inner.fork(run_id, **changes)), self._call)
 
-    run = blocking(AsyncAgentRuntime.run)
+    def run(
+        self, agent: AnyAgent[Answer], prompt: Any = None, **options: Unpack[StartOptions]
+    ) -> Result[Answer]:
+        """Run to the end. Ctrl-C cancels the run."""
+        return self._call(self._inner.run(agent, prompt, **options))
+
     plan = blocking(AsyncAgentRuntime.plan)
     runs = blocking(AsyncAgentRuntime.runs)
     approvals = blocking(AsyncAgentRuntime.approvals)
@@ -209,25 +237,25 @@ class AgentRuntime(Blocking[AsyncAgentRuntime]):
     delete_schedule = blocking(AsyncAgentRuntime.delete_schedule)
     register = blocking(AsyncAgentRuntime.register)
 
-    def serve(self, *agents: Agent, only_queues: Sequence[str] = ()) -> None:
+    def serve(self, *agents: BaseAgent[Any], only_queues: Sequence[str] = ()) -> None:
         """Be a worker until SIGTERM, Ctrl-C or `shutdown`, then wait for running tools."""
         with on_termination(
-            lambda: asyncio.run_coroutine_threadsafe(self.inner.shutdown(), self.call.thread.loop)
+            lambda: asyncio.run_coroutine_threadsafe(self._inner.shutdown(), self._call.thread.loop)
         ):
             with suppress(KeyboardInterrupt):
-                self.call(self.inner.serve(*agents, only_queues=only_queues))
+                self._call(self._inner.serve(*agents, only_queues=only_queues))
             self.shutdown()
 
     def shutdown(self) -> None:
         """Stop the worker, once its running tools have ended. Runs go on under any other worker."""
-        if self.call.is_inherited:
+        if self._call.is_inherited:
             return
         with self._closing:
-            if self.call.is_closed:
+            if self._call.is_closed:
                 return
             atexit.unregister(self.shutdown)
             try:
-                self.call.thread.submit(self.inner.shutdown()).result()
+                self._call.thread.submit(self._inner.shutdown()).result()
             finally:
-                self.call.close()
+                self._call.close()
                 self._tools.stop()

@@ -1,4 +1,4 @@
-"""A whole tree of runs at once: export it with its payloads, or delete it."""
+"""Export a run and its sub-agents, with their payloads, as one recording."""
 
 import base64
 import gzip
@@ -10,20 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.workflowservice.v1 import (
-    DeleteWorkflowExecutionRequest,
-    TerminateWorkflowExecutionRequest,
-)
 from temporalio.client import WorkflowHistory
 
 from perdure.activities.storage.blobs import Blobs
 from perdure.core import names
-from perdure.core.errors import DefinitionError, PerdureError, RunNotFoundError
+from perdure.core.errors import DefinitionError, RunNotFoundError
 from perdure.core.runs import RunInput
-from perdure.sdk.history.listing import Filter, listed
-from perdure.sdk.history.reader import HistoryReader, not_found
-from perdure.sdk.history.status import describe_open, summary_of
+from perdure.sdk.history.reader import HistoryReader, continued_from, not_found
 
 FORMAT = 1
 
@@ -90,7 +83,7 @@ def _history(data: dict[str, Any]) -> WorkflowHistory:
 
 
 async def record(reader: HistoryReader, blobs: Blobs, run_id: str) -> Recording:
-    histories = [history async for _, history in _tree(reader, run_id)]
+    histories = [history async for _, history in histories_of(reader, run_id)]
     if not histories:
         raise not_found(run_id)
     given = histories[0].events[0].workflow_execution_started_event_attributes.input.payloads[0]
@@ -103,80 +96,7 @@ async def record(reader: HistoryReader, blobs: Blobs, run_id: str) -> Recording:
     return Recording(run_id, histories, payloads)
 
 
-async def delete_run(reader: HistoryReader, blobs: Blobs, run_id: str) -> int:
-    """What the run added to a conversation belongs to that conversation, and stays."""
-    if run_id != names.root_of(run_id):
-        raise PerdureError(f"{run_id} is part of run {names.root_of(run_id)}. Delete that one.")
-    if not (await summary_of(reader, (await reader.describe(run_id)).workflow_execution_info)).is_complete:
-        raise PerdureError(f"Run {run_id} has not ended. Cancel it first.")
-    runs = [(history.workflow_id, temporal_run) async for temporal_run, history in _tree(reader, run_id)]
-    run_ids = {workflow_id for workflow_id, _ in runs}
-    if await describe_open(reader, run_ids):
-        raise PerdureError(
-            f"Sub-agents of run {run_id} are still stopping. Try again once a worker has ended them."
-        )
-    await blobs.delete(run_id)
-    # The root goes last, so that a deletion which was cut short can be run again.
-    for workflow_id, temporal_run in reversed(runs):
-        await _delete(reader, workflow_id, temporal_run)
-    return len(run_ids)
-
-
-async def delete_conversation(
-    reader: HistoryReader, blobs: Blobs, agent: str, session_id: str, tenant: str
-) -> int:
-    """Remove a conversation, its files and those of its runs that are retained. Returns how many runs."""
-    if not (isinstance(agent, str) and agent and session_id):
-        raise DefinitionError("Name the conversation by its root agent and its session_id.")
-    session_id, tenant = str(session_id), str(tenant or "")
-    conversation = names.conversation_id(agent, tenant, session_id)
-    # The list follows the runs by a moment, so the conversation's own record of them is read too.
-    wanted, run_ids = Filter(agent=agent, session_id=session_id), await _joined(reader, conversation)
-    async for info in listed(reader, wanted.query):
-        label, run_id = await reader.label(info.memo), info.execution.workflow_id
-        if wanted.admits(run_id, label) and label.tenant == tenant:
-            run_ids.add(run_id)
-    if still_open := await describe_open(reader, run_ids):
-        run_id = still_open[0].workflow_execution_info.execution.workflow_id
-        raise PerdureError(f"Run {run_id} of the conversation has not ended. Cancel it first.")
-    deleted = 0
-    for run_id in run_ids:
-        with suppress(RunNotFoundError):
-            deleted += await delete_run(reader, blobs, run_id)
-    earlier = [info.execution.run_id async for info in listed(reader, f"WorkflowId = '{conversation}'")]
-    with suppress(RunNotFoundError):
-        # Deletion takes a while, and a run that began meanwhile must not be handed the old transcript.
-        ending = TerminateWorkflowExecutionRequest(
-            namespace=reader.client.namespace, workflow_execution=WorkflowExecution(workflow_id=conversation)
-        )
-        await reader.ask(conversation, reader.client.workflow_service.terminate_workflow_execution, ending)
-    for temporal_run in ("", *earlier):
-        with suppress(RunNotFoundError):
-            await _delete(reader, conversation, temporal_run)
-    await blobs.delete(conversation)
-    return deleted
-
-
-async def _joined(reader: HistoryReader, conversation: str) -> set[str]:
-    try:
-        events = [event async for page in reader.pages(conversation) for event in page]
-    except RunNotFoundError:
-        return set()
-    signals = (event.workflow_execution_signaled_event_attributes for event in events)
-    return {
-        await reader.decode(signal.input.payloads[0], str)
-        for signal in signals
-        if signal.signal_name == names.ENQUEUE_SIGNAL
-    }
-
-
-async def _delete(reader: HistoryReader, workflow_id: str, temporal_run: str) -> None:
-    execution = WorkflowExecution(workflow_id=workflow_id, run_id=temporal_run)
-    request = DeleteWorkflowExecutionRequest(namespace=reader.client.namespace, workflow_execution=execution)
-    await reader.ask(workflow_id, reader.client.workflow_service.delete_workflow_execution, request)
-
-
-async def _tree(reader: HistoryReader, run_id: str) -> AsyncIterator[tuple[str, WorkflowHistory]]:
+async def histories_of(reader: HistoryReader, run_id: str) -> AsyncIterator[tuple[str, WorkflowHistory]]:
     """Each Temporal run of a tree that is still retained, with its id."""
     waiting = [run_id]
     for workflow_id in waiting:
@@ -194,5 +114,5 @@ async def _chain(reader: HistoryReader, run_id: str) -> list[tuple[str, Workflow
         while temporal_run:
             events = [event async for page in reader.pages(run_id, temporal_run) for event in page]
             chain.append((temporal_run, WorkflowHistory(run_id, events)))
-            temporal_run = events[0].workflow_execution_started_event_attributes.continued_execution_run_id
+            temporal_run = continued_from(events[0])
     return chain[::-1]

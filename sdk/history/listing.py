@@ -5,12 +5,13 @@ run's memo, which may be encrypted, so it is checked here.
 """
 
 import base64
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator
+import sys
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterable, Iterator
 from contextlib import aclosing, contextmanager
 from datetime import UTC, datetime
 
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
-from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsRequest, ListWorkflowExecutionsResponse
+from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsRequest
 
 from perdure.activities.attempts import logger
 from perdure.core import names
@@ -19,13 +20,12 @@ from perdure.core.base import Frozen, digest
 from perdure.core.errors import DefinitionError, UnreadableError
 from perdure.core.runs import RunLabel, Status
 from perdure.sdk.history.reader import HistoryReader
-from perdure.sdk.history.status import RunSummary, describe_open, pending_in, summary_of
+from perdure.sdk.history.status import RunSummary, by_age, describe_open, pending_in, posted_in, summary_of
 
 WAITING = "WAITING"
 """As a status to filter by: open, and held for a person's decision in the run or a sub-agent."""
 
 _RUNS = f"WorkflowType = '{names.RUN_WORKFLOW}'"
-_OPEN = "ExecutionStatus = 'Running'"
 _CLOSED_AS: dict[str, tuple[str, ...]] = {
     Status.RUNNING: ("Running",),
     WAITING: ("Running",),
@@ -36,6 +36,12 @@ _CLOSED_AS: dict[str, tuple[str, ...]] = {
     Status.TIMED_OUT: ("TimedOut", "Failed"),
 }
 _LARGEST_PAGE = 1_000
+
+
+def query_for(states: Iterable[str]) -> str:
+    """The visibility query for every run that may have one of these statuses."""
+    closed_as = sorted({repr(each) for state in states for each in _CLOSED_AS[state]})
+    return f"{_RUNS} AND ExecutionStatus IN ({', '.join(closed_as)})"
 
 
 class Filter(Frozen):
@@ -62,13 +68,13 @@ class Filter(Frozen):
 
     @property
     def query(self) -> str:
-        terms = [_RUNS, "ExecutionStatus != 'ContinuedAsNew'"]
-        if self.state:
-            terms[1] = f"ExecutionStatus IN ({', '.join(map(repr, _CLOSED_AS[self.state]))})"
-        if self.agent:
-            # A slug holds no quote, so it is safe in a query.
-            terms.append(f"WorkflowId STARTS_WITH '{names.run_id_for(self.agent, '')}'")
-        return " AND ".join(terms)
+        query = query_for([self.state] if self.state else _CLOSED_AS)
+        # A slug holds no quote, so it is safe in a query.
+        return (
+            f"{query} AND WorkflowId STARTS_WITH '{names.run_id_for(self.agent, '')}'"
+            if self.agent
+            else query
+        )
 
     def admits(self, run_id: str, label: RunLabel) -> bool:
         exact = ((self.agent, label.agent), (self.session_id, label.session_id), (self.tenant, label.tenant))
@@ -116,13 +122,8 @@ class _UnreadableRuns:
 
 async def listed(reader: HistoryReader, query: str) -> AsyncIterator[WorkflowExecutionInfo]:
     """Temporal's list, which follows the runs themselves by a moment."""
-    token = b""
-    while True:
-        found = await _fetch(reader, query, _LARGEST_PAGE, token)
-        for info in found.executions:
-            yield info
-        if not (token := found.next_page_token):
-            return
+    async for info, _ in _from(reader, query, "", _LARGEST_PAGE):
+        yield info
 
 
 async def page(
@@ -173,20 +174,8 @@ async def page(
     return RunPage(runs=[run for run in found if run.is_waiting or state != WAITING], next=following)
 
 
-async def runs(
-    reader: HistoryReader,
-    *,
-    agent: str | None,
-    status: str | None,
-    session_id: str | None,
-    tenant: str | None,
-    limit: int,
-    text: str | None = None,
-    indexed: bool = False,
-) -> list[RunSummary]:
+async def runs(reader: HistoryReader, wanted: Filter, limit: int, *, indexed: bool) -> list[RunSummary]:
     """The first `limit` root runs that match, however far down the list they are."""
-    given = {"agent": agent, "status": status, "session_id": session_id, "tenant": tenant, "text": text}
-    wanted = Filter(**{name: str(value) for name, value in given.items() if value is not None})
     found: dict[str, RunSummary] = {}
     after = ""
     while True:
@@ -196,38 +185,23 @@ async def runs(
             return list(found.values())
 
 
-async def inbox(reader: HistoryReader, *, indexed: bool) -> list[Approval]:
-    """Every pending approval, oldest first."""
-    sieve = _UnreadableRuns()
-    approvals = await _pending(reader, await _held(reader, indexed), sieve)
-    sieve.report()
-    return approvals
-
-
-async def inbox_page(reader: HistoryReader, *, indexed: bool, limit: int) -> Inbox:
+async def inbox(reader: HistoryReader, *, indexed: bool, limit: int = sys.maxsize) -> Inbox:
     """The oldest pending approvals. Only the runs that hold those are asked about theirs."""
     sieve, posted = _UnreadableRuns(), dict[str, list[datetime]]()
     for run_id, info in (await _held(reader, indexed)).items():
         with sieve.reading():
-            posted[run_id] = await _posted_at(reader, info)
+            posted[run_id] = [each.requested_at for each in await posted_in(reader, info)] or [
+                datetime.now(UTC)
+            ]
     queue = sorted(posted, key=lambda run_id: min(posted[run_id]))
     approvals: list[Approval] = []
     while queue and (room := limit - len(approvals)) > 0:
         approvals += await _pending(reader, queue[:room], sieve)
         del queue[:room]
     sieve.report()
-    approvals.sort(key=_age)
+    approvals.sort(key=by_age)
     more = len(approvals[limit:]) + sum(len(posted[run_id]) for run_id in queue)
     return Inbox(approvals=approvals[:limit], more=more)
-
-
-async def _fetch(
-    reader: HistoryReader, query: str, size: int, token: bytes
-) -> ListWorkflowExecutionsResponse:
-    request = ListWorkflowExecutionsRequest(
-        namespace=reader.client.namespace, query=query, page_size=size, next_page_token=token
-    )
-    return await reader.ask("", reader.client.workflow_service.list_workflow_executions, request)
 
 
 async def _from(
@@ -237,7 +211,10 @@ async def _from(
     token, last = _place(query, after) if after else (b"", "")
     size = _LARGEST_PAGE if after else min(2 * limit + 20, _LARGEST_PAGE)
     while True:
-        found = await _fetch(reader, query, size, token)
+        request = ListWorkflowExecutionsRequest(
+            namespace=reader.client.namespace, query=query, page_size=size, next_page_token=token
+        )
+        found = await reader.ask("", reader.client.workflow_service.list_workflow_executions, request)
         marks = list(map(_mark, found.executions))
         for info in found.executions[marks.index(last) + 1 if last in marks else 0 :]:
             yield info, token
@@ -269,11 +246,11 @@ def _mark(info: WorkflowExecutionInfo) -> str:
 
 async def _held(reader: HistoryReader, indexed: bool) -> dict[str, WorkflowExecutionInfo]:
     """The runs and sub-agents that have posted an approval. It may have been decided since."""
-    query = f"{_RUNS} AND {_OPEN}" + (f" AND {names.WAITING_ATTRIBUTE} = true" if indexed else "")
+    query = query_for([WAITING]) + (f" AND {names.WAITING_ATTRIBUTE} = true" if indexed else "")
     return {
         info.execution.workflow_id: info
         async for info in listed(reader, query)
-        if indexed or _approval_keys(info)
+        if indexed or any(key.startswith(names.APPROVAL_MEMO) for key in info.memo.fields)
     }
 
 
@@ -282,17 +259,4 @@ async def _pending(reader: HistoryReader, run_ids: Collection[str], sieve: _Unre
     for run in await describe_open(reader, run_ids):
         with sieve.reading():
             approvals += await pending_in(reader, run)
-    return sorted(approvals, key=_age)
-
-
-async def _posted_at(reader: HistoryReader, info: WorkflowExecutionInfo) -> list[datetime]:
-    posted = [await reader.memo(info.memo, key, Approval) for key in _approval_keys(info)]
-    return [approval.requested_at for approval in posted if approval] or [datetime.now(UTC)]
-
-
-def _approval_keys(info: WorkflowExecutionInfo) -> list[str]:
-    return [key for key in info.memo.fields if key.startswith(names.APPROVAL_MEMO)]
-
-
-def _age(approval: Approval) -> tuple[datetime, str]:
-    return approval.requested_at, approval.id
+    return sorted(approvals, key=by_age)

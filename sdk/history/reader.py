@@ -3,24 +3,25 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
-from temporalio.api.common.v1 import Memo, Payload, WorkflowExecution
-from temporalio.api.enums.v1 import HistoryEventFilterType, TaskQueueType
+from temporalio.api.common.v1 import Memo, WorkflowExecution
+from temporalio.api.enums.v1 import HistoryEventFilterType, TaskQueueType, WorkflowExecutionStatus
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice import v1 as api
 from temporalio.client import Client
-from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
 from perdure.activities.attempts import logger
 from perdure.activities.rpc_errors import is_not_found
 from perdure.core import names
 from perdure.core.base import encodable
-from perdure.core.errors import ConfigurationError, RunNotFoundError
-from perdure.core.runs import RunInput, RunLabel, RunOutcome, StopReason
+from perdure.core.errors import ConfigurationError, PerdureError, RunNotFoundError, UnavailableError
+from perdure.core.runs import RunInput, RunOutcome
+from perdure.sdk.history.records import ActivityScheduled, CaughtUp, Decoder, Ended, Started, Timed
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ _LONG_POLL = timedelta(seconds=30)
 TRANSIENT = (
     *(RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED),
     *(RPCStatusCode.RESOURCE_EXHAUSTED, RPCStatusCode.UNKNOWN, RPCStatusCode.INTERNAL, RPCStatusCode.ABORTED),
-    RPCStatusCode.NOT_FOUND,  # Where `is_absent` has said that it is not.
+    RPCStatusCode.NOT_FOUND,  # Where `is_not_found` has said that it is not.
 )
 
 
@@ -37,19 +38,24 @@ def not_found(run_id: str) -> RunNotFoundError:
     return RunNotFoundError(f"There is no run {run_id[:200]!r}. `perdure runs` lists them.")
 
 
-def refused(client: Client, error: RPCError) -> ConfigurationError:
+def refused(client: Client, error: RPCError) -> PerdureError:
+    """An RPC error as an outage, or else as a wrong setting."""
     address = client.service_client.config.target_host
     if error.status in TRANSIENT:
-        return ConfigurationError(
-            f"Temporal at {address} does not answer ({error}). Check that it is running."
-        )
+        return UnavailableError(f"Temporal at {address} does not answer ({error}). Check that it is running.")
     return ConfigurationError(f"Temporal at {address} refused the request: {error}")
 
 
-class HistoryReader:
+def continued_from(event: HistoryEvent) -> str:
+    """The earlier Temporal run, if this event is the start of one that continues it."""
+    return event.workflow_execution_started_event_attributes.continued_execution_run_id
+
+
+class HistoryReader(Decoder):
     """A `patient` reader outlasts any outage of the server. Another gives up within seconds."""
 
     def __init__(self, client: Client, *, patient: bool = False) -> None:
+        super().__init__(client.data_converter)
         self.client = client
         self._patient = patient
 
@@ -107,84 +113,77 @@ class HistoryReader:
                 return
             request.next_page_token = page.next_page_token
 
-    async def backwards(self, run_id: str, temporal_run: str = "") -> AsyncIterator[HistoryEvent]:
+    async def records(
+        self, run_id: str, temporal_run: str | None = None, *, follow: bool = False, **options: Any
+    ) -> AsyncIterator[Timed]:
+        """A run's history, through every continue-as-new. With `follow`, until it ends.
+
+        It begins with the run's first Temporal run, or with `temporal_run`, where "" is the latest.
+        """
+        if temporal_run is None:
+            temporal_run = (await self.describe(run_id)).workflow_execution_info.first_run_id
+        while True:
+            scheduled, following = dict[int, ActivityScheduled](), ""
+            async for page in self.pages(run_id, temporal_run, follow=follow, **options):
+                async for record in self.parse(run_id, page, scheduled):
+                    yield record
+                yield datetime.now(UTC), CaughtUp()
+                following = page[-1].workflow_execution_continued_as_new_event_attributes.new_execution_run_id
+            if not (temporal_run := following):
+                return
+
+    async def records_backwards(self, run_id: str, temporal_run: str = "") -> AsyncIterator[Timed]:
+        """A history from its end, as far back as Temporal retains it, without regular activities' ends."""
+        call = self.client.workflow_service.get_workflow_execution_history_reverse
         request = api.GetWorkflowExecutionHistoryReverseRequest(
             **self._about(run_id, temporal_run), maximum_page_size=16
         )
-        while True:
-            page = await self.ask(
-                run_id, self.client.workflow_service.get_workflow_execution_history_reverse, request
-            )
-            for event in page.history.events:
-                yield event
-            if not page.next_page_token:
-                return
-            request.next_page_token = page.next_page_token
-
-    async def first_event(self, run_id: str, temporal_run: str = "") -> HistoryEvent:
-        async for page in self.pages(run_id, temporal_run, maximum_page_size=1):
-            return page[0]
-        raise not_found(run_id)
+        with suppress(RunNotFoundError):
+            while True:
+                page = await self.ask(run_id, call, request)
+                async for record in self.parse(run_id, page.history.events, {}):
+                    yield record
+                request.next_page_token = page.next_page_token
+                if not page.next_page_token:
+                    if not (earlier := "".join(map(continued_from, page.history.events))):
+                        return
+                    request.execution.run_id = earlier
 
     async def input(self, run_id: str) -> RunInput:
         """What the run was started with."""
-        first_run = (await self.describe(run_id)).workflow_execution_info.first_run_id
-        started = (await self.first_event(run_id, first_run)).workflow_execution_started_event_attributes
-        return await self.decode(started.input.payloads[0], RunInput)
+        async for _, record in self.records(run_id, maximum_page_size=1):
+            if isinstance(record, Started):
+                return await record.input()
+        raise not_found(run_id)
 
-    async def outcome(self, run_id: str, temporal_run: str = "") -> RunOutcome:
+    async def outcome(self, run_id: str) -> RunOutcome:
         """Wait for the run to end, through any continue-as-new."""
         only_last = HistoryEventFilterType.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT
-        while True:
-            async for page in self.pages(
-                run_id, temporal_run, follow=True, history_event_filter_type=only_last
-            ):
-                if not (
-                    temporal_run := page[
-                        -1
-                    ].workflow_execution_continued_as_new_event_attributes.new_execution_run_id
-                ):
-                    return await self.outcome_in(page[-1], run_id)
+        async for _, record in self.records(run_id, "", follow=True, history_event_filter_type=only_last):
+            if isinstance(record, Ended):
+                return await record.outcome()
+        raise not_found(run_id)
 
-    async def outcome_in(self, event: HistoryEvent, run_id: str) -> RunOutcome:
-        """Read the event that closed a run: its own, or its parent's record of it."""
-        kind = event.WhichOneof("attributes") or ""
-        attributes = getattr(event, kind)
-        if "completed" in kind:
-            return await self.decode(attributes.result.payloads[0], RunOutcome)
-        reason, error = StopReason.CANCELLED, "The run was cancelled."
-        if "failed" in kind:
-            failure = await self.client.data_converter.decode_failure(attributes.failure)
-            if isinstance(failure, ApplicationError) and failure.details:
-                return RunOutcome.model_validate(failure.details[0])
-            reason, error = StopReason.ERROR, str(failure)
-        elif "terminated" in kind:
-            reason, error = (
-                StopReason.TERMINATED,
-                f"The run was terminated. {getattr(attributes, 'reason', '')}",
-            )
-        elif "timed_out" in kind:
-            reason, error = StopReason.TIMEOUT, "Temporal timed the run out."
-        memo = (await self.describe(run_id)).workflow_execution_info.memo
-        label = await self.label(memo)
-        return await self.memo(memo, names.OUTCOME_MEMO, RunOutcome) or RunOutcome(
-            run_id=run_id, agent=label.agent, stop_reason=reason, error=error.strip()
-        )
+    async def activity(self, run_id: str, temporal_run: str, activity_id: str) -> ActivityScheduled | None:
+        """The request behind an activity that is pending."""
+        async for _, record in self.records_backwards(run_id, temporal_run):
+            if isinstance(record, ActivityScheduled) and record.id == activity_id:
+                return record
+        return None
 
-    async def label(self, memo: Memo) -> RunLabel:
-        return await self.memo(memo, names.LABEL_MEMO, RunLabel) or RunLabel(agent="")
+    async def last_memo(self, run_id: str) -> Memo:
+        return (await self.describe(run_id)).workflow_execution_info.memo
 
-    async def memo(self, memo: Memo, key: str, kind: type[T]) -> T | None:
-        """An entry of a memo or of a change to one, in which a removed entry is null."""
-        payload = memo.fields.get(key)
-        if payload is None or not payload.data:
-            return None
-        entry: T | None = await self.decode(payload, kind | None)  # type: ignore[arg-type]
-        return entry
-
-    async def decode(self, payload: Payload, kind: type[T]) -> T:
-        value: T = (await self.client.data_converter.decode([payload], [kind]))[0]
-        return value
+    async def memo_if_open(self, workflow_id: str, key: str, kind: type[T]) -> T | None:
+        """A memo entry of any workflow, or None if that has closed or never existed."""
+        call, about = self.client.workflow_service.describe_workflow_execution, self._about(workflow_id, "")
+        with suppress(RunNotFoundError):
+            info = (
+                await self.ask(workflow_id, call, api.DescribeWorkflowExecutionRequest(**about))
+            ).workflow_execution_info
+            if info.status == WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_RUNNING:
+                return await self.memo(info.memo, key, kind)
+        return None
 
     def _about(self, run_id: str, temporal_run: str) -> dict[str, Any]:
         if not isinstance(run_id, str) or not 0 < len(run_id) < 256 or encodable(run_id) != run_id:

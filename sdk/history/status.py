@@ -4,13 +4,12 @@ import asyncio
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import Any
 
 from google.protobuf.timestamp_pb2 import Timestamp
-from pydantic import ValidationError
 from temporalio.api.enums.v1 import PendingActivityState, WorkflowExecutionStatus
 from temporalio.api.workflow.v1 import PendingActivityInfo, WorkflowExecutionInfo
 from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse as Described
+from temporalio.exceptions import ApplicationError
 
 from perdure.core import names
 from perdure.core.activity_io import HeartbeatDetails
@@ -19,6 +18,7 @@ from perdure.core.base import Frozen, Json
 from perdure.core.errors import PerdureError, RunNotFoundError
 from perdure.core.runs import Status, StopReason
 from perdure.sdk.history.reader import HistoryReader
+from perdure.sdk.history.records import WorkflowTaskEnded
 
 _UNTAKEN = timedelta(seconds=1)
 _LATELY = timedelta(seconds=5)
@@ -65,6 +65,8 @@ class RunStatus(RunSummary):
     """A run and its sub-agents, at one moment."""
 
     pending_approvals: list[Approval] = []
+    holdups: list[str] = []
+    """The lines of `waiting_for` that are not about an approval."""
     waiting_for: str = ""
     """Whatever holds the run up, one thing a line. A step counts once it has taken ten seconds."""
     output: Json = None
@@ -81,7 +83,7 @@ async def summary_of(reader: HistoryReader, info: WorkflowExecutionInfo) -> RunS
         workflow_id=info.execution.workflow_id,
         status=reason.status if reason else Status.PAUSED if paused else Status.RUNNING,
         stop_reason=reason,
-        is_waiting=not reason and bool(await _posted(reader, info)),
+        is_waiting=not reason and bool(await posted_in(reader, info)),
         task_queue=info.task_queue,
         started_at=await reader.memo(info.memo, names.STARTED_MEMO, datetime) or _time(info.start_time),
         ended_at=_time(info.close_time) if reason else None,
@@ -107,7 +109,9 @@ async def status_of(reader: HistoryReader, run_id: str) -> tuple[RunStatus, Desc
     )
     waiting_for = "\n".join(dict.fromkeys((*reasons, *asked)))
     fields = {**dict(summary), "is_waiting": bool(approvals)}
-    return RunStatus(**fields, pending_approvals=approvals, waiting_for=waiting_for), described
+    return RunStatus(
+        **fields, pending_approvals=approvals, holdups=list(dict.fromkeys(reasons)), waiting_for=waiting_for
+    ), described
 
 
 async def describe_open(reader: HistoryReader, run_ids: Iterable[str]) -> list[Described]:
@@ -116,10 +120,9 @@ async def describe_open(reader: HistoryReader, run_ids: Iterable[str]) -> list[D
 
     async def one(run_id: str) -> Described | None:
         async with slots:
-            try:
+            with suppress(RunNotFoundError):
                 return await reader.describe(run_id)
-            except RunNotFoundError:
-                return None
+        return None
 
     found = await asyncio.gather(*map(one, run_ids))
     return [run for run in found if run and run.workflow_execution_info.status not in _CLOSED]
@@ -128,7 +131,9 @@ async def describe_open(reader: HistoryReader, run_ids: Iterable[str]) -> list[D
 async def pending_in(reader: HistoryReader, described: Described) -> list[Approval]:
     """One run's own approvals, less those that have expired or have a decision on its way to a worker."""
     info, now = described.workflow_execution_info, datetime.now(UTC)
-    approvals = [each for each in await _posted(reader, info) if not each.expires_at or each.expires_at > now]
+    approvals = [
+        each for each in await posted_in(reader, info) if not each.expires_at or each.expires_at > now
+    ]
     if approvals and described.HasField("pending_workflow_task"):
         decided = await decisions_on(reader, approvals, info.execution.run_id)
         approvals = [approval for approval in approvals if approval.id not in decided]
@@ -141,29 +146,27 @@ async def decisions_on(
     """The first valid decision that history holds for each of one run's approvals. That one applies."""
     open_ones = {approval.id: approval for approval in approvals}
     decided: dict[str, Decision] = {}
-    async for event in reader.backwards(next(iter(approvals)).run_id, temporal_run):
-        signal = event.workflow_execution_signaled_event_attributes
-        if signal.signal_name == names.DECIDE_SIGNAL and signal.input.payloads:
-            try:
-                decision = await reader.decode(signal.input.payloads[0], Decision)
-            except (ValidationError, RuntimeError):
-                continue
-            approval = open_ones.get(decision.id)
-            if approval and not decision_error(approval, decision, _time(event.event_time)):
-                decided[decision.id] = decision
-        changes = event.workflow_properties_modified_event_attributes.upserted_memo
-        for key in changes.fields:
-            if key.startswith(names.APPROVAL_MEMO) and (posted := await reader.memo(changes, key, Approval)):
-                open_ones.pop(posted.id, None)
+    async for time, record in reader.records_backwards(next(iter(approvals)).run_id, temporal_run):
+        if isinstance(record, Decision) and (approval := open_ones.get(record.id)):
+            if not decision_error(approval, record, time):
+                decided[record.id] = record
+        elif isinstance(record, Approval):
+            open_ones.pop(record.id, None)
         if not open_ones:
             break
     return decided
 
 
-async def _posted(reader: HistoryReader, info: WorkflowExecutionInfo) -> list[Approval]:
+async def posted_in(reader: HistoryReader, info: WorkflowExecutionInfo) -> list[Approval]:
+    """The approvals in a run's memo. A decision may be on its way to some."""
     keys = [key for key in info.memo.fields if key.startswith(names.APPROVAL_MEMO)]
     found = [await reader.memo(info.memo, key, Approval) for key in keys]
-    return sorted(filter(None, found), key=lambda approval: (approval.requested_at, approval.id))
+    return sorted(filter(None, found), key=by_age)
+
+
+def by_age(approval: Approval) -> tuple[datetime, str]:
+    """The key that sorts approvals oldest first."""
+    return approval.requested_at, approval.id
 
 
 async def _holdups(reader: HistoryReader, described: Described) -> list[str]:
@@ -198,31 +201,32 @@ async def _trouble(reader: HistoryReader, activity: PendingActivityInfo) -> str:
         return f"the payload store: {note}"
     if not activity.HasField("last_failure"):
         return ""
-    failure: Any = await reader.client.data_converter.decode_failure(activity.last_failure)
+    failure = await reader.converter.decode_failure(activity.last_failure)
     lost = activity.last_failure.HasField("timeout_failure_info")
     due = activity.next_attempt_schedule_time
     when = f" at {_time(due):%Y-%m-%d %H:%M:%S} UTC" if due.seconds else ""
-    return f"attempt {activity.attempt}{when}, after: {'Its worker was lost.' if lost else failure.message}"
+    return f"attempt {activity.attempt}{when}, after: {'Its worker was lost.' if lost else _message(failure)}"
 
 
 async def _task_failure(reader: HistoryReader, info: WorkflowExecutionInfo) -> str:
-    async for event in reader.backwards(info.execution.workflow_id, info.execution.run_id):
-        if event.HasField("workflow_task_completed_event_attributes"):
-            break
-        if event.workflow_task_failed_event_attributes.HasField("failure"):
-            failure = await reader.client.data_converter.decode_failure(
-                event.workflow_task_failed_event_attributes.failure
-            )
-            return f"a worker that can carry it on. The last one failed: {failure}"
+    async for _, record in reader.records_backwards(info.execution.workflow_id, info.execution.run_id):
+        if isinstance(record, WorkflowTaskEnded):
+            cause = record.error and _message(await record.error())
+            return f"a worker that can carry it on. The last one failed: {cause}" if cause else ""
     return ""
+
+
+def _message(failure: BaseException) -> str:
+    """A failure's words, or the payload store's if Temporal has wrapped those in its own."""
+    cause = failure.__cause__
+    return (
+        _message(cause) if isinstance(cause, ApplicationError) else getattr(failure, "message", str(failure))
+    )
 
 
 async def _summary(reader: HistoryReader, info: WorkflowExecutionInfo, activity_id: str) -> str:
-    async for event in reader.backwards(info.execution.workflow_id, info.execution.run_id):
-        if event.activity_task_scheduled_event_attributes.activity_id == activity_id:
-            summary = event.user_metadata.summary
-            return await reader.decode(summary, str) if summary.data else ""
-    return ""
+    scheduled = await reader.activity(info.execution.workflow_id, info.execution.run_id, activity_id)
+    return await scheduled.summary() if scheduled else ""
 
 
 async def _busy(

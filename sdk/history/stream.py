@@ -8,9 +8,8 @@ events already given: `12,1:4,1.2:7` is the root, its first child and that one's
 import asyncio
 import re
 from collections.abc import AsyncGenerator
+from dataclasses import dataclass
 from datetime import UTC, datetime
-
-from temporalio.api.history.v1 import HistoryEvent
 
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.core import names
@@ -19,7 +18,8 @@ from perdure.core.errors import DefinitionError, RunNotFoundError
 from perdure.core.events import Event, EventType
 from perdure.core.runs import RunInput, Value
 from perdure.core.task_tools import NAMES as TASK_TOOLS
-from perdure.sdk.history.events import ACTIVITY_ENDED, CHILD_ENDED, RUN_ENDED, EventProjection
+from perdure.sdk.history import records
+from perdure.sdk.history.events import EventProjection
 from perdure.sdk.history.reader import HistoryReader
 from perdure.sdk.history.token_stream import TokenStream
 
@@ -27,28 +27,25 @@ _CURSOR = re.compile(r"[0-9]{1,12}(,[0-9.]{1,100}:[0-9]{1,12})*")
 _BUFFER = 256
 
 
+@dataclass
 class EventSubscription:
     """With `ordered`, sub-agents are followed one at a time, so every reading gives the same order.
 
     Without `follow`, the stream ends with the events that exist now.
     """
 
-    def __init__(
-        self,
-        reader: HistoryReader,
-        transcripts: TranscriptStore,
-        run_id: str,
-        *,
-        after: str,
-        tokens: bool,
-        ordered: bool,
-        follow: bool = True,
-    ) -> None:
-        if after and not _CURSOR.fullmatch(after):
-            raise DefinitionError(f"{after[:100]!r} is not a cursor. Pass the `cursor` of an event.")
-        self.reader, self.transcripts, self.run_id = reader, transcripts, run_id
-        self.tokens, self.ordered, self.follow, self.is_resumed = tokens, ordered, follow, bool(after)
-        own, *others = (after or "0").split(",")
+    reader: HistoryReader
+    transcripts: TranscriptStore
+    run_id: str
+    after: str
+    tokens: bool
+    ordered: bool
+    follow: bool
+
+    def __post_init__(self) -> None:
+        if self.after and not _CURSOR.fullmatch(self.after):
+            raise DefinitionError(f"{self.after[:100]!r} is not a cursor. Pass the `cursor` of an event.")
+        own, *others = (self.after or "0").split(",")
         self.seen = {"": int(own), **{path: int(count) for path, count in (o.split(":") for o in others)}}
         self.queue: asyncio.Queue[Event | BaseException | None] = asyncio.Queue(_BUFFER)
 
@@ -74,9 +71,6 @@ class EventSubscription:
 
     async def _produce(self, first_run: str) -> None:
         try:
-            first_run = (
-                first_run or (await self.reader.describe(self.run_id)).workflow_execution_info.first_run_id
-            )
             await _Run(self, self.run_id).follow(first_run)
         except Exception as error:
             await self.queue.put(error)
@@ -94,7 +88,7 @@ def _unquoted(event: Event, given: RunInput) -> Event:
         return event.replace(args={}, approval=event.approval.replace(args={}))
     if event.type is EventType.TOOL_RESULT:
         agent, name = given.agent, event.tool_name
-        is_task = agent.shape == "supervisor" and name in TASK_TOOLS
+        is_task = agent.traits.manages_tasks and name in TASK_TOOLS
         if is_task or any(tool.agent and tool.name == name for tool in agent.tools):
             return event.replace(result=None)
     return event
@@ -106,17 +100,20 @@ class _Run:
     def __init__(self, stream: EventSubscription, run_id: str) -> None:
         self._stream, self._id = stream, run_id
         self._is_top = run_id == stream.run_id
-        self._projection = EventProjection(stream.reader, stream.transcripts, run_id)
+        self._projection = EventProjection(stream.transcripts)
         self._seq, self._skip = 0, stream.seen.get(stream.path(run_id), 0)
         self._lineage: dict[str, object] = {}
         self._unfollowed: dict[str, str] = {}
         self._children: dict[str, asyncio.Task[None]] = {}
-        self._turn: tuple[int, TokenStream] | None = None
+        self._turn: tuple[records.ActivityScheduled, TokenStream] | None = None
+        self._temporal_run = ""
 
-    async def follow(self, temporal_run: str) -> None:
+    async def follow(self, first_run: str) -> None:
         try:
-            while temporal_run:
-                temporal_run = await self._follow_one(temporal_run)
+            async for time, record in self._stream.reader.records(
+                self._id, first_run or None, follow=self._stream.follow
+            ):
+                await self._take(time, record)
             if not self._stream.follow:
                 await asyncio.gather(*self._children.values())
         except RunNotFoundError:
@@ -128,58 +125,43 @@ class _Run:
             if self._turn:
                 self._turn[1].close()
 
-    async def _follow_one(self, temporal_run: str) -> str:
-        """Follow one Temporal run, and return the one that it continued as."""
-        following = ""
-        async for page in self._stream.reader.pages(self._id, temporal_run, follow=self._stream.follow):
-            for event in page:
-                await self._take(event, temporal_run)
-            following = page[-1].workflow_execution_continued_as_new_event_attributes.new_execution_run_id
-            if self._turn and self._is_caught_up:
+    async def _take(self, time: datetime, record: records.Record) -> None:
+        found, given = await self._projection.read(record), self._projection.input
+        match record:
+            case records.Started():
+                self._temporal_run = record.temporal_run
+                self._lineage = {
+                    "workflow_id": self._id,
+                    "agent": given.agent.name,
+                    "parent_id": record.parent_id or None,
+                    "root_id": names.root_of(self._id),
+                    "depth": len(given.lineage.parents),
+                }
+            case records.CaughtUp() if self._turn and self._is_caught_up:
                 self._turn[1].go_live()
-        return following
-
-    async def _take(self, event: HistoryEvent, temporal_run: str) -> None:
-        kind = event.WhichOneof("attributes") or ""
-        if kind in RUN_ENDED and not self._is_top:
-            # Its parent tells of its end.
-            await self._end_turn()
-            if self._streams and self._projection.input.withholds_text:
-                await self._release((await self._projection.read(event))[-1].output)
-            return
-        found, about = await self._projection.read(event), getattr(event, kind)
-        given = self._projection.input
-        if kind == "workflow_execution_started_event_attributes":
-            self._lineage = {
-                "workflow_id": self._id,
-                "agent": given.agent.name,
-                "parent_id": about.parent_workflow_execution.workflow_id or None,
-                "root_id": names.root_of(self._id),
-                "depth": len(given.lineage.parents),
-            }
-        elif kind == "child_workflow_execution_started_event_attributes":
-            self._unfollowed[about.workflow_execution.workflow_id] = about.workflow_execution.run_id
-        elif kind in CHILD_ENDED:
-            self._unfollowed.pop(about.workflow_execution.workflow_id, None)
-            if task := self._children.pop(about.workflow_execution.workflow_id, None):
-                await task
-        elif kind in RUN_ENDED or (
-            self._turn and kind in ACTIVITY_ENDED and about.scheduled_event_id == self._turn[0]
-        ):
-            await self._end_turn()
+            case records.ActivityEnded() if self._turn and record.scheduled is self._turn[0]:
+                await self._end_turn()
+            case records.ChildStarted(child_id, temporal_run):
+                self._unfollowed[child_id] = temporal_run
+            case records.Ended() if record.child_id:
+                self._unfollowed.pop(record.child_id, None)
+                if task := self._children.pop(record.child_id, None):
+                    await task
+            case records.Ended():
+                await self._end_turn()
+                if not self._is_top:  # Its parent tells of its end.
+                    return await self._release(found[-1].output)
         for item in found:
             if item.type is EventType.DONE:
                 await self._release(item.output)
             self._seq += 1
             if self._seq > self._skip:
                 shown = _unquoted(item, given) if given.withholds_text else item
-                await self._emit(shown, seq=self._seq, time=event.event_time.ToDatetime(UTC))
-            if item.type is EventType.THINKING and self._streams and not given.withholds_text:
-                tokens = TokenStream(
-                    self._stream.reader, self._id, temporal_run, about.activity_id, self._emit
-                )
+                await self._emit(shown, seq=self._seq, time=time)
+            if isinstance(record, records.ActivityScheduled) and self._streams and not given.withholds_text:
+                tokens = TokenStream(self._stream.reader, self._id, self._temporal_run, record.id, self._emit)
                 tokens.stale = self._seq <= self._skip
-                self._turn = (event.event_id, tokens)
+                self._turn = (record, tokens)
         if self._unfollowed and self._is_caught_up:
             await self._follow_children()
 
@@ -204,7 +186,7 @@ class _Run:
         given = self._projection.input
         is_due = given.withholds_text and not given.options.withhold
         if is_due and self._streams and self._is_caught_up and output is not None:
-            if self._seq == self._skip and self._stream.is_resumed:
+            if self._seq == self._skip and self._stream.after:
                 await self._emit(Event(type=EventType.RESET))
             await self._emit(Event(type=EventType.TEXT_DELTA, content=Value.of(output).text))
 

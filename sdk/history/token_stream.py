@@ -30,12 +30,8 @@ class TokenStream:
         activity_id: str,
         emit: Callable[[Event], Awaitable[None]],
     ) -> None:
-        self._reader, self._ids, self._activity_id, self._emit = (
-            reader,
-            (run_id, temporal_run),
-            activity_id,
-            emit,
-        )
+        self._reader, self._emit = reader, emit
+        self._ids, self._activity_id = (run_id, temporal_run), activity_id
         self._held = ExitStack()
         self._draft = self._held.enter_context(token_buffer(temporal_run, activity_id))
         self._read, self._attempt = 0, 0

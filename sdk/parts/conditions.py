@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from perdure.activities.tools.function import ToolContext
+from perdure.activities.tools.python.callback import Callback
 from perdure.activities.tools.python.fingerprints import innermost
-from perdure.activities.tools.python.tool import Callback
 from perdure.core.definitions import Condition
 from perdure.core.errors import DefinitionError
-from perdure.sdk.agents.agent import Agent
 
 
 class Predicate(Callback):
@@ -17,14 +16,6 @@ class Predicate(Callback):
 
     async def run(self, args: dict[str, Any], context: ToolContext) -> bool:
         return bool(await super().run(args, context))
-
-
-class Chooser(Callback):
-    """A router's function, which may return a member or its name."""
-
-    async def run(self, args: dict[str, Any], context: ToolContext) -> Any:
-        chosen = await super().run(args, context)
-        return chosen.name if isinstance(chosen, Agent) else chosen
 
 
 @dataclass(frozen=True)

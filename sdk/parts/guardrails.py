@@ -4,14 +4,12 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
 
-from pydantic import ValidationError
-
 from perdure.activities.tools.python.checks import GuardrailFunction
 from perdure.activities.tools.python.fingerprints import innermost
-from perdure.activities.tools.python.signatures import problems_in
 from perdure.core.definitions import FunctionDef, GuardrailDef
-from perdure.core.errors import DefinitionError
+from perdure.core.errors import DefinitionError, refuse_unknown
 from perdure.core.model import Model
+from perdure.core.problems import checking
 
 _INLINE_FLAGS = {re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBOSE: "x", re.ASCII: "a"}
 
@@ -43,16 +41,13 @@ class Guardrail:
                 f"A guardrail is a function, a RegexGuardrail or a ModelGuardrail, not {function!r}."
             )
         self._define(innermost(function).__name__.strip("<>"), options)
-        self.function = GuardrailFunction(function, self.definition.name)
+        self.function = GuardrailFunction(function, self.definition.name, extras=("tool_name",))
 
     def _define(self, name: str, options: GuardrailOptions, **fields: Any) -> None:
         name = options.get("name") or name
-        if unknown := options.keys() - GuardrailOptions.__annotations__.keys():
-            raise DefinitionError(f"Guardrail {name!r} has no option {min(unknown)!r}.")
-        try:
+        refuse_unknown(options, GuardrailOptions.__annotations__, f"Guardrail {name!r}")
+        with checking(f"Guardrail {name!r}"):
             self.definition = GuardrailDef(**{**options, **fields, "name": name})
-        except ValidationError as error:
-            raise DefinitionError(f"Guardrail {name!r}: {problems_in(error)}") from None
 
 
 class RegexGuardrail(Guardrail):

@@ -1,36 +1,25 @@
 """Make tools: of functions, of an object's methods, of agents and of people."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from perdure.activities.tools.function import Tool, Toolset
-from perdure.activities.tools.python.signatures import declared_by, wraps_tool
-from perdure.activities.tools.python.tool import FunctionTool, MethodTool
-from perdure.core.base import JsonObject
-from perdure.core.definitions import Effect, ToolDef
-from perdure.core.errors import DefinitionError
-from perdure.sdk.agents.agent import Agent
+from perdure.activities.tools.python.fingerprints import innermost
+from perdure.activities.tools.python.signatures import (
+    UNTYPED,
+    caller_names,
+    declared_by,
+    signature_of,
+    wraps_tool,
+)
+from perdure.activities.tools.python.tool import FunctionTool, MethodTool, ToolOptions
+from perdure.core.definitions import ToolDef
+from perdure.core.errors import DefinitionError, refuse_unknown
+from perdure.sdk.parts.base import AgentTool
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-
-class ToolOptions(TypedDict, total=False):
-    name: str | None
-    description: str | None
-    doc: str | None
-    input_schema: JsonObject | None
-    approval_required: bool | Callable[..., Any]
-    approval_timeout_seconds: float | None
-    timeout_seconds: float
-    effect: Effect
-    retries: int
-    task_queue: str | None
-    guardrails: Sequence[Any]
-    max_calls: int | None
-    formerly: str | Sequence[str]
 
 
 @overload
@@ -54,9 +43,7 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
         max_calls: The most calls that one run may make.
         formerly: Where the function used to be, as `module:name`, for runs that began before it moved.
     """
-    if unknown := options.keys() - ToolOptions.__annotations__.keys():
-        known = ", ".join(ToolOptions.__annotations__)
-        raise DefinitionError(f"@tool has no option {min(unknown)!r}. Its options are {known}.")
+    refuse_unknown(options, ToolOptions.__annotations__, "@tool")
 
     def make(target: Any) -> Any:
         if isinstance(target, _TOOLS):
@@ -78,12 +65,12 @@ def _is_method(function: Any) -> bool:
     if not inspect.isfunction(function):
         return False
     *outer, _ = function.__qualname__.split(".")
-    first = list(declared_by(function).parameters.values())[:1]
-    in_class = bool(outer) and outer[-1] != "<locals>"
+    first = [p for p in declared_by(function).parameters.values() if p.kind is not p.VAR_KEYWORD][:1]
+    in_class = bool(outer) and outer[-1].isidentifier()  # Not `<locals>`, `<listcomp>` or `<lambda>`.
     return in_class and any(p.name in ("self", "cls") or p.annotation is p.empty for p in first)
 
 
-def tools_from(holder: object) -> list[Any]:
+def tools_from(holder: object) -> list[Tool | Toolset]:
     """The tools among an object's methods, or a module's functions, in the order they were written."""
     classes = reversed(holder.__mro__ if isinstance(holder, type) else type(holder).__mro__)
     members = {name: value for owner in (*classes, holder) for name, value in _attributes(owner).items()}
@@ -108,19 +95,6 @@ def _attributes(owner: object) -> dict[str, Any]:
 _TOOLS = (MethodTool, Tool, Toolset)
 
 
-@dataclass(frozen=True)
-class AgentTool:
-    """An agent as a tool. It runs as a child, sees only the `request`, and its answer is the result."""
-
-    agent: Agent
-    _: KW_ONLY
-    name: str | None = None
-    description: str | None = None
-    approval_required: bool = False
-    max_calls: int | None = None
-    guardrails: Sequence[Any] = ()
-
-
 agent_tool = AgentTool
 
 
@@ -142,3 +116,28 @@ def ask_person(
         asks_person=True,
         approval_timeout_seconds=timeout_seconds,
     )
+
+
+def string_tool(
+    executor: Callable[..., Any],
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    doc: str | None = None,
+    **options: Any,
+) -> FunctionTool[..., Any]:
+    """A tool whose function takes one string, with or without a type hint. `options` are those of `tool`."""
+    if not callable(executor):
+        raise DefinitionError(f"The `executor` of tool {name!r} must be a function, not {executor!r}.")
+    owner = f"Tool {name or innermost(executor).__name__!r}"
+    parameters = signature_of(executor, owner, caller_names()).parameters
+    if extra := [parameter.name for parameter in parameters[1:] if parameter.default is UNTYPED]:
+        raise DefinitionError(f"{owner} is given one string, so nothing would fill {extra[0]!r}. Use @tool.")
+    taken = [parameter.name for parameter in parameters[:1]]
+    schema = {
+        "type": "object",
+        "properties": {each: {"type": "string"} for each in taken},
+        "required": taken,
+        "additionalProperties": False,
+    }
+    return tool(executor, name=name, description=description, doc=doc, input_schema=schema, **options)

@@ -2,10 +2,10 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, Unpack
 
 from temporalio import activity
 from temporalio.client import Client
@@ -16,14 +16,16 @@ from temporalio.plugin import SimplePlugin
 from temporalio.worker import Worker, WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
-from perdure.core.errors import ConfigurationError, DefinitionError, RunNotFoundError
-from perdure.sdk.agents.agent import Agent
+from perdure.core import names
+from perdure.core.errors import AgentNotFoundError, ConfigurationError, DefinitionError
+from perdure.sdk.client.internals import connection_of
 from perdure.sdk.client.runtime import AsyncAgentRuntime
 from perdure.sdk.client.start import prepare_run
-from perdure.sdk.temporal.run_agent import PREPARE_ACTIVITY, as_raw
+from perdure.sdk.parts.base import BaseAgent
+from perdure.sdk.temporal.run_agent import as_raw
 from perdure.worker.converter import keyring
 from perdure.worker.encryption import EncryptionCodec
-from perdure.worker.settings import Settings
+from perdure.worker.settings import Settings, SettingsOptions
 from perdure.worker.user_client import reading_agents
 
 _MAX_INPUT_BYTES = 1_900_000
@@ -46,14 +48,14 @@ class PerdurePlugin(SimplePlugin):
 
     def __init__(
         self,
-        *agents: Agent,
+        *agents: BaseAgent[Any],
         task_queue: str | None = None,
-        services: Mapping[str, Any] | None = None,
-        **settings: Any,
+        services: object = None,
+        **settings: Unpack[SettingsOptions],
     ) -> None:
         super().__init__("perdure", data_converter=self._converter, workflow_runner=_passing_perdure_through)
         for agent in agents:
-            if not isinstance(agent, Agent):
+            if not isinstance(agent, BaseAgent):
                 raise DefinitionError(f"PerdurePlugin takes agents, one to an argument, not {agent!r}.")
         self._agents = {agent.name: agent for agent in agents}
         if len(self._agents) < len(set(agents)):
@@ -61,7 +63,7 @@ class PerdurePlugin(SimplePlugin):
                 "Two of PerdurePlugin's agents have one name, so run_agent() cannot choose."
             )
         self._task_queue, self._settings = task_queue, Settings(**settings)
-        self._options = {"task_queue": task_queue, "services": services, **settings}
+        self._options: dict[str, Any] = {"task_queue": task_queue, "services": services, **settings}
         self._runtimes: dict[Client, tuple[AsyncAgentRuntime, int]] = {}
         """Each with the number of workers that use it."""
 
@@ -77,7 +79,7 @@ class PerdurePlugin(SimplePlugin):
                 f"Agents need a task queue apart from your worker's, {self._task_queue!r}."
             )
 
-        @activity.defn(name=PREPARE_ACTIVITY)
+        @activity.defn(name=names.PREPARE_ACTIVITY)
         async def prepare(request: RawValue) -> RawValue:
             return await self._prepare(self._runtimes[client][0], json.loads(request.payload.data))
 
@@ -114,7 +116,7 @@ class PerdurePlugin(SimplePlugin):
         name = request["agent"]
         try:
             ready = await prepare_run(
-                runtime.link,
+                connection_of(runtime),
                 self._agents.get(name, name),
                 request["prompt"],
                 request["options"],
@@ -125,7 +127,7 @@ class PerdurePlugin(SimplePlugin):
                     f"Agent {name!r} and its prompt come to {len(given):,} bytes, and a workflow can pass on "
                     f"{_MAX_INPUT_BYTES:,}. Let a tool read the data instead."
                 )
-        except (DefinitionError, RunNotFoundError) as error:
+        except (DefinitionError, AgentNotFoundError) as error:
             raise ApplicationError(str(error), type=type(error).__name__, non_retryable=True) from None
         start = {"input": json.loads(given), "label": json.loads(ready.label.encoded())}
         return as_raw({"id": ready.workflow_id, "queue": ready.placed.queue, **start})

@@ -31,9 +31,8 @@ with workflow.unsafe.imports_passed_through():
     from perdure.core.usage import Budget
 
 if TYPE_CHECKING:
-    from perdure.sdk.agents.agent import Agent
+    from perdure.sdk.parts.base import BaseAgent
 
-PREPARE_ACTIVITY = "perdure.prepare"
 
 _PREPARE_RETRY = RetryPolicy(maximum_interval=timedelta(seconds=30))
 
@@ -62,7 +61,7 @@ def as_raw(value: Any) -> RawValue:
 
 
 async def run_agent(
-    agent: "str | Agent",
+    agent: "str | BaseAgent[Any]",
     prompt: Any = None,
     *,
     session_id: str | None = None,
@@ -108,7 +107,7 @@ async def run_agent(
 async def _prepare(name: str, request: dict[str, Any]) -> Any:
     try:
         ready: RawValue = await workflow.execute_local_activity(
-            PREPARE_ACTIVITY,
+            names.PREPARE_ACTIVITY,
             as_raw(request),
             result_type=RawValue,
             start_to_close_timeout=timedelta(seconds=60),

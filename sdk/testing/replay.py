@@ -1,20 +1,21 @@
 """Check that recorded runs replay on today's workflow code. No model, tool or server is called."""
 
+import asyncio
 import os
-from typing import Any
+from typing import Any, Unpack
 
 from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
+from perdure.activities.storage.background import in_background
 from perdure.activities.storage.blobs import Blobs
 from perdure.core import names
 from perdure.core.errors import PerdureError
 from perdure.sdk.history.export import Recording
 from perdure.worker.connection import core_runtime
 from perdure.worker.converter import data_converter, keyring
-from perdure.worker.loops import LoopThread
 from perdure.worker.pool import WORKFLOWS
-from perdure.worker.settings import Settings
+from perdure.worker.settings import Settings, SettingsOptions
 
 Replayable = Recording | WorkflowHistory | str | os.PathLike[str] | dict[str, Any]
 
@@ -23,17 +24,14 @@ class ReplayError(PerdureError, AssertionError):
     """A history does not replay, so a run in that state would be stranded by this version."""
 
 
-def replay(history: Replayable, **settings: Any) -> int:
+def replay(history: Replayable, **settings: Unpack[SettingsOptions]) -> int:
     """Replay `handle.history()`, a file from `perdure export`, or a Temporal history.
 
     Returns how many histories were replayed, or raises `ReplayError`. `settings` are a runtime's,
     of which only `encryption_keys` and `payload_store` matter here.
     """
-    thread = LoopThread("perdure-replay")
-    try:
-        return thread.submit(_replay(as_recording(history), Settings(**settings))).result()
-    finally:
-        thread.stop()
+    # On a thread of its own, since the caller may be inside an event loop.
+    return in_background(lambda: asyncio.run(_replay(as_recording(history), Settings(**settings)))).result()
 
 
 def as_recording(history: Replayable) -> Recording:

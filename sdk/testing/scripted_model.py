@@ -17,7 +17,7 @@ from perdure.activities.providers.apis.chat_reply import ChatParser
 from perdure.activities.providers.config import idle_seconds
 from perdure.activities.providers.reply_builder import Finish, ReplyBuilder
 from perdure.core.base import Json, JsonObject
-from perdure.core.errors import DefinitionError
+from perdure.core.errors import DefinitionError, refuse_unknown
 from perdure.core.model import ModelFailure, ModelReply, ModelRequest
 from perdure.core.usage import Usage
 
@@ -59,6 +59,7 @@ class Turn:
 
     def but(self, *, id: str | None = None, raw: str | None = None, **changes: Any) -> "Turn":
         """Change any field. `id` and `raw` (the argument text, as is) apply to the last call."""
+        refuse_unknown(changes, (*vars(self), "id", "raw"), "A turn")
         turn = replace(self, **changes)
         if id is None and raw is None:
             return turn
@@ -113,7 +114,7 @@ Step = Turn | str | Callable[[ModelRequest], Turn | str | Awaitable[Turn | str]]
 
 def says(text: str, **settings: Any) -> Turn:
     """Answer with text. `settings` are fields of `Turn`, such as `delay` or `output_tokens`."""
-    return Turn(text=text, **settings)
+    return Turn(text=text).but(**settings)
 
 
 def calls(name: str, /, **args: Json) -> Turn:

@@ -178,7 +178,7 @@ def test_a_fault_names_the_file_and_the_field_or_line(write, text, message):
         (b"", "is empty"),
         (b"[]", "must be a mapping of fields"),
         (b'{"name": "a",\n}', "no comments or last commas"),
-        (b'{"name": "a", "name": "b"}', "`name` is given twice"),
+        (b'{"name": "a", "name": "b"}', "`name` appears twice"),
         (b'{\n"name": "caf\xe9"}', "line 2: this is not UTF-8"),
         (b'```json\n{"name": "a"}\n```', "Markdown fence"),
         (b" " * 5_000_000, "4 MB"),

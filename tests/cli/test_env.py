@@ -76,7 +76,7 @@ def test_a_file_above_the_repository_is_not_read(write, folder, monkeypatch):
 
 def test_commands_read_it_or_the_named_file(cli, write):
     write("a.yaml", "name: a")
-    assert "Cannot read none.env" in cli("--env-file", "none.env", "plan", "a.yaml", code=3).stderr
+    assert "none.env cannot be read" in cli("--env-file", "none.env", "plan", "a.yaml", code=3).stderr
     write(".env", "AGENT_LLM_MODEL=openai/nearest")
     write("other.env", "AGENT_LLM_MODEL=openai/named")
     assert "openai/named" in cli("--env-file", "other.env", "plan", "a.yaml", "-f", "outline").stdout

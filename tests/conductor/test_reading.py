@@ -5,8 +5,7 @@ import json
 import pytest
 from conductor.ai import agents as theirs
 from conductor.ai.agents.config_serializer import AgentConfigSerializer
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from perdure import DefinitionError
 from perdure.activities.tools.outbound import OutboundPolicy

@@ -13,9 +13,11 @@ from temporalio import activity
 from temporalio.worker import Worker
 
 from perdure import AsyncAgentRuntime, StopReason
-from perdure.adapters.conductor import from_agent_config, task_input, task_name, task_outcome
+from perdure.adapters.conductor import from_agent_config, task_input, task_outcome
+from perdure.adapters.conductor.tasks import task_name
 from perdure.core import names
 from perdure.core.activity_io import Call, CallResult
+from perdure.sdk.client.internals import connection_of
 from perdure.testing import calls, fails, scripted
 
 MODEL = "openai/gpt-4o"
@@ -52,7 +54,7 @@ async def run(perdure_env, model_server):
 
     start.tasks = []
     async with AsyncAgentRuntime(task_queue=f"{queue}-agents", drain_seconds=1) as runtime:
-        client = (await runtime.link.connect()).client
+        client = (await connection_of(runtime).connect()).client
         async with Worker(client, task_queue=queue, activities=[bridge]):
             yield start
 

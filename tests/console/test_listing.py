@@ -3,6 +3,7 @@
 import pytest
 
 from perdure import Agent, DefinitionError
+from perdure.sdk.client.internals import connection_of, run_on
 from perdure.sdk.history import listing
 from perdure.sdk.history.reader import HistoryReader
 from perdure.testing import calls, fails, scripted
@@ -15,8 +16,8 @@ REFUND = calls("refund", order_id="A7", cents=500)
 @pytest.fixture(scope="module")
 def ask(site):
     """Call a function of the listing module."""
-    reader = HistoryReader(site.runtime.call(site.runtime.inner.link.connect()).client)
-    return lambda function, *args, **options: site.runtime.call(function(reader, *args, **options))
+    reader = HistoryReader(run_on(site.runtime, connection_of(site.runtime).connect()).client)
+    return lambda function, *args, **options: run_on(site.runtime, function(reader, *args, **options))
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from perdure import Agent, tool
 from perdure.core import names
 from perdure.core.runs import RunLabel
+from perdure.sdk.client.internals import connection_of, run_on
 from perdure.testing import calls, says, scripted
 from support.console import figure, open_run, press, refunder
 from support.processes import eventually
@@ -43,7 +44,7 @@ async def add_ended_runs(link):
 
 
 def test_ten_thousand_runs_are_listed_paged_and_searched(site, page, ledger):
-    site.runtime.call(add_ended_runs(site.runtime.inner.link))
+    run_on(site.runtime, add_ended_runs(connection_of(site.runtime)))
     agent = refunder(ledger, calls("refund", order_id="A7", cents=1))
     for _ in range(WAITING):
         site.runtime.start(agent, "Refund A7")

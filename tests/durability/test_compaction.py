@@ -1,8 +1,7 @@
 """A full context is summarised in a recorded step, and the transcript stays whole."""
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from perdure import Agent, tool
 from perdure.core import context_window
@@ -37,7 +36,6 @@ def small_model(chars, turns=12):
 
 
 def test_an_overflow_in_a_tool_loop_is_compacted_and_never_sent_again(runtime):
-    """Hard cases 5 and 28."""
     model = small_model(9_000)
     handle = runtime.start(Agent("reader", model, tools=[fetch]), "Read on")
     result = handle.wait()
@@ -55,7 +53,6 @@ def test_an_overflow_in_a_tool_loop_is_compacted_and_never_sent_again(runtime):
 
 
 def test_without_compaction_an_overflow_ends_the_run(runtime):
-    """Hard case 5."""
     model = small_model(3_000)
     result = runtime.run(Agent("reader", model, tools=[fetch], compaction=False), "Read on")
 
@@ -102,7 +99,6 @@ def test_a_system_message_in_the_prompt_outlasts_compaction(runtime):
 
 
 def test_a_message_limit_keeps_calls_with_their_results(runtime):
-    """Hard case 28."""
     model = small_model(10**6, turns=6)
     result = runtime.run(Agent("reader", model, tools=[fetch], max_messages=4), "Read on")
 
@@ -114,7 +110,7 @@ def test_a_message_limit_keeps_calls_with_their_results(runtime):
 @settings(deadline=None, database=None, max_examples=50)
 @given(st.lists(st.tuples(st.integers(-1, 3), st.integers(0, 500)), max_size=8), st.integers(1, 20))
 def test_no_cut_parts_a_call_from_its_result(turns, count):
-    """Hard case 28. Reasoning is part of the message that holds the calls."""
+    """Reasoning is part of the message that holds the calls."""
     messages = [user("Go")]
     for number, (width, size) in enumerate(turns):
         made = tuple(ToolCall(id=f"{number}.{n}", name="fetch") for n in range(width))

@@ -5,6 +5,7 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 
 from perdure import Agent, AgentRuntime, Budget, ToolContext, tool
+from perdure.sdk.client.internals import run_on
 from perdure.testing import calls, replay, says, scripted
 from support.durable import Gate, client_of, counting, recorded, recorded_bytes, results_in, unique
 from support.processes import eventually, pending
@@ -58,7 +59,6 @@ def test_turns_usage_keys_messages_and_events_carry_over(runtime):
 
 
 def test_a_child_that_waits_for_approval_holds_the_move_back(runtime):
-    """Hard case 4."""
     clerk = Agent("clerk", scripted(calls("refund", order="A7"), "paid"), tools=[refund])
     model = scripted(
         calls("create_task", agent="clerk", prompt="Refund A7", description="refund", background=True),
@@ -134,7 +134,7 @@ def test_a_run_outlives_the_retention_of_its_first_temporal_run(runtime):
     client, started = client_of(runtime), recorded(handle.history(), "workflow_execution_started")
     first = WorkflowExecution(workflow_id=handle.workflow_id, run_id=started[0].original_execution_run_id)
     request = DeleteWorkflowExecutionRequest(namespace=client.namespace, workflow_execution=first)
-    runtime.call(client.workflow_service.delete_workflow_execution(request))
+    run_on(runtime, client.workflow_service.delete_workflow_execution(request))
     eventually(lambda: rollovers(handle) == 0)
     handle = runtime.handle(handle.workflow_id)
     handle.approve()

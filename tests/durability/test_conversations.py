@@ -7,6 +7,7 @@ import pytest
 
 from perdure import Agent, AgentRuntime, PerdureError, RunNotFoundError, tool
 from perdure.sdk.client import start
+from perdure.sdk.client.internals import run_on
 from perdure.testing import calls, scripted
 from support.durable import client_of, is_paired, unique
 from support.processes import eventually, pending
@@ -131,7 +132,7 @@ def test_a_terminated_run_does_not_block_the_conversation(runtime, chat):
     runtime.run(chat, "a", session_id="s")
     stuck = runtime.start(chat, "refund", session_id="s")
     pending(stuck)
-    runtime.call(client_of(runtime).get_workflow_handle(stuck.workflow_id).terminate())
+    run_on(runtime, client_of(runtime).get_workflow_handle(stuck.workflow_id).terminate())
 
     assert runtime.run(chat, "b", session_id="s").output == "a b"
 

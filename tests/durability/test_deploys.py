@@ -56,7 +56,7 @@ def release(folder, source):
 
 
 def test_changed_code_strands_no_waiting_run(perdure_env, tmp_path):
-    """Hard case 8, with each kind of change that a tool can undergo."""
+    """It covers each kind of change that a tool can undergo."""
     queue, old = unique("deploy"), release(tmp_path / "1", FIRST)
     with AgentRuntime(worker=False, task_queue=queue) as client:
         with AgentRuntime(old, task_queue=queue):

@@ -8,6 +8,7 @@ import pytest
 
 from perdure import Agent, AgentRuntime, AsyncAgentRuntime, mcp_tool, tool
 from perdure.core.activity_io import HEARTBEAT_TIMEOUT_SECONDS
+from perdure.sdk.client.internals import connection_of
 from perdure.testing import calls, replay, scripted
 from perdure.worker.embedded.lease import running_server
 from support.crash_desk import desk, remote, team
@@ -24,7 +25,6 @@ def steps(ledger, monkeypatch):
 
 
 def test_after_kill_9_only_the_step_in_flight_is_affected(processes, steps, tmp_path):
-    """Hard case 21."""
     queue = unique("crash")
     doomed = processes.worker("support.crash_desk", "team", task_queue=queue, HOLD=str(tmp_path / "never"))
     jobs = {
@@ -63,7 +63,6 @@ def test_after_kill_9_only_the_step_in_flight_is_affected(processes, steps, tmp_
 
 
 def test_sigterm_hands_a_model_stream_over_and_drains_tools(processes, steps, tmp_path):
-    """Hard case 20."""
     queue, release = unique("drain"), tmp_path / "release"
     leaving = processes.worker("support.crash_desk", "desk", task_queue=queue, HOLD=str(release))
     with AgentRuntime(worker=False, task_queue=queue) as client:
@@ -140,7 +139,7 @@ def test_killing_the_server_loses_no_result_approval_or_event(perdure_env, steps
         seen = [next(events)]
         approval = pending(waiting)[0]
         gate.wait()
-        os.kill(running_server(runtime.inner.link.settings).pid, signal.SIGKILL)
+        os.kill(running_server(connection_of(runtime).settings).pid, signal.SIGKILL)
         gate.open()
 
         assert working.wait().tool_calls[0].result == "shipped"
@@ -174,7 +173,6 @@ def test_a_worker_whose_tools_block_and_burn_the_cpu_loses_nothing(runtime):
 
 
 async def test_a_warm_workers_run_replays_on_a_fresh_one(perdure_env):
-    """Hard case 7."""
     server = await HttpDesk().start()
     agent = Agent(
         "warm", scripted(calls("create_ticket", title="Late"), "done"), tools=[mcp_tool(server.url)]

@@ -39,7 +39,6 @@ def test_200_turns_record_under_5_mb(runtime):
 
 
 def test_a_large_conversation_is_not_recorded_again_each_turn(runtime):
-    """Hard case 1."""
     model = scripted(counting("fetch", 100))
     handle = runtime.start(Agent("long", model, tools=[pages(5000)], max_turns=101), "p" * 800_000)
 
@@ -50,7 +49,6 @@ def test_a_large_conversation_is_not_recorded_again_each_turn(runtime):
 
 @pytest.mark.parametrize("effect", ["read", "once"])
 def test_a_20_mb_result_is_made_once_stored_whole_and_read_in_pages(runtime, effect):
-    """Hard case 2."""
     text, ran = "a" * 10 * MB + "NEEDLE" + "z" * 10 * MB, []
 
     @tool(effect=effect)
@@ -75,7 +73,6 @@ def test_a_20_mb_result_is_made_once_stored_whole_and_read_in_pages(runtime, eff
 
 
 def test_small_messages_that_together_pass_2_mb_reach_the_model_and_the_next_temporal_run(perdure_env):
-    """Hard case 3."""
     wide = at_once(calls("fetch", n=n) for n in range(120))
     model = scripted(wide, calls("fetch", n=120), "done")
     with AgentRuntime(task_queue=unique("size"), history_events=10) as runtime:

@@ -122,7 +122,6 @@ def test_a_paused_run_can_be_cancelled(runtime):
 
 @pytest.mark.parametrize(("seconds", "status"), [(None, "CANCELLED"), (2, "TIMED_OUT")])
 def test_an_ending_reaches_streams_tools_and_every_child(runtime, model_server, seconds, status):
-    """Hard case 19."""
     model_server.script = says("word " * 100_000, piece_delay=0.05)
     gate, blocking = Gate(), Gate()
 
@@ -176,7 +175,6 @@ def test_a_once_call_that_ends_just_after_a_cancellation_keeps_its_result(runtim
 
 
 def test_a_wait_of_three_hours_is_over_the_retry_budget(runtime):
-    """Hard case 14."""
     model = scripted(fails(429, retry_after=3 * 3600), "too early")
     result = runtime.run(Agent("desk", model), "Go")
 
@@ -185,7 +183,6 @@ def test_a_wait_of_three_hours_is_over_the_retry_budget(runtime):
 
 
 def test_a_wait_of_ten_minutes_shows_when_it_ends_and_can_be_cancelled(runtime):
-    """Hard case 14."""
     model = scripted(fails(429, retry_after=600), "too early")
     handle = runtime.start(Agent("desk", model), "Go")
     eventually(lambda: "attempt 2 at 20" in handle.get_status().waiting_for)

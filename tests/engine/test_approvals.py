@@ -6,6 +6,7 @@ import pytest
 from perdure import Agent, AgentRuntime, ApprovalError, ToolContext, ask_person, tool
 from perdure.core import names
 from perdure.core.definitions import with_functions
+from perdure.sdk.client.internals import connection_of, run_on
 from perdure.testing import calls, replay, scripted
 from perdure.worker.embedded.command import temporal_binary
 from support.processes import eventually, pending
@@ -32,14 +33,13 @@ def desk(paid):
 
 def signal(runtime, handle, *payload):
     async def send():
-        client = (await runtime.inner.link.connect()).client
+        client = (await connection_of(runtime).connect()).client
         await client.get_workflow_handle(handle.workflow_id).signal(names.DECIDE_SIGNAL, args=payload)
 
-    runtime.call(send())
+    run_on(runtime, send())
 
 
 def test_each_call_of_a_turn_is_decided_by_itself(runtime, desk, paid):
-    """Hard case 23."""
     agent = desk(calls("look") + calls("refund", cents=1) + calls("refund", cents=2))
     handle = runtime.start(agent, "Go")
     first, second = sorted(pending(handle, 2), key=lambda approval: approval.args["cents"])
@@ -63,7 +63,6 @@ def test_each_call_of_a_turn_is_decided_by_itself(runtime, desk, paid):
 
 @pytest.mark.parametrize("through", ["root", "child", "signal to the root"])
 def test_an_approval_two_agents_deep(runtime, desk, paid, through):
-    """Hard case 24."""
     middle = Agent("middle", agents=[desk(calls("refund", cents=5))], strategy="sequential")
     top = Agent("top", scripted(calls("transfer_to_middle"), "Done."), agents=[middle])
     stream = runtime.stream(top, "Go")
@@ -78,7 +77,6 @@ def test_an_approval_two_agents_deep(runtime, desk, paid, through):
 
 
 def test_a_reused_call_id_needs_its_own_approval(runtime, desk, paid):
-    """Hard case 25."""
     same = calls("refund", cents=1).but(id="call_0")
     handle = runtime.start(desk(same, same), "Go")
     (first,) = pending(handle)
@@ -94,7 +92,6 @@ def test_a_reused_call_id_needs_its_own_approval(runtime, desk, paid):
 
 
 def test_bad_decisions_change_nothing(runtime, desk, paid):
-    """Hard case 26."""
     handle = runtime.start(desk(calls("refund", cents=1)), "Go")
     (approval,) = pending(handle)
     for payload in [
@@ -137,7 +134,6 @@ def test_of_racing_decisions_exactly_one_is_told_that_it_applied(runtime, desk, 
 
 
 def test_expiry_never_approves(runtime, desk, paid):
-    """Hard case 26."""
     agent = desk(calls("refund", cents=1), approval_timeout_seconds=0.3)
     handle = runtime.start(agent, "Go")
     events = {event.type: event for event in handle.events()}
@@ -233,7 +229,7 @@ def test_a_decision_needs_no_worker(perdure_env, desk, paid, request):
 def test_temporals_own_command_line_can_approve(runtime, desk, paid):
     handle = runtime.start(desk(calls("refund", cents=1)), "Go")
     (approval,) = pending(handle)
-    address = runtime.call(runtime.inner.link.connect()).client.service_client.config.target_host
+    address = run_on(runtime, connection_of(runtime).connect()).client.service_client.config.target_host
     command = [temporal_binary(), "workflow", "signal", "--address", address, "-w", handle.workflow_id]
     decision = f'{{"id": "{approval.id}", "approved": true}}'
     subprocess.run([*command, "--name", "decide", "--input", decision], check=True, capture_output=True)

@@ -1,8 +1,7 @@
 import json
 import re
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from perdure.core import names, turns
 from perdure.core.base import encodable, printable, slug

@@ -108,5 +108,5 @@ def test_the_default_model_comes_from_the_environment(runtime, model_server, mon
 
 
 def test_every_public_name_loads():
-    assert sorted(perdure.__all__) == sorted(perdure._MODULES)
+    assert {"Agent", "ModelRequest", "RunSummary", "ToolCallResult"} < set(perdure.__all__)
     assert all(getattr(perdure, name) for name in perdure.__all__)

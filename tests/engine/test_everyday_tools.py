@@ -70,7 +70,7 @@ def test_what_a_partial_fills_is_neither_shown_to_the_model_nor_open_to_it(runti
 
 @pytest.mark.parametrize("gate", [lambda acount: acount == "north", lambda amount=0, limit=9: amount > limit])
 def test_a_misspelt_parameter_of_an_approval_function_is_refused(gate):
-    with pytest.raises(DefinitionError, match=r"not one of the tool's parameters \(cents, account\)"):
+    with pytest.raises(DefinitionError, match=r"not one of its parameters \(cents, account\)"):
         tool(pay, approval_required=gate)
 
 

@@ -14,14 +14,16 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from perdure import (
     Agent,
+    AgentNotFoundError,
     AgentRuntime,
     AsyncAgentRuntime,
-    ConfigurationError,
     PerdureError,
     RunNotFoundError,
+    UnavailableError,
     tool,
 )
 from perdure.activities.attempts import Attempt
+from perdure.sdk.client.internals import connection_of
 from perdure.testing import calls, scripted
 from support.processes import eventually, pending
 
@@ -60,7 +62,7 @@ def teller(secret, **options):
 
 
 def test_a_plain_script_is_killed_and_its_run_goes_on_when_it_is_started_again(processes):
-    """Hard case 6. The script has no `__main__` guard, imports an HTTP client and reads the environment."""
+    """The script has no `__main__` guard, imports an HTTP client and reads the environment."""
     processes.write(
         "app.py", SCRIPT + "        print('=', runtime.run(agent, 'Go', idempotency_key='k').output)"
     )
@@ -88,8 +90,6 @@ def test_importing_perdure_loads_nothing_heavy(processes):
 
 
 def test_a_started_run_outlives_its_caller_and_keeps_its_definition(perdure_env, request):
-    """Hard case 8."""
-
     def version(instructions, order):
         tools = {
             "pay": tool(lambda: "paid", name="pay", approval_required=True),
@@ -128,7 +128,7 @@ def test_a_run_picked_up_by_its_key_goes_on_with_closures_that_have_changed(
 
 
 def test_a_client_starts_runs_for_a_worker_elsewhere(runtime, model_server):
-    """Hard case 9: by name, by the agent itself, and built later from the names of the worker's tools."""
+    """It is started by name, as the agent itself, and built later from the names of the worker's tools."""
     model_server.script = scripted(calls("stock"), echo)
     served = Agent("warehouse", "openai/gpt-4o", tools=[tool(lambda: "12 left", name="stock")])
     runtime.register(served)
@@ -139,7 +139,6 @@ def test_a_client_starts_runs_for_a_worker_elsewhere(runtime, model_server):
 
 
 def test_status_names_a_tool_that_no_worker_has(runtime, model_server):
-    """Hard case 10."""
     model_server.script = scripted(calls("teleport"), echo)
     runtime.register(Agent("other", "openai/gpt-4o"))
     agent = Agent("mover", "openai/gpt-4o", tools=[tool(lambda: "there", name="teleport")])
@@ -297,9 +296,9 @@ async def test_a_server_that_cannot_find_its_namespace_is_not_taken_to_have_lost
     async with AsyncAgentRuntime() as runtime:
         handle = await runtime.start(teller("a", approval_required=True), "Go")
         approval = await anext(event.approval async for event in handle.events() if event.approval)
-        monkeypatch.setitem((await runtime.link.connect()).client._config, "namespace", "mislaid")
+        monkeypatch.setitem((await connection_of(runtime).connect()).client._config, "namespace", "mislaid")
         for request in (handle.get_status, handle.cancel, handle.pause, lambda: handle.approve(approval.id)):
-            with pytest.raises(ConfigurationError, match="does not answer"):
+            with pytest.raises(UnavailableError, match="does not answer"):
                 await request()
 
 
@@ -346,7 +345,7 @@ def test_one_async_runtime_serves_one_event_loop_after_another(perdure_env, requ
 
 def test_a_runtime_that_cannot_start_leaves_no_threads(perdure_env):
     before = set(threading.enumerate())
-    with pytest.raises(RunNotFoundError):
+    with pytest.raises(AgentNotFoundError):
         AgentRuntime("nobody")
     eventually(lambda: not [t for t in set(threading.enumerate()) - before if t.name.startswith("perdure")])
 

@@ -170,7 +170,6 @@ def _raise(error):
     ],
 )
 def test_a_tool_that_fails_runs_once_and_the_model_is_told(runtime, effect, body, told):
-    """Hard case 17."""
     ran = []
     broken = tool(lambda: (ran.append(1), body())[1], name="broken", effect=effect)
     result, model = run_with(runtime, [broken], calls("broken"))
@@ -222,7 +221,6 @@ def test_a_tool_that_times_out_is_not_run_again(runtime, effect, told):
     ],
 )
 def test_a_wrong_call_runs_nothing_and_asks_nobody(runtime, turn, told):
-    """Hard case 34."""
     ran = []
 
     @tool(approval_required=True)
@@ -235,7 +233,6 @@ def test_a_wrong_call_runs_nothing_and_asks_nobody(runtime, turn, told):
 
 
 def test_a_repeating_model_ends_at_the_turn_limit(runtime):
-    """Hard case 32."""
     agent = Agent("clerk", scripted(calls("again")), tools=[tool(lambda: "no", name="again")], max_turns=3)
     result = runtime.run(agent, "Go")
     assert (result.status, result.stop_reason, result.is_success) == ("FAILED", "max_turns", False)
@@ -249,7 +246,7 @@ def test_max_calls_bounds_a_tool(runtime):
 
 
 def test_a_blocking_tool_runs_once_and_holds_up_no_other_run(runtime):
-    """Hard case 18: it blocks for three heartbeat timeouts."""
+    """The tool blocks for three heartbeat timeouts."""
     ran, began = [], threading.Event()
 
     @tool

@@ -5,6 +5,7 @@ import pytest
 
 from perdure.gateway.server import serving
 from perdure.gateway.settings import GatewaySettings
+from perdure.sdk.client.internals import async_runtime, run_on
 from support.wire import Wire
 
 
@@ -14,11 +15,13 @@ def gateway(runtime, model_server):
     opened, queue = AsyncExitStack(), f"gateway-{secrets.token_hex(6)}"
 
     def start(**settings):
-        server = serving(runtime.inner, GatewaySettings(**{"port": 0, "task_queue": queue, **settings}))
-        return opened.enter_context(Wire(runtime.call(opened.enter_async_context(server))))
+        server = serving(
+            async_runtime(runtime), GatewaySettings(**{"port": 0, "task_queue": queue, **settings})
+        )
+        return opened.enter_context(Wire(run_on(runtime, opened.enter_async_context(server))))
 
     yield start
-    runtime.call(opened.aclose())
+    run_on(runtime, opened.aclose())
 
 
 @pytest.fixture

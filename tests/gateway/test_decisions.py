@@ -2,8 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from perdure import Agent
-from perdure import tool as python_tool
+from perdure import Agent, tool as python_tool
 from perdure.testing import calls, scripted
 from support.processes import eventually, pending
 from support.wire import agent, tool, unique
@@ -60,7 +59,6 @@ def test_a_repeated_approval_does_not_approve_a_later_call_that_nobody_saw(gatew
 
 
 def test_only_one_valid_decision_applies_and_none_is_saved(gateway, model_server):
-    """Hard case 26."""
     model_server.script = scripted(calls("pay", n=1), calls("pay", n=2), "Done")
     wire, other = gateway(), gateway()
     run = wire.start(agent("desk", PAY))
@@ -86,7 +84,6 @@ def test_only_one_valid_decision_applies_and_none_is_saved(gateway, model_server
 
 
 def test_a_decision_after_expiry_is_refused(wire, runtime):
-    """Hard case 26."""
     paid = []
 
     @python_tool(approval_required=True, approval_timeout_seconds=0.2)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 
 import pytest
 from starlette.datastructures import Headers
@@ -136,9 +135,8 @@ def test_a_token_expires_and_is_good_only_for_its_own_secret(monkeypatch):
     unsigned = Headers({"x-authorization": auth.Credentials(GatewaySettings()).issue()})
     for given in (unsigned, Headers()):
         assert auth.Credentials(GatewaySettings(tokens="fixed")).caller(given) is None
-    later = time.time() + auth.TOKEN_SECONDS + 1
-    monkeypatch.setattr(time, "time", lambda: later)
-    assert issuer.caller(headers) is None
+    monkeypatch.setattr(auth, "TOKEN_SECONDS", -1)
+    assert issuer.caller(Headers({"x-authorization": issuer.issue()})) is None
 
 
 def test_bodies_that_are_too_large_too_deep_or_not_json_get_a_4xx(gateway):

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from perdure import Agent
-from perdure import tool as python_tool
+from perdure import Agent, tool as python_tool
 from perdure.testing import calls, fails, says, scripted
 from support.processes import eventually
 from support.wire import agent, tool, unique

@@ -9,15 +9,14 @@ import httpx2
 import pytest
 
 from perdure.gateway import server
-from perdure.gateway.conductor import stream
 from perdure.gateway.settings import GatewaySettings
+from perdure.sdk.client.internals import async_runtime, run_on
 from perdure.testing import calls, scripted
 from support.processes import eventually
 from support.wire import Wire, agent, unique
 
 
 def test_a_stream_resumes_anywhere_on_any_gateway_with_nothing_lost_or_repeated(gateway, model_server):
-    """Hard case 50."""
     model_server.script = scripted(calls("look", n=1) + calls("look", n=2), "Line one\nline\u2028two")
     wire, other = gateway(), gateway()
     run = wire.start(agent("panel", strategy="parallel", agents=[agent("a", "look"), agent("b", "look")]))
@@ -44,15 +43,15 @@ def test_a_waiting_stream_sends_heartbeats_and_leaves_nothing_behind(
     async def copiers():
         return sum("EventStream._copy" in repr(task) for task in asyncio.all_tasks())
 
-    monkeypatch.setattr(stream, "HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr("perdure.gateway.sse.HEARTBEAT_SECONDS", 0.05)
     model_server.script = calls("look")
     run = wire.start(agent("desk", "look"))
     with wire.stream("GET", f"/api/agent/stream/{run}") as response:
         lines = response.iter_lines()
         assert next(lines) == ":connected"
         assert ":heartbeat" in lines
-        assert runtime.call(copiers()) == 1
-    eventually(lambda: runtime.call(copiers()) == 0)
+        assert run_on(runtime, copiers()) == 1
+    eventually(lambda: run_on(runtime, copiers()) == 0)
     assert wire.status(run)["isRunning"]
 
 
@@ -60,8 +59,8 @@ def test_a_stopping_gateway_drops_its_streams_since_clients_take_a_clean_end_for
     runtime, model_server, caplog
 ):
     model_server.script, opened = calls("look"), AsyncExitStack()
-    serving = server.serving(runtime.inner, GatewaySettings(port=0, task_queue=unique("gateway")))
-    with Wire(runtime.call(opened.enter_async_context(serving))) as wire:
+    serving = server.serving(async_runtime(runtime), GatewaySettings(port=0, task_queue=unique("gateway")))
+    with Wire(run_on(runtime, opened.enter_async_context(serving))) as wire:
         events = wire.events(wire.start(agent("desk", "look")))
         assert next(events)["type"] == "thinking"
         with socket.create_connection((wire.base_url.host, wire.base_url.port)) as poller:
@@ -69,7 +68,7 @@ def test_a_stopping_gateway_drops_its_streams_since_clients_take_a_clean_end_for
                 b"GET /api/tasks/poll/batch/idle?timeout=30000 HTTP/1.1\r\nHost: localhost\r\n\r\n"
             )
             assert wire.poll("idle") == []
-            runtime.call(opened.aclose())
+            run_on(runtime, opened.aclose())
             assert poller.makefile().read().endswith("[]")
         with pytest.raises(httpx2.TransportError):
             next(events)

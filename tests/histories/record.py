@@ -11,6 +11,8 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from perdure.sdk.client.internals import run_on
+
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent))
 
@@ -24,7 +26,7 @@ def record(runtime, name):
     handle = runtime.handle(SCENARIOS[name](runtime))
     recording = handle.history()
     if conversation := handle.input().conversation:
-        history = runtime.call(client_of(runtime).get_workflow_handle(conversation).fetch_history())
+        history = run_on(runtime, client_of(runtime).get_workflow_handle(conversation).fetch_history())
         recording = replace(recording, histories=[*recording.histories, history])
     recording = Recording.from_json(json.loads(recording.to_json(), object_hook=anonymous))
     print(f"{name}: {replay(recording)} histories")

@@ -43,6 +43,7 @@ def test_the_corpus_holds_every_workflow_activity_and_signal(corpus):
         *(signaled.signal_name for signaled in seen("workflow_execution_signaled")),
     }
     stored = {value for name, value in vars(names).items() if name.endswith(("_ACTIVITY", "_SIGNAL"))}
+    stored.remove(names.PREPARE_ACTIVITY)  # Only users' own workflows call it.
     assert found == stored | {workflow._Definition.must_from_class(each).name for each in WORKFLOWS}
     assert seen("marker_recorded") and seen("workflow_execution_continued_as_new")
 

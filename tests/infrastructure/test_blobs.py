@@ -7,8 +7,7 @@ import threading
 import time
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from perdure.activities.storage import blobs as blobs_module
 from perdure.activities.storage.blobs import Blobs
@@ -173,7 +172,7 @@ async def test_a_stuck_disk_is_reported(tmp_path, monkeypatch):
     ref = await blobs.put("run", b"data")
     (tmp_path / ref.key).unlink()
     os.mkfifo(tmp_path / ref.key)
-    monkeypatch.setattr(blobs_module, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(blobs_module, "_TIMEOUT_SECONDS", 0.1)
     with pytest.raises(StoreError, match="no answer"):
         await blobs.get(ref)
     (tmp_path / ref.key).write_bytes(b"")

@@ -14,6 +14,7 @@ from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
 from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest
 
+from perdure import UnavailableError
 from perdure.core.errors import ConfigurationError
 from perdure.worker import connection as connection_module
 from perdure.worker.connection import connect
@@ -116,16 +117,16 @@ async def test_a_refused_connection_gives_one_message(hosted, monkeypatch, capfd
 
 async def test_a_closed_port_gives_one_message_and_no_log(capfd):
     address = f"127.0.0.1:{free_ports(1)[0]}"
-    with pytest.raises(ConfigurationError, match=f"{address}: the connection was refused"):
+    with pytest.raises(UnavailableError, match=f"{address}: the connection was refused"):
         await connect(Settings(address=address))
     assert capfd.readouterr() == ("", "")
 
 
 async def test_a_server_that_never_answers_is_given_up_on(monkeypatch):
-    monkeypatch.setattr(connection_module, "_PATIENCE", datetime.timedelta(seconds=0.2))
+    monkeypatch.setattr(connection_module, "_RPC_TIMEOUT", datetime.timedelta(seconds=0.2))
     with (
         socket.create_server(("127.0.0.1", 0)) as silent,
-        pytest.raises(ConfigurationError, match="no answer"),
+        pytest.raises(UnavailableError, match="no answer"),
     ):
         await connect(Settings(address=f"127.0.0.1:{silent.getsockname()[1]}"))
 

@@ -4,8 +4,7 @@ import datetime
 import os
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from pydantic import BaseModel
 from temporalio.api.common.v1 import Payload, WorkflowType
 from temporalio.client import WorkflowFailureError

@@ -19,7 +19,7 @@ from support.relay import Relay, eventually, relay_worker, start
 
 CLIENT = """
 import os, signal, subprocess, sys
-from perdure.worker.embedded import Lease
+from perdure.worker.embedded.lease import Lease
 from perdure.worker.settings import Settings
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.

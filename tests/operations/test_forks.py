@@ -11,6 +11,7 @@ from perdure import (
     ToolContext,
     tool,
 )
+from perdure.sdk.client.internals import connection_of, run_on
 from perdure.testing import calls, fails, replay, says, scripted
 from support.processes import pending
 
@@ -238,8 +239,8 @@ def test_bad_requests_start_nothing_and_a_key_gives_one_fork(runtime, shop):
 def test_a_terminated_run_is_forked_from_what_its_history_holds(runtime, shop):
     run = runtime.start(shop.agent(approval=True), "Refund A7", session_id="terminated")
     pending(run)
-    client = runtime.call(runtime.inner.link.connect()).client
-    runtime.call(client.get_workflow_handle(run.workflow_id).terminate())
+    client = run_on(runtime, connection_of(runtime).connect()).client
+    run_on(runtime, client.get_workflow_handle(run.workflow_id).terminate())
 
     fork = runtime.fork(run.workflow_id)
     assert pending(fork)[0].tool_name == "refund"

@@ -3,7 +3,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from perdure import Agent, AgentRuntime, DefinitionError, RunNotFoundError
+from perdure import Agent, AgentRuntime, DefinitionError, ScheduleNotFoundError
 from perdure.sdk.client.schedule_spec import duration, timetable
 from perdure.testing import replay, scripted
 from support.processes import eventually, pending
@@ -41,7 +41,7 @@ def test_scheduled_runs_are_ordinary_runs_until_the_schedule_is_paused_or_delete
     assert later.get_status().prompt == "Again"
     later.cancel()
     for act in (runtime.pause_schedule, runtime.resume_schedule, runtime.delete_schedule):
-        with pytest.raises(RunNotFoundError, match="no schedule 'tick'"):
+        with pytest.raises(ScheduleNotFoundError, match="no schedule 'tick'"):
             act("tick")
 
 

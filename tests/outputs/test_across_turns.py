@@ -16,7 +16,7 @@ def find() -> str:
 
 
 def test_a_thought_signature_goes_back_on_its_call_after_the_worker_is_killed(processes, runtime, server):
-    """Hard case 44. The provider gives no ids, so the engine's own replace them."""
+    """The provider gives no ids, so the engine's own replace them."""
     parts = (fragment("pay", '{"n": 1}', extra_content=SIGNED), fragment("pay", '{"n": 2}'))
     server.script = scripted(raw(*parts, delta("stop")), "Done")
     processes.write(
@@ -45,8 +45,6 @@ def test_a_thought_signature_goes_back_on_its_call_after_the_worker_is_killed(pr
 
 
 def test_reasoning_stays_with_its_provider_through_a_handoff_and_back(runtime, server):
-    """Hard case 45."""
-
     def thinking(text, name):
         return raw(delta(reasoning_content=text), fragment(name, "{}", id=name), delta("tool_calls"))
 
@@ -65,7 +63,6 @@ def test_reasoning_stays_with_its_provider_through_a_handoff_and_back(runtime, s
 
 
 def test_a_model_that_refuses_tools_on_chat_is_asked_through_responses(runtime, server):
-    """Hard case 47."""
     refusal = "Function tools with reasoning_effort are not supported. Use /v1/responses or set it to 'none'."
     server.script = scripted(fails(400, message=refusal), reasoned_call("find"), "Done")
     assert runtime.run(Agent("clerk", "azure/gpt-6", tools=[find]), "Find it").output == "Done"
@@ -75,8 +72,6 @@ def test_a_model_that_refuses_tools_on_chat_is_asked_through_responses(runtime, 
 
 
 def test_calls_with_missing_or_repeated_ids_are_each_paired_with_their_result(runtime, server):
-    """Hard cases 38 to 41."""
-
     @tool(effect="read")
     def double(n: int) -> int:
         return 2 * n

@@ -134,7 +134,6 @@ def test_a_person_can_release_or_replace_a_held_answer(runtime):
 
 
 def test_an_output_guardrail_skips_turns_that_only_call_tools(runtime, note):
-    """Hard case 33."""
     seen = []
 
     @guardrail(on_fail="retry", max_retries=1)

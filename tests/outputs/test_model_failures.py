@@ -28,7 +28,6 @@ def clerk(paid):
 
 
 def test_a_key_with_a_line_break_is_named_and_the_corrected_one_works(runtime, server, clerk, monkeypatch):
-    """Hard case 11."""
     monkeypatch.setenv("OPENAI_API_KEY", "sk-first-half\nsecond-half")
     with pytest.raises(ConfigurationError, match="OPENAI_API_KEY holds a line break") as caught:
         runtime.run(clerk(), "Hi")
@@ -39,7 +38,7 @@ def test_a_key_with_a_line_break_is_named_and_the_corrected_one_works(runtime, s
 
 
 def test_a_key_that_breaks_during_a_run_is_named_in_its_error(runtime, server, monkeypatch):
-    """Hard case 11, as a separate worker meets it."""
+    """A separate worker meets the fault, so no client could refuse the start."""
 
     def rotate() -> str:
         monkeypatch.setenv("OPENAI_API_KEY", "sk-first-half\nsecond-half")
@@ -52,7 +51,6 @@ def test_a_key_that_breaks_during_a_run_is_named_in_its_error(runtime, server, m
 
 
 def test_a_lasting_failure_ends_the_run_after_one_request_and_keeps_its_work(runtime, server, clerk, paid):
-    """Hard cases 12 and 22."""
     for failure, reason in [
         (fails(429, code="insufficient_quota", message="Top up."), "billing"),
         (fails(401, message="Who are you?"), "authentication"),
@@ -69,7 +67,6 @@ def test_a_lasting_failure_ends_the_run_after_one_request_and_keeps_its_work(run
 
 
 def test_retries_wait_as_asked_then_back_off_and_add_no_requests(runtime, server, clerk):
-    """Hard case 13."""
     server.script = scripted(fails(429, retry_after=1.5), fails(503), "Done")
     assert runtime.run(clerk(), "Hi").output == "Done"
     first, second, third = (got.at for got in server.received)
@@ -77,7 +74,6 @@ def test_retries_wait_as_asked_then_back_off_and_add_no_requests(runtime, server
 
 
 def test_a_long_wait_shows_in_status_and_an_endless_one_fails_at_once(runtime, server, clerk):
-    """Hard case 14."""
     server.script = fails(429, retry_after=600, message="Slow down.")
     handle = runtime.start(clerk(), "Hi")
     assert "attempt 2 at " in eventually(lambda: "Slow" in (why := handle.get_status().waiting_for) and why)
@@ -100,7 +96,7 @@ def test_an_outage_ends_the_run_after_a_bounded_number_of_attempts(runtime, serv
 def test_a_broken_stream_is_no_answer_and_its_calls_never_run(
     runtime, server, clerk, paid, monkeypatch, fault
 ):
-    """Hard cases 15 and 16. All of the call's arguments arrive, but not the end of the reply."""
+    """All of the call's arguments arrive, but not the end of the reply."""
     turns = iter([getattr(says("Paying") + calls("refund", order="A7"), fault)(9), "Not paid."])
     monkeypatch.setenv(IDLE_VARIABLE, "1")
 
@@ -116,7 +112,7 @@ def test_a_broken_stream_is_no_answer_and_its_calls_never_run(
 
 
 def test_a_call_cut_off_by_the_output_limit_does_not_run(runtime, server, clerk, paid):
-    """Hard case 35. The tool would run with no arguments, and then refund everything."""
+    """The tool would run with no arguments, and then refund everything."""
     cut = [calls("refund").but(raw=text, finish="length") for text in ('{"order": "A', "")]
     server.script = scripted(*cut, calls("refund", order="A7"), "Done")
     result = runtime.run(clerk(), "Refund A7")
@@ -133,7 +129,6 @@ def test_an_answer_that_was_stopped_is_not_a_success(runtime, finish, reason):
 
 
 def test_a_call_that_the_provider_rejects_is_tried_again_with_the_reason(runtime, server, clerk, paid):
-    """Hard case 36."""
     rejected = fails(400, code="tool_use_failed", message="missing properties: 'order'")
     server.script = scripted(rejected, calls("refund", order="A7"), "Done")
     assert runtime.run(clerk("groq/m"), "Refund A7").output == "Done"
@@ -161,7 +156,6 @@ def test_a_fallback_takes_over_a_turn_and_the_first_model_gets_the_next(runtime,
 
 
 def test_a_model_that_asked_for_a_wait_is_passed_over_until_then(runtime, server, clerk):
-    """Hard case 14."""
     server.script = {"first": fails(429, retry_after=3600), "second": scripted(calls("refund"), "Done")}
     assert runtime.run(clerk("openai/first", fallback_models=["groq/second"]), "Hi").output == "Done"
     assert [body["model"] for body in server.requests] == ["first", "second", "second"]
@@ -184,7 +178,6 @@ def test_cost_adds_up_and_one_unknown_price_makes_it_unknown(runtime, server):
 
 
 def test_cancelling_closes_the_models_connection_and_logs_no_traceback(runtime, server, clerk, caplog):
-    """Hard case 19."""
     server.script = stalls()
     handle = runtime.start(clerk(), "Hi")
     eventually(lambda: server.open_streams)

@@ -43,7 +43,6 @@ async def until_waiting(handle):
 
 
 async def test_tools_are_listed_once_per_run_over_every_page(runtime, desks):
-    """Hard cases 7, 52 and 55."""
     model = scripted(*[calls("totals")] * 9, "Done")
     agent = Agent("a", model, tools=[mcp_tool(desks[0].url)])
     for runs in (1, 2):
@@ -56,7 +55,7 @@ async def test_tools_are_listed_once_per_run_over_every_page(runtime, desks):
 
 
 async def test_clashing_and_overlong_names_reach_the_right_server(runtime, desks):
-    """Hard case 53. Neither server is given a name, and a function has the same name again."""
+    """Neither server is given a name, and a function has the same name again."""
 
     def create_ticket(title: str) -> str:
         return "own"
@@ -75,7 +74,6 @@ async def test_clashing_and_overlong_names_reach_the_right_server(runtime, desks
 
 
 async def test_a_server_that_restarts_or_fails_does_not_end_the_run(runtime, desks):
-    """Hard case 54."""
     desk = desks[1]
     model = scripted(calls("totals"), calls("create_ticket", title="Jam"), calls("picture"), "Done")
     server = mcp_tool(desk.url, name="tickets", approval_required=["create_ticket", "picture"])
@@ -97,7 +95,6 @@ async def test_a_server_that_restarts_or_fails_does_not_end_the_run(runtime, des
 
 @pytest.mark.parametrize("fault", ["hang", 504])
 async def test_a_listing_that_fails_ends_the_run_with_the_servers_name(runtime, desks, fault):
-    """Hard case 54."""
     desks[0].faults["tools/list"] = fault
     server = mcp_tool(desks[0].url, name="tickets", timeout_seconds=1)
     result = await runtime.run(Agent("a", scripted("Done"), tools=[server]), "Hi")
@@ -124,7 +121,6 @@ async def test_a_guardrail_holds_only_the_large_calls_of_an_http_tool_for_approv
 
 
 async def test_a_model_cannot_leave_an_http_tools_route(runtime, site):
-    """Hard case 56."""
     turns = (calls("order", id=value) for value in ("..", "../admin", "a?b=1", "%2e%2e"))
     order = http_tool("order", "Find an order.", f"{site.url}/orders/{{id}}/status")
     result = await runtime.run(Agent("a", scripted(*turns, "Done"), tools=[order]), "Hi")
@@ -136,7 +132,7 @@ async def test_a_model_cannot_leave_an_http_tools_route(runtime, site):
 async def test_no_secret_is_recorded_or_logged_and_rotated_ones_reach_a_waiting_run(
     runtime, server, desks, site, monkeypatch, caplog, perdure_env
 ):
-    """Hard case 57. The model's server and the site both repeat their secrets in errors."""
+    """The model's server and the site both repeat their secrets in errors."""
     # The servers run in this process too, and what they log of their requests is their own affair.
     caplog.set_level(logging.DEBUG)
     caplog.handler.addFilter(lambda record: not record.name.startswith(("mcp.server", "uvicorn")))

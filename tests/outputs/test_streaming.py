@@ -41,7 +41,6 @@ def test_a_run_that_did_not_ask_for_tokens_gives_none(runtime):
 
 
 def test_a_failed_attempt_is_reset(runtime, server):
-    """Hard case 49."""
     server.script = scripted(says("The order was lost").cut_after(2), ANSWER)
     events = list(runtime.stream(Agent("writer", "openai/m"), "Hi"))
     steps = [step for step, _ in itertools.groupby((event.type, event.attempt) for event in events[1:-1])]
@@ -50,7 +49,7 @@ def test_a_failed_attempt_is_reset(runtime, server):
 
 
 def test_another_process_sees_text_live_joins_late_and_is_told_of_a_lost_worker(processes, server):
-    """Hard case 49. The stalled attempt is far longer than the end that most heartbeats carry."""
+    """The stalled attempt is far longer than the end that most heartbeats carry."""
     opening = " ".join(map(str, range(2_500)))
     server.script = scripted(says(opening + ".", piece_chars=len(opening)).stall_after(1), ANSWER)
     processes.write("far.py", "from perdure import Agent; writer = Agent('far_writer', 'openai/m')")
@@ -71,7 +70,7 @@ def test_another_process_sees_text_live_joins_late_and_is_told_of_a_lost_worker(
 
 
 def test_a_viewer_that_reconnects_during_a_turn_ends_with_the_right_text(runtime):
-    """Hard case 50. A message sent meanwhile moves the cursor past the start of the turn."""
+    """A message sent meanwhile moves the cursor past the start of the turn."""
     model = Hesitant("Half, ", "then the rest.")
     stream = runtime.stream(Agent("writer", model, max_turns=1), "Hi")
     events = read_until(stream, lambda events: shown(events) == "Half, ")
@@ -87,7 +86,6 @@ def test_a_viewer_that_reconnects_during_a_turn_ends_with_the_right_text(runtime
 
 
 def test_every_cursor_of_a_tree_resumes_with_nothing_lost_or_repeated(runtime):
-    """Hard case 50."""
     left = Agent("left", scripted(says("Looking.") + calls("find"), "Left."), tools=[find])
     right = Agent("right", scripted("Right."), guardrails=[RegexGuardrail("wrong")])
     both = Agent("both", agents=[left, right], strategy="parallel")
@@ -113,7 +111,7 @@ def test_what_is_not_a_cursor_is_refused(runtime):
 
 
 async def test_a_long_answer_reaches_many_viewers_and_adds_nothing_to_history(perdure_env):
-    """Hard case 51. One viewer stops reading until the run has ended."""
+    """One viewer stops reading until the run has ended."""
     text = "".join(f"{number:05}" for number in range(20_000))
 
     async def watch(stream):

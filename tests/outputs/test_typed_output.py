@@ -55,7 +55,6 @@ def test_answers_come_back_as_their_type_however_the_model_wraps_them(runtime):
 
 
 def test_prose_is_repaired_with_what_was_wrong(runtime, server):
-    """Hard case 37."""
     server.script = scripted("Sure, I refunded it.", GOOD.replace("A7", "B7"), GOOD)
     assert runtime.run(Agent("typed", "anthropic/m", output_type=Refund), "Hi").output == REFUND
     system, *messages = (message["content"] for message in server.requests[-1]["messages"])
@@ -64,15 +63,12 @@ def test_prose_is_repaired_with_what_was_wrong(runtime, server):
 
 @pytest.mark.parametrize("text", ["No.", f"{GOOD} or {GOOD}", '{"orderId": "A7", "amount": NaN}', "[" * 5000])
 def test_repairs_are_bounded_and_end_in_a_named_failure(runtime, text):
-    """Hard case 37."""
     result = runtime.run(Agent("typed", scripted(text), output_type=Refund, output_repairs=1), "Hi")
     assert (result.stop_reason, result.output, result.turns) == ("invalid_output", None, 2)
     assert "not a valid Refund" in result.error
 
 
 def test_tools_are_still_called_on_a_server_where_a_schema_suppresses_calls(runtime, server):
-    """Hard case 48."""
-
     @tool(effect="read")
     def find() -> str:
         return "A7"

@@ -5,8 +5,7 @@ import sys
 import traceback
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from perdure.activities.providers.config import resolve
 from perdure.activities.providers.endpoint import Endpoint

@@ -3,8 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from perdure.activities.providers.apis.thinking import ThinkingFilter
 from perdure.activities.providers.config import API_VARIABLE
@@ -52,7 +51,6 @@ THINKERS = {
 
 @pytest.mark.parametrize("provider", THINKERS)
 async def test_reasoning_goes_back_whole_to_its_provider_and_to_no_other(server, provider):
-    """Hard case 45."""
     field, first, second, whole = THINKERS[provider]
     server.script = scripted(raw(delta(**{field: first}), delta(**{field: second}), *CALL), "OK")
     assert (await second_request(server, f"{provider}/m"))["messages"][1][field] == whole
@@ -100,7 +98,6 @@ async def test_reasoning_that_another_account_cannot_decrypt_costs_one_turn_its_
 
 
 async def test_a_forced_api_is_not_left_and_the_refusal_is_shown(server, monkeypatch):
-    """Hard case 47."""
     monkeypatch.setenv(API_VARIABLE, "chat")
     server.script = fails(400, message=WANTS_RESPONSES)
     assert "/v1/responses" in str(await failure_of("openai/gpt-6", tools=TOOLS))

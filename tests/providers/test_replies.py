@@ -4,8 +4,7 @@ import asyncio
 import json
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from perdure.activities.providers.apis.chat_reply import ChatParser
 from perdure.activities.providers.apis.responses import ResponsesParser
@@ -73,8 +72,8 @@ async def test_streamed_calls_are_told_apart_and_go_back_as_json_strings(server,
         ("[1]", "stop", "JSON object"),
         ('{"cents": NaN}', "stop", "NaN"),
         ('{"cents": 1e999}', "stop", "too large"),
-        ('{"a":' * 65 + "1" + "}" * 65, "stop", "deeper"),
-        ("[" * 100_000, "stop", "deeper"),
+        ('{"a":' * 65 + "1" + "}" * 65, "stop", "levels deep"),
+        ("[" * 100_000, "stop", "levels deep"),
     ],
     ids=lambda value: value[:16],
 )
@@ -238,7 +237,7 @@ usage = shaped(prompt_tokens=junk, total_tokens=junk, prompt_tokens_details=junk
 @given(st.lists(shaped(choices=choice, usage=usage, output=item, type=junk, model=junk), max_size=3))
 def test_any_events_give_a_recordable_reply_or_a_classified_failure(events):
     for reader in (
-        ChatParser(ReplyBuilder(len), keeps=("reasoning_details",)),
+        ChatParser(ReplyBuilder(len), (), ("reasoning_details",)),
         ResponsesParser(ReplyBuilder(len)),
     ):
         try:

@@ -31,13 +31,11 @@ def refusal(message, status=400):
     ],
 )
 async def test_an_output_cap_goes_under_the_one_name_that_the_server_honours(server, model, name):
-    """Hard case 46."""
     await ask(model, max_tokens=64)
     assert {cap: server.requests[0][cap] for cap in CAPS & server.requests[0].keys()} == {name: 64}
 
 
 async def test_unset_options_are_not_sent_and_a_zero_is(server):
-    """Hard case 46."""
     for provider in PROFILES:
         await ask(f"{provider}/m")
         assert server.requests[-1].keys() - {"stream_options"} == {"model", "stream", "messages"}
@@ -101,7 +99,6 @@ async def test_a_claude_that_wants_adaptive_thinking_gets_it(server):
 async def test_a_schema_is_sent_only_where_it_works_and_leaves_calls_possible(
     server, model, with_tools, without
 ):
-    """Hard case 48."""
     await ask(model, output_schema=SCHEMA, tools=TOOLS)
     await ask(model, output_schema=SCHEMA)
     assert ["response_format" in body for body in server.requests] == [with_tools, without]

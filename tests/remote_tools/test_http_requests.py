@@ -6,8 +6,7 @@ import socket
 from urllib.parse import parse_qsl, unquote
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from perdure.activities.tools.function import InvalidArguments, OutcomeUnknown, ToolError
 from perdure.activities.tools.http.arguments import Layout

@@ -8,8 +8,7 @@ from ipaddress import IPv4Address, ip_network
 
 import httpcore2
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from perdure.activities import redaction
 from perdure.activities.tools.function import ToolError

@@ -31,7 +31,6 @@ def shares(runtime, result):
 
 
 def test_the_root_counts_every_descendant_once_and_its_budget_stops_them_all(runtime):
-    """Hard case 29."""
     leaves = [speaker("quick"), spender("a"), spender("b")]
     panel = Agent("panel", agents=[around("sequential", leaves[1]), leaves[2]], strategy="parallel")
     never = speaker("never")

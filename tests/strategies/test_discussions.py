@@ -158,7 +158,6 @@ def test_handoff_rules_pick_the_next_speaker_when_nobody_was_named(runtime):
 
 
 def test_two_agents_that_keep_handing_off_to_each_other_end_at_the_limit(runtime):
-    """Hard case 32."""
     ping, pong = (
         speaker(own, says("Not mine.") + calls(f"transfer_to_{other}")) for own, other in ("ab", "ba")
     )

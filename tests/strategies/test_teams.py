@@ -25,7 +25,6 @@ def assert_each_call_has_one_result(model):
 
 
 def test_a_turn_with_a_tool_and_two_handoffs_runs_the_tool_and_takes_the_first(runtime):
-    """Hard case 27."""
     noted = []
 
     def note(text: str) -> str:
@@ -64,7 +63,6 @@ def test_a_parent_may_hand_off_again_and_the_next_member_sees_the_first_ones_ans
 
 
 def test_a_parent_that_never_stops_handing_off_ends_at_its_turn_limit(runtime):
-    """Hard case 32."""
     desk = speaker("desk", calls("transfer_to_billing"), agents=[speaker("billing")], max_turns=3)
 
     result = runtime.run(desk, "Help")
@@ -97,7 +95,7 @@ def test_a_message_sent_to_the_root_reaches_the_member_that_is_working(runtime):
 
 
 def test_each_members_output_is_the_next_ones_input(runtime):
-    """Hard case 31: the parent has no model."""
+    """The parent has no model."""
     first, second, third = (speaker(name, lambda r, name=name: f"{last(r)}>{name}") for name in "abc")
 
     result = runtime.run(first >> second >> third, "x")
@@ -145,7 +143,6 @@ def test_a_rule_ends_a_sequence_early_even_on_a_tool_result_from_deep_inside(run
 
 
 def test_parallel_results_keep_their_order_and_the_failed_branch_is_named(runtime):
-    """Hard case 30."""
     released = {name: threading.Event() for name in "abc"}
 
     def branch(name, turn):
@@ -197,7 +194,6 @@ def test_parallel_members_wait_for_their_own_approvals(runtime):
 
 @pytest.mark.parametrize("strategy", ["handoff", "supervisor", "swarm", "router"])
 def test_a_parent_that_needs_a_model_is_refused_without_one(strategy):
-    """Hard case 31."""
     with pytest.raises(DefinitionError, match=r"Agent 'boss'.*`model`"):
         Agent("boss", agents=[speaker("member")], strategy=strategy).compile()
 

@@ -13,6 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 from perdure import Agent, AgentRuntime, tool
 from perdure.gateway.server import serving
 from perdure.gateway.settings import GatewaySettings
+from perdure.sdk.client.internals import async_runtime, run_on
 from perdure.testing import scripted
 
 PATIENCE_MS = 60_000
@@ -57,12 +58,12 @@ class Site:
     @contextmanager
     def gateway(self, port=0, **settings):
         with AgentRuntime(**self._settings) as runtime:
-            served = serving(runtime.inner, GatewaySettings(port=port, **settings))
-            url = runtime.call(served.__aenter__())
+            served = serving(async_runtime(runtime), GatewaySettings(port=port, **settings))
+            url = run_on(runtime, served.__aenter__())
             try:
                 yield url
             finally:
-                runtime.call(served.__aexit__(None, None, None))
+                run_on(runtime, served.__aexit__(None, None, None))
 
 
 def chromium_path():

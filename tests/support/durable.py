@@ -4,6 +4,7 @@ import asyncio
 import threading
 import uuid
 
+from perdure.sdk.client.internals import connection_of, run_on
 from perdure.testing import calls, says
 
 
@@ -12,7 +13,7 @@ def unique(name):
 
 
 def client_of(runtime):
-    return runtime.call(runtime.inner.link.connect()).client
+    return run_on(runtime, connection_of(runtime).connect()).client
 
 
 def recorded_bytes(recording):

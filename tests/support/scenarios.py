@@ -4,6 +4,7 @@ from functools import partial
 
 from perdure import Agent, AgentRuntime, Budget, RegexGuardrail, ask_person, tool
 from perdure.core import names
+from perdure.sdk.client.internals import run_on
 from perdure.testing import calls, fails, says, scripted
 from support import shape_scenarios
 from support.durable import Gate, client_of, counting, recorded
@@ -68,8 +69,9 @@ def approvals(runtime):
     handle = runtime.start(desk(*turns, tools=[discount, ask_person()]), "Go")
     first, second = pending(handle, 2)
     # As the gateway notes that a client has been shown one.
-    runtime.call(
-        client_of(runtime).get_workflow_handle(handle.workflow_id).signal(names.SEEN_SIGNAL, first.id)
+    run_on(
+        runtime,
+        client_of(runtime).get_workflow_handle(handle.workflow_id).signal(names.SEEN_SIGNAL, first.id),
     )
     handle.approve(first.id, args={"order_id": "A8"}, by="tests")
     handle.reject("Too late.", second.id, by="tests")
@@ -124,8 +126,9 @@ def cancelled(runtime):
     gate.wait()
     pending(handle)
     # As a client with encryption keys sends it.
-    runtime.call(
-        client_of(runtime).get_workflow_handle(handle.workflow_id).signal(names.REASON_SIGNAL, "Not needed.")
+    run_on(
+        runtime,
+        client_of(runtime).get_workflow_handle(handle.workflow_id).signal(names.REASON_SIGNAL, "Not needed."),
     )
     handle.cancel()
     return handle
@@ -151,6 +154,6 @@ def conversation(runtime):
     last = runtime.start(desk("Bye."), "Thanks", session_id="corpus")
     pending(stuck)
     conversation = client_of(runtime).get_workflow_handle(last.input().conversation)
-    eventually(lambda: runtime.call(conversation.describe()).raw_description.pending_activities)
-    runtime.call(client_of(runtime).get_workflow_handle(stuck.workflow_id).terminate())
+    eventually(lambda: run_on(runtime, conversation.describe()).raw_description.pending_activities)
+    run_on(runtime, client_of(runtime).get_workflow_handle(stuck.workflow_id).terminate())
     return last

@@ -4,19 +4,19 @@ import asyncio
 import threading
 from typing import Any
 
+from cachetools import LRUCache
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 from temporalio.worker import ExecuteWorkflowInput, WorkflowInboundInterceptor
 
 from perdure.activities.attempts import logger
-from perdure.activities.lru import Lru
 from perdure.core import names
 from perdure.core.runs import RunInput, RunOutcome
 
 DECLINED = "declined"
 """An attempt that a worker handed back. It is neither a call nor a failure."""
 
-_reported: Lru[bool] = Lru(entries=10_000, size=10_000)
+_reported: LRUCache[str, bool] = LRUCache(10_000)
 _lock = threading.Lock()
 
 
@@ -53,7 +53,7 @@ class RunInterceptor(WorkflowInboundInterceptor):
         with _lock:
             if _reported.get(key):
                 return
-            _reported.put(key, True, 1)
+            _reported[key] = True
         try:
             self.ended(input.args[0], outcome)
         except Exception:  # A user's span processor must not keep a run from ending.

@@ -11,10 +11,9 @@ from temporalio.runtime import Runtime
 
 from perdure.activities.attempts import logger
 from perdure.core import names
-from perdure.worker.settings import Settings, tidy
-
-CALLER_HEADER = "_tracer-data"
-"""The header of Temporal's own tracing interceptors, so that a user's workflow passes its trace on."""
+from perdure.core.base import tidy
+from perdure.core.errors import how_to_install
+from perdure.worker.settings import Settings
 
 
 class RunIdFilter(logging.Filter):
@@ -47,7 +46,7 @@ def interceptors(settings: Settings, runtime: Runtime) -> list[worker.Intercepto
             if tracer := find_tracer(has_collector=has_collector):
                 found.append(Tracing(tracer, content=settings.trace_content))
         except ImportError as error:
-            logger.warning("No traces are sent: %s. Install them with: pip install 'perdure[otel]'", error)
+            logger.warning("No traces are sent: %s. %s", error, how_to_install("otel"))
     return found
 
 
@@ -66,5 +65,8 @@ class _Starter(client.OutboundInterceptor):
             carrier: dict[str, str] = {}
             TraceContextTextMapPropagator().inject(carrier)
             if carrier:
-                input.headers = {CALLER_HEADER: PayloadConverter.default.to_payload(carrier), **input.headers}
+                input.headers = {
+                    names.CALLER_TRACE_HEADER: PayloadConverter.default.to_payload(carrier),
+                    **input.headers,
+                }
         return await self.next.start_workflow(input)

@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, NoReturn
 
+from cachetools import LRUCache
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
@@ -26,16 +27,13 @@ from temporalio import activity, worker, workflow
 from temporalio.api.common.v1 import Payload
 from temporalio.converter import PayloadConverter
 
-from perdure.activities.lru import Lru
 from perdure.core import names
 from perdure.core.activity_io import Call, CallResult, ModelCall
+from perdure.core.base import tidy
 from perdure.core.runs import RunInput, RunOutcome
-from perdure.worker.settings import tidy
 from perdure.worker.telemetry import span_attributes as attributes
 from perdure.worker.telemetry.run_interceptor import DECLINED, RunInterceptor, error_type
-from perdure.worker.telemetry.setup import CALLER_HEADER
 
-_HEADER = "perdure-trace"
 _W3C = TraceContextTextMapPropagator()
 
 _run_span: contextvars.ContextVar[SpanContext | None] = contextvars.ContextVar("perdure_span", default=None)
@@ -90,7 +88,7 @@ class _Ids(IdGenerator):
 class Tracing(worker.Interceptor):
     def __init__(self, tracer: Tracer, *, content: bool) -> None:
         self.tracer, self.content = tracer, content
-        self.overrunning: Lru[Span] = Lru(entries=2_000, size=2_000)
+        self.overrunning: LRUCache[str, Span] = LRUCache(2_000)
         """Spans of calls that outlasted their local activity, for the regular one to finish."""
 
     def intercept_activity(
@@ -103,7 +101,7 @@ class Tracing(worker.Interceptor):
 
 
 def _carried(headers: Mapping[str, Payload]) -> dict[str, str]:
-    payload = headers.get(_HEADER) or headers.get(CALLER_HEADER)
+    payload = headers.get(names.TRACE_HEADER) or headers.get(names.CALLER_TRACE_HEADER)
     try:
         carrier = json.loads(payload.data) if payload else {}
         return {name: value for name, value in carrier.items() if type(value) is str}
@@ -143,11 +141,11 @@ class _Run(RunInterceptor):
         self._span = SpanContext(trace_id, int.from_bytes(own[16:24]), False, flags, sampled.trace_state)
         below: dict[str, str] = {}
         _W3C.inject(below, trace.set_span_in_context(NonRecordingSpan(self._span), Context()))
-        self.below = {_HEADER: PayloadConverter.default.to_payload(below)}
+        self.below = {names.TRACE_HEADER: PayloadConverter.default.to_payload(below)}
         after = {name: carried[name] for name in _W3C.fields & carried.keys()} | {
             "started": str(self._started)
         }
-        self.after = {_HEADER: PayloadConverter.default.to_payload(after)}
+        self.after = {names.TRACE_HEADER: PayloadConverter.default.to_payload(after)}
 
     def ended(self, given: RunInput, outcome: RunOutcome) -> None:
         content = self.tracing.content
@@ -240,7 +238,7 @@ class _Activity(worker.ActivityInboundInterceptor):
                 _fail(span, kind, outcome.value.text if content else "")
             span.end()
         elif outcome.status in ("slow", "elsewhere"):
-            self._tracing.overrunning.put(call.key, span, 1)
+            self._tracing.overrunning[call.key] = span
 
 
 def _fail(span: Span, kind: str, description: str) -> None:

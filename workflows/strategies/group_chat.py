@@ -9,7 +9,7 @@ from temporalio import workflow
 from perdure.core import turns
 from perdure.core.conditions import TurnFacts
 from perdure.core.definitions import AgentDef
-from perdure.core.messages import Message, user
+from perdure.core.messages import Message, spoken_by, user
 from perdure.core.runs import RunOutcome, StopReason, Value
 from perdure.core.turns import Stop
 from perdure.workflows.approvals import PendingApprovals
@@ -24,11 +24,7 @@ _CLOSING = "Write the final answer to the user's request, from the discussion ab
 
 
 def introductions(team: AgentDef) -> list[Message]:
-    return [_line(agent.name, agent.introduction) for agent in (team, *team.agents) if agent.introduction]
-
-
-def _line(speaker: str, text: str) -> Message:
-    return Message(role="user", agent=speaker, content=f"[{speaker}]: {text}")
+    return [spoken_by(agent.name, agent.introduction) for agent in (team, *team.agents) if agent.introduction]
 
 
 def _allowed(team: AgentDef, after: str, speakers: list[str]) -> list[str]:
@@ -47,7 +43,7 @@ async def _speak(run: Run, agent: AgentDef, peers: list[AgentDef]) -> RunOutcome
     if not outcome.is_success:
         raise run.halt(failed_with(outcome))
     if outcome.text:
-        run.transcript.add([_line(agent.name, outcome.text).replace(blocked=run.input.withholds_text)])
+        run.transcript.add([spoken_by(agent.name, outcome.text).replace(blocked=run.input.withholds_text)])
     run.update(turns=run.state.turns + 1, speaker=agent.name)
     return outcome
 
@@ -88,8 +84,7 @@ async def in_turn(run: Run, approvals: PendingApprovals) -> Stop:
         await run.continue_as_new_if_due()
     text = await _whole_text(run)
     is_cut_short = reason is StopReason.END_TURN and _allowed(team, run.state.speaker, list(members))
-    # In Conductor's format, whose agents all approve by the turn, the last turn is a normal end.
-    if team.termination and is_cut_short and team.approval_scope != "turn":
+    if team.termination and is_cut_short and not team.finishes_at_max_turns:
         why = f"Team {team.name!r} took {run.state.turns} turns (max_turns) and never met its `termination`."
         return Stop(StopReason.MAX_TURNS, why, None if run.input.withholds_text else text)
     return Stop(reason, output=text)
@@ -111,7 +106,7 @@ async def swarm(run: Run) -> Stop:
     )
     opener = team.replace(
         **{field: AgentDef.model_fields[field].default for field in team_only},
-        guardrails=tuple(rail for rail in team.guardrails if rail.position == "tool"),
+        guardrails=team.guardrails_on("tool"),
         callbacks=tuple(each for each in team.callbacks if not each.moment.endswith("_agent")),
     )
     speakers = {agent.name: agent for agent in (opener, *team.agents)}

@@ -2,14 +2,13 @@
 
 import json
 import re
-from collections.abc import Collection
+from typing import Any
 
 from perdure.activities.providers import errors
 from perdure.activities.providers.apis.thinking import ThinkingFilter
 from perdure.activities.providers.reply_builder import (
     Finish,
     PartialCall,
-    ReplyBuilder,
     as_arguments,
     as_object,
     as_objects,
@@ -17,7 +16,7 @@ from perdure.activities.providers.reply_builder import (
 )
 from perdure.activities.providers.sse import ReplyParser
 from perdure.core.base import Json, JsonObject
-from perdure.core.model import ModelFailure, ToolSpec
+from perdure.core.model import ModelFailure
 
 _STOPPED: dict[str, Finish] = {
     **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "max_completion_tokens"), "length"),
@@ -31,12 +30,8 @@ _MISTAKEN = ("malformed_function_call", "unexpected_tool_call")
 
 
 class ChatParser(ReplyParser):
-    def __init__(
-        self, draft: ReplyBuilder, tools: Collection[ToolSpec] = (), keeps: Collection[str] = ()
-    ) -> None:
-        super().__init__(draft)
-        self._tools = tools
-        self._keeps = keeps
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         self._reasoning: dict[str, list[str]] = {}
         self._details: list[JsonObject] = []
         self._by_id: dict[tuple[int | None, str], PartialCall] = {}

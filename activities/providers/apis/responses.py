@@ -1,5 +1,7 @@
 """Write and read OpenAI's Responses API. Nothing is stored there: reasoning travels with the run."""
 
+from typing import Any
+
 from perdure.activities.providers import errors
 from perdure.activities.providers.apis import encoding
 from perdure.activities.providers.apis.encoding import Writer, dump
@@ -7,7 +9,6 @@ from perdure.activities.providers.apis.ordering import arrange
 from perdure.activities.providers.apis.output_format import output_format
 from perdure.activities.providers.reply_builder import (
     PartialCall,
-    ReplyBuilder,
     as_arguments,
     as_object,
     as_objects,
@@ -97,8 +98,8 @@ def _attachment(attachment: Attachment) -> JsonObject:
 class ResponsesParser(ReplyParser):
     """Streams text as it comes, and takes everything else from the finished items."""
 
-    def __init__(self, draft: ReplyBuilder) -> None:
-        super().__init__(draft)
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         self._items: list[JsonObject] = []
         self._has_spoken = False
         self._is_new_paragraph = False

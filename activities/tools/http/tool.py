@@ -3,22 +3,39 @@
 import asyncio
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, Unpack
 from urllib.parse import quote
 
-from perdure.activities.tools.function import InvalidArguments, Tool, ToolContext, ToolError
+from perdure.activities.tools.function import AnyGuardrail, InvalidArguments, Tool, ToolContext, ToolError
 from perdure.activities.tools.http.arguments import Layout, refuse_overrides
 from perdure.activities.tools.network import options
 from perdure.activities.tools.network.addresses import HostPatterns
 from perdure.activities.tools.network.connections import Connections, import_off_loop, own_deadline
 from perdure.activities.tools.network.url_template import TOKEN, UrlTemplate, header_value
-from perdure.activities.tools.python.approval_predicate import ApprovalPredicate, with_predicate
+from perdure.activities.tools.python.approval_predicate import (
+    ApprovalPredicate,
+    checked_approval,
+    with_predicate,
+)
 from perdure.activities.tools.schemas import schema_checker
 from perdure.core.base import JsonObject
 from perdure.core.definitions import Effect, ToolDef
-from perdure.core.errors import DefinitionError
+from perdure.core.errors import DefinitionError, refuse_unknown
 from perdure.core.limits import MAX_RESULT_BYTES
+from perdure.core.problems import checking
 from perdure.core.remote_tools import MAX_RESPONSE_BYTES, HttpSpec
+
+
+class HttpOptions(TypedDict, total=False):
+    """How a request is run. `http_tool` and `tool` describe these."""
+
+    approval_required: bool | Callable[..., Any]
+    timeout_seconds: float
+    effect: Effect | None
+    retries: int
+    task_queue: str | None
+    guardrails: Sequence[AnyGuardrail]
+    max_response_bytes: int
 
 
 class HttpTool(Tool):
@@ -28,31 +45,20 @@ class HttpTool(Tool):
         self,
         name: str,
         spec: HttpSpec,
-        *,
         description: str = "",
-        approval_required: bool | Callable[..., Any] = False,
-        timeout_seconds: float = 30,
-        effect: Effect | None = None,
-        retries: int = 0,
-        task_queue: str | None = None,
-        guardrails: Sequence[Any] = (),
-        max_response_bytes: int = MAX_RESPONSE_BYTES,
         allowed_hosts: HostPatterns | None = None,
+        **settings: Unpack[HttpOptions],
     ) -> None:
         """`allowed_hosts` marks a submitted tool, whose every connection is guarded."""
         self._owner = owner = f"HTTP tool {name!r}"
         spec = spec.replace(method=spec.method.strip().upper())
         if not TOKEN.fullmatch(spec.method) or spec.method in ("CONNECT", "TRACE"):
             raise DefinitionError(f"{owner} needs a method such as GET, POST, PUT, PATCH or DELETE.")
-        if not (isinstance(approval_required, bool) or callable(approval_required)):
-            raise DefinitionError(f"approval_required of {owner} must be True, False or a function.")
-        if not 0 < max_response_bytes <= MAX_RESULT_BYTES:
+        if not 0 < (max_bytes := settings.get("max_response_bytes", MAX_RESPONSE_BYTES)) <= MAX_RESULT_BYTES:
             raise DefinitionError(f"max_response_bytes of {owner} must be from 1 to {MAX_RESULT_BYTES:,}.")
-        self.name, self.description, self.guardrails = name, description, guardrails
+        self.name, self.description, self.guardrails = name, description, settings.get("guardrails", ())
         self.url, self.method, self.headers = spec.url, spec.method, spec.headers
-        self.accept, self.input_schema = spec.accept, spec.input_schema
         given = {header.lower(): value for header, value in spec.headers.items()}
-        self.content_type = spec.content_type
         self._accept = header_value(owner, "Accept", ", ".join(spec.accept) or "*/*")
         self._content_type = header_value(owner, "Content-Type", spec.content_type)
 
@@ -62,25 +68,34 @@ class HttpTool(Tool):
         # A slot that the user did not describe is shown as a string, and takes a number too.
         enforced = {**self._layout.schema, "properties": spec.input_schema.get("properties", {})}
         self._problems = schema_checker(enforced, f"The input_schema of {owner}")
-        self.gate = approval_required
-        self._gate = ApprovalPredicate(self.gate, owner, self._layout.schema) if callable(self.gate) else None
-        self._client_settings = (max_response_bytes, allowed_hosts)
+        self.gate = checked_approval(settings.get("approval_required", False), owner)
+        self._gate = (
+            ApprovalPredicate(self.gate, owner, self._layout.schema.get("properties", {}))
+            if callable(self.gate)
+            else None
+        )
+        self._client_settings = (max_bytes, allowed_hosts)
         self.connections: Connections[Any] = Connections()
 
         # The schema is in `tool` already, and history should hold it once.
         public = spec.replace(
             url=self._endpoint.public_url, input_schema={}, on_worker=True, **self._endpoint.public_headers
         )
-        with options.naming_fields(owner):
-            definition = public.function(name, effect, timeout_seconds)
-            definition = options.checked(owner, definition, retries=retries, task_queue=task_queue or "")
+        with checking(owner):
+            definition = public.function(name, settings.get("effect"), settings.get("timeout_seconds", 30))
+            definition = options.checked(
+                owner,
+                definition,
+                retries=settings.get("retries", 0),
+                task_queue=settings.get("task_queue") or "",
+            )
             self.definition = with_predicate(self._endpoint.identified(definition), self.gate)
             self.tool = ToolDef(
                 name=name,
                 description=description,
                 input_schema=self._layout.schema,
                 function=self.definition,
-                approval_required=approval_required is True,
+                approval_required=self.gate is True,
             )
 
     def __repr__(self) -> str:
@@ -93,7 +108,7 @@ class HttpTool(Tool):
         return args
 
     async def needs_approval(self, args: Any, context: ToolContext) -> bool:
-        return await self._gate.holds(args, context) if self._gate else self.tool.approval_required
+        return await self._gate.holds(args, context, self.name) if self._gate else self.tool.approval_required
 
     async def run(self, args: JsonObject, context: ToolContext) -> Any:
         deadline = asyncio.get_running_loop().time() + own_deadline(self.definition.timeout_seconds)
@@ -143,13 +158,7 @@ def http_tool(
     arguments_in: Literal["query", "body"] | None = None,
     query_arguments: Collection[str] = (),
     body_argument: str | None = None,
-    approval_required: bool | Callable[..., Any] = False,
-    timeout_seconds: float = 30,
-    effect: Effect | None = None,
-    retries: int = 0,
-    task_queue: str | None = None,
-    guardrails: Sequence[Any] = (),
-    max_response_bytes: int = MAX_RESPONSE_BYTES,
+    **settings: Unpack[HttpOptions],
 ) -> HttpTool:
     """Make a tool of an HTTP endpoint.
 
@@ -166,9 +175,10 @@ def http_tool(
         retries: Further attempts after a failed connection or HTTP 408, 429, 500, 502, 503 or 504.
         max_response_bytes: The limit on a response, counted after decompression.
     """
+    refuse_unknown(settings, HttpOptions.__annotations__, f"HTTP tool {name!r}")
     if not url and "://" in description:
         raise DefinitionError(f"HTTP tool {name!r} has a URL as its description. Pass it as url=...")
-    with options.naming_fields(f"HTTP tool {name!r}"):
+    with checking(f"HTTP tool {name!r}"):
         spec = HttpSpec(
             url=url,
             method=method,
@@ -180,15 +190,4 @@ def http_tool(
             query_arguments=options.names(query_arguments),
             body_argument=body_argument,
         )
-    return HttpTool(
-        name,
-        spec,
-        description=description,
-        approval_required=approval_required,
-        timeout_seconds=timeout_seconds,
-        effect=effect,
-        retries=retries,
-        task_queue=task_queue,
-        guardrails=guardrails,
-        max_response_bytes=max_response_bytes,
-    )
+    return HttpTool(name, spec, description, **settings)

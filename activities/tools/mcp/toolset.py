@@ -9,7 +9,14 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from perdure.activities import redaction
-from perdure.activities.tools.function import Function, InvalidArguments, ToolContext, ToolError, Toolset
+from perdure.activities.tools.function import (
+    AnyGuardrail,
+    Function,
+    InvalidArguments,
+    ToolContext,
+    ToolError,
+    Toolset,
+)
 from perdure.activities.tools.mcp.command import Command
 from perdure.activities.tools.network import credentials, options
 from perdure.activities.tools.network.addresses import HostPatterns
@@ -19,8 +26,9 @@ from perdure.activities.tools.python.approval_predicate import ApprovalPredicate
 from perdure.activities.tools.schemas import schema_checker
 from perdure.core.base import Json, JsonObject
 from perdure.core.definitions import Effect, ToolDef
-from perdure.core.errors import DefinitionError
+from perdure.core.errors import DefinitionError, how_to_install
 from perdure.core.limits import MAX_TOOLS
+from perdure.core.problems import checking
 from perdure.core.remote_tools import McpSpec
 
 if TYPE_CHECKING:
@@ -44,22 +52,20 @@ class McpServer(Toolset):
         effect: Effect = "write",
         timeout_seconds: float = 120,
         task_queue: str | None = None,
-        guardrails: Sequence[Any] = (),
+        guardrails: Sequence[AnyGuardrail] = (),
         allowed_hosts: HostPatterns | None = None,
         gate: Callable[..., Any] | None = None,
     ) -> None:
         """`allowed_hosts` marks a submitted server, whose every connection is guarded."""
         self.name, self.description, self.guardrails = name, description, guardrails
         self.server_url, self.headers = spec.server_url or None, spec.headers
-        self.tool_names, self.exclude = spec.tool_names, spec.exclude
-        self.approval_required, self.max_tools = spec.approval_required, spec.max_tools
-        self.command = command.command if command else None
+        self._spec = spec
         self.connections: Connections[Any] = Connections()
         self._allowed_hosts = allowed_hosts
         self._owner = f"MCP server {name!r}"
 
         self.gate = gate
-        self._gate = ApprovalPredicate(gate, self._owner) if gate else None
+        self._gate = ApprovalPredicate(gate, self._owner, ()) if gate else None
 
         self._source: Command | UrlTemplate
         if command:
@@ -75,7 +81,7 @@ class McpServer(Toolset):
             )
             self._source, origin, place = endpoint, endpoint.public_url, endpoint.public_url
             public = spec.replace(server_url=origin, on_worker=True, **endpoint.public_headers)
-        with options.naming_fields(self._owner):
+        with checking(self._owner):
             definition = public.function(name, effect, timeout_seconds)
         definition = options.checked(self._owner, definition, origin=origin, task_queue=task_queue or "")
         self.definition = with_predicate(self._source.identified(definition), gate)
@@ -90,10 +96,12 @@ class McpServer(Toolset):
         return McpTool(self, str(config["tool"]), config.get("input_schema"))
 
     def offers(self, tool: str) -> bool:
-        return tool not in self.exclude and (self.tool_names is None or tool in self.tool_names)
+        return tool not in self._spec.exclude and (
+            self._spec.tool_names is None or tool in self._spec.tool_names
+        )
 
     def gates(self, tool: str) -> bool:
-        gated = self.approval_required
+        gated = self._spec.approval_required
         return gated if isinstance(gated, bool) else tool in gated
 
     async def holds(self, tool: str, args: JsonObject, context: ToolContext) -> bool:
@@ -104,7 +112,7 @@ class McpServer(Toolset):
         listed = await (await self.operation()).list_tools()
         self._refuse_unknown_names([tool.name for tool in listed])
         offered = [tool for tool in listed if self.offers(tool.name)]
-        if len(offered) > (limit := min(self.max_tools, MAX_TOOLS)):
+        if len(offered) > (limit := min(self._spec.max_tools, MAX_TOOLS)):
             raise ToolError(
                 f"{self._owner} offers {len(offered):,} tools, and max_tools allows {limit:,}. "
                 "Choose among them with tool_names or exclude."
@@ -128,7 +136,7 @@ class McpServer(Toolset):
         source = self._source
         settings = source.resolve(self._owner) if isinstance(source, Command) else source.resolve()
         if find_spec("mcp") is None:
-            raise ToolError(f"{self._owner} needs the mcp package on the worker: pip install 'perdure[mcp]'")
+            raise ToolError(f"{self._owner} needs the mcp package on the worker. {how_to_install('mcp')}")
         await import_off_loop("perdure.activities.tools.mcp.client")
         from perdure.activities.tools.mcp.client import Operation
 
@@ -139,8 +147,12 @@ class McpServer(Toolset):
 
     def _refuse_unknown_names(self, listed: list[str]) -> None:
         """A misspelt name would leave the real tool offered, or running without approval."""
-        gated = () if isinstance(self.approval_required, bool) else self.approval_required
-        named = {"tool_names": self.tool_names or (), "exclude": self.exclude, "approval_required": gated}
+        gated = () if isinstance(self._spec.approval_required, bool) else self._spec.approval_required
+        named = {
+            "tool_names": self._spec.tool_names or (),
+            "exclude": self._spec.exclude,
+            "approval_required": gated,
+        }
         for option, names in named.items():
             if unknown := sorted(set(names).difference(listed)):
                 raise ToolError(
@@ -205,7 +217,7 @@ def mcp_tool(
     timeout_seconds: float = 120,
     max_tools: int | None = None,
     task_queue: str | None = None,
-    guardrails: Sequence[Any] = (),
+    guardrails: Sequence[AnyGuardrail] = (),
 ) -> McpServer:
     """Give an agent the tools of an MCP server: one at `server_url`, or one that `command` starts.
 
@@ -231,7 +243,7 @@ def mcp_tool(
         raise DefinitionError(f"{owner} has a server_url, so args, env and cwd do not apply. Use headers.")
     if isinstance(args, str):
         raise DefinitionError(f"args of {owner} must be a list, with one item for each argument.")
-    with options.naming_fields(owner):
+    with checking(owner):
         spec = McpSpec(
             server_url=server_url or "",
             headers=options.texts(headers),

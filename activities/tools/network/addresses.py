@@ -33,6 +33,15 @@ def is_forbidden(host: str) -> bool:
     )
 
 
+def is_loopback(host: str) -> bool:
+    """Whether a name or an address, with no port, can only mean this machine."""
+    name = _plain(host)
+    with suppress(ValueError):
+        address = ip_address(name)
+        return bool((getattr(address, "ipv4_mapped", None) or address).is_loopback)
+    return name == "localhost"
+
+
 class HostPatterns:
     """Hosts such as `api.example.com`, `*.example.com`, `localhost:8080` and `*`."""
 

@@ -1,29 +1,17 @@
 """Turn the options that HTTP tools and MCP servers share into a checked definition."""
 
 import hashlib
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
-
-from pydantic import ValidationError
 
 from perdure.activities.tools.network.credentials import is_opaque
 from perdure.activities.tools.python.fingerprints import PLAIN
 from perdure.core.base import digest
 from perdure.core.definitions import FunctionDef
 from perdure.core.errors import DefinitionError
-
-
-@contextmanager
-def naming_fields(owner: str) -> Iterator[None]:
-    """Report a spec that does not validate by its fields, and never by their values."""
-    try:
-        yield
-    except ValidationError as error:
-        found = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5])
-        raise DefinitionError(f"{owner} has a wrong setting. {found}.") from None
+from perdure.core.problems import checking
+from perdure.core.validation import function_faults
 
 
 def names(value: Any) -> Any:
@@ -54,12 +42,10 @@ def variant(definition: FunctionDef, held: Sequence[str], credentials: Iterable[
 
 def checked(owner: str, definition: FunctionDef, **changes: Any) -> FunctionDef:
     """The definition with these changes, if its name, timeout and retries make sense."""
-    with naming_fields(owner):
+    with checking(owner):
         definition = FunctionDef(**{**dict(definition), **changes})
     if not definition.name.strip():
         raise DefinitionError(f"{owner} needs a name.")
-    if not 0 < definition.timeout_seconds < math.inf:
-        raise DefinitionError(f"timeout_seconds of {owner} must be a number above 0.")
-    if definition.retries < 0:
-        raise DefinitionError(f"retries of {owner} must be 0 or more.")
+    for fault in function_faults(definition):
+        raise DefinitionError(f"{owner}: {fault}")
     return definition

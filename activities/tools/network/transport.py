@@ -71,7 +71,7 @@ async def new_client(max_bytes: int, allowed: HostPatterns | None) -> httpx2.Asy
         response.stream = _BoundedBody(response, max_bytes)
         response.headers.pop("content-encoding", None)
 
-    tls = await asyncio.to_thread(_tls)
+    tls = await asyncio.to_thread(tls_context)
     return httpx2.AsyncClient(
         verify=tls,
         timeout=None,
@@ -160,7 +160,8 @@ class _BoundedBody(httpx2.AsyncByteStream):
 
 
 @functools.cache
-def _tls() -> ssl.SSLContext:
+def tls_context() -> ssl.SSLContext:
+    """The trusted certificates. The first call is too slow for the event loop."""
     return httpx2.create_ssl_context()
 
 

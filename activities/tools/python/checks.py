@@ -9,22 +9,20 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from perdure.activities.tools.executor import run_user
 from perdure.activities.tools.function import Function, ToolContext, ToolError
+from perdure.activities.tools.python.callback import Callback
 from perdure.activities.tools.python.fingerprints import PLAIN
-from perdure.activities.tools.python.signatures import problems_in
-from perdure.activities.tools.python.tool import Callback
 from perdure.core.activity_io import GuardrailResult
 from perdure.core.base import Json, JsonObject, digest, encodable
 from perdure.core.definitions import FunctionDef, OutputDef
 from perdure.core.errors import DefinitionError
+from perdure.core.json_values import map_leaves
+from perdure.core.problems import problems_in
 from perdure.core.replies import json_in
 
 _PATTERN_SECONDS = 2
 
 
 class GuardrailFunction(Callback):
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
-        super().__init__(function, name, extras=("tool_name",))
-
     async def run(self, args: dict[str, Any], context: ToolContext) -> GuardrailResult:
         verdict = await super().run(args, context)
         if isinstance(verdict, bool):
@@ -94,10 +92,6 @@ def pattern_verdict(config: JsonObject, subject: Json) -> GuardrailResult:
 
     def cleaned(value: Json) -> Json:
         nonlocal found
-        if isinstance(value, dict):
-            return {cleaned(key): cleaned(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [cleaned(item) for item in value]
         for pattern in patterns if isinstance(value, str) else ():
             value, count = pattern.subn("[removed]", value, timeout=_PATTERN_SECONDS, concurrent=True)
             found |= count > 0
@@ -110,7 +104,7 @@ def pattern_verdict(config: JsonObject, subject: Json) -> GuardrailResult:
             return GuardrailResult(passed=found, message=message)
         with suppress(ValueError, RecursionError):
             if text.lstrip().startswith(("{", "[", '"')):
-                value = cleaned(json.loads(text))
+                value = map_leaves(json.loads(text), cleaned)
                 text = encodable(json.dumps(value, ensure_ascii=False)) if found else text
         text = cleaned(text)
     except TimeoutError:

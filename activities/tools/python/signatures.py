@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from numbers import Number
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
+from perdure.activities.tools.executor import run_user
 from perdure.activities.tools.function import Tool, ToolContext, UnboundTool
 from perdure.activities.tools.python.fingerprints import innermost, layers, namesake
 from perdure.core.base import Json, JsonObject
@@ -43,6 +44,10 @@ class Signature:
     def call(self, function: Callable[..., Any], values: dict[str, Any], context: ToolContext) -> Any:
         values = {**values, self.context: context} if self.context else dict(values)
         return function(*[values.pop(p.name, p.default) for p in self.positional], **values)
+
+    async def run(self, function: Callable[..., Any], values: dict[str, Any], context: ToolContext) -> Any:
+        """`call`, on a thread or on the user's event loop."""
+        return await run_user(lambda: self.call(function, values, context), is_async=self.is_async)
 
 
 def caller_names() -> dict[str, Any]:
@@ -103,9 +108,7 @@ def signature_of(function: Callable[..., Any], owner: str, names: dict[str, Any]
         returns = resolved(declared.return_annotation)
     except NameError:
         returns = UNTYPED
-    context = next(
-        (p.name for p in named if ToolContext in (p.annotation, *typing.get_args(p.annotation))), None
-    )
+    context = next((p.name for p in named if _is_context(p.annotation)), None)
     return Signature(
         parameters=tuple(p for p in named if p.name != context),
         context=context,
@@ -115,6 +118,14 @@ def signature_of(function: Callable[..., Any], owner: str, names: dict[str, Any]
         is_variadic=any(p.kind in _VARIADIC for p in declared.parameters.values()),
         positional=tuple(p for p in named if p.kind is p.POSITIONAL_ONLY),
         fixed=fixed,
+    )
+
+
+def _is_context(annotation: Any) -> bool:
+    """Whether it is `ToolContext`, perhaps with its services' type, optional or annotated."""
+    return any(
+        (typing.get_origin(each) or each) is ToolContext
+        for each in (annotation, *typing.get_args(annotation))
     )
 
 
@@ -212,8 +223,3 @@ def _suspects(value: Json, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, .
     elif isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _suspects(item, (*path, key))
-
-
-def problems_in(error: ValidationError) -> str:
-    found = error.errors(include_url=False)
-    return "; ".join(f"{'.'.join(map(str, e['loc'])) or 'value'}: {e['msg']}" for e in found[:10])

@@ -1,15 +1,31 @@
-"""Python functions as things a worker can run: tools, and callbacks that take one value."""
+"""Python functions and methods as tools."""
 
-import functools
-import json
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import ValidationError
 from pydantic_core import to_json
 
 from perdure.activities.tools.executor import run_user
-from perdure.activities.tools.function import Function, InvalidArguments, Tool, ToolContext, UnboundTool
+from perdure.activities.tools.function import (
+    AnyGuardrail,
+    InvalidArguments,
+    Tool,
+    ToolContext,
+    UnboundTool,
+)
+from perdure.activities.tools.python.approval_predicate import ApprovalPredicate, checked_approval
 from perdure.activities.tools.python.fingerprints import namesake, origin_of, variant_of
 from perdure.activities.tools.python.signatures import (
     UNTYPED,
@@ -18,100 +34,79 @@ from perdure.activities.tools.python.signatures import (
     docs_of,
     false_numbers,
     has_validators,
-    problems_in,
     signature_of,
     values_of,
 )
 from perdure.activities.tools.schemas import schema_checker
-from perdure.core.base import JsonObject
+from perdure.core.base import JsonObject, flatten
 from perdure.core.definitions import Effect, FunctionDef, ToolDef
-from perdure.core.errors import DefinitionError
+from perdure.core.problems import checking, problems_in
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
+S = TypeVar("S")
 
-_ALL_ARGUMENTS = ("args", "arguments", "_")
-"""Names under which an approval function takes all of a call's arguments as one dict."""
+
+class ToolOptions(TypedDict, total=False):
+    """The keyword arguments of `tool`, which describes them."""
+
+    name: str | None
+    description: str | None
+    doc: str | None
+    input_schema: JsonObject | None
+    approval_required: bool | Callable[..., Any]
+    approval_timeout_seconds: float | None
+    timeout_seconds: float
+    effect: Effect
+    retries: int
+    task_queue: str | None
+    guardrails: Sequence[AnyGuardrail]
+    max_calls: int | None
+    formerly: str | Sequence[str]
 
 
 class FunctionTool(Tool, Generic[P, R]):
     """What `@tool` returns. It can still be called as the plain function."""
 
-    def __init__(
-        self,
-        function: Callable[P, R],
-        *,
-        name: str | None = None,
-        description: str | None = None,
-        input_schema: JsonObject | None = None,
-        approval_required: bool | Callable[..., Any] = False,
-        approval_timeout_seconds: float | None = None,
-        timeout_seconds: float = 120,
-        effect: Effect = "write",
-        retries: int = 0,
-        task_queue: str | None = None,
-        guardrails: Sequence[Any] = (),
-        max_calls: int | None = None,
-        formerly: str | Sequence[str] = (),
-        doc: str | None = None,
-    ) -> None:
+    def __init__(self, function: Callable[P, R], **options: Unpack[ToolOptions]) -> None:
         self.function = function
-        self.name = name or namesake(function).__name__
-        self.guardrails = guardrails
-        self.formerly = (formerly,) if isinstance(formerly, str) else tuple(formerly)
+        self.name = options.get("name") or namesake(function).__name__
+        self.guardrails = options.get("guardrails", ())
+        self.formerly = tuple(flatten(options.get("formerly")))
         self.__doc__, self.__name__, self.__wrapped__ = function.__doc__, self.name, function
         owner = f"Tool {self.name!r}"
-        if effect not in ("read", "write", "once"):
-            raise DefinitionError(f'{owner}: `effect` must be "read", "write" or "once", not {effect!r}.')
-        if not (isinstance(approval_required, bool) or callable(approval_required)):
-            raise DefinitionError(f"{owner}: `approval_required` must be True, False or a function.")
-        names = caller_names()
-        self.signature = signature_of(function, owner, names)
-        self.gate = approval_required
-        self._gate_signature = signature_of(self.gate, owner, names) if callable(self.gate) else None
+        self.signature = signature_of(function, owner, caller_names())
+        self.gate = checked_approval(options.get("approval_required", False), owner)
+        self._predicate: ApprovalPredicate | None = None
         prose, notes = docs_of(function)
-        if input_schema is None:
+        if (input_schema := options.get("input_schema")) is None:
             self._model, input_schema = arguments_model(self.signature, notes, owner)
             self._problems = None
             self.has_validators = has_validators(self._model.__pydantic_core_schema__)
         else:
             self._problems = schema_checker(input_schema, f"{owner}: `input_schema`")
-        try:
-            self.definition = FunctionDef(
-                name=self.name,
-                origin=origin_of(function),
-                variant=variant_of(function),
-                effect=effect,
-                timeout_seconds=timeout_seconds,
-                retries=retries,
-                task_queue=task_queue or "",
+        given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+        given["description"] = "\n\n".join(filter(None, [given.get("description", prose), given.get("doc")]))
+        given |= {"name": self.name, "input_schema": input_schema, "approval_required": self.gate is True}
+        with checking(owner):  # Each record takes the options that are its fields.
+            self.definition = FunctionDef(**given, origin=origin_of(function), variant=variant_of(function))
+            self.tool = ToolDef(**given | {"guardrails": ()}, function=self.definition)
+        if callable(self.gate):
+            own = (parameter.name for parameter in self.signature.parameters)
+            self._predicate = ApprovalPredicate(
+                self.gate, owner, dict.fromkeys((*own, *self._declared, *self.signature.fixed))
             )
-            self.tool = ToolDef(
-                name=self.name,
-                description="\n\n".join(filter(None, [prose if description is None else description, doc])),
-                input_schema=input_schema,
-                function=self.definition,
-                approval_required=approval_required is True,
-                approval_timeout_seconds=approval_timeout_seconds,
-                max_calls=max_calls,
-            )
-        except ValidationError as error:
-            raise DefinitionError(f"{owner}: {problems_in(error)}") from None
-        self._check_gate(owner)
 
-    def _check_gate(self, owner: str) -> None:
-        """Refuse a misspelt parameter, which would leave every call unapproved or none."""
-        if not self._gate_signature:
-            return
-        own = [parameter.name for parameter in self.signature.parameters]
-        known = dict.fromkeys((*own, *self._declared, *self.signature.fixed))
-        taken = self._gate_signature.parameters
-        strays = [p for p in taken if p.name not in (*known, *_ALL_ARGUMENTS)]
-        if wrong := [p.name for p in strays if p.default is UNTYPED or p is taken[0]]:
-            raise DefinitionError(
-                f"{owner}: `approval_required` takes {wrong[0]!r}, which is not one of the tool's parameters "
-                f"({', '.join(known)}). Use their names, or `args` for a dict of them all."
-            )
+    if TYPE_CHECKING:
+        # On a method, `@tool` gives a `MethodTool`, which no overload can tell from a function's tool.
+        @overload
+        def __get__(
+            self: "FunctionTool[Concatenate[S, Q], R]", instance: S, owner: type, /
+        ) -> "FunctionTool[Q, R]": ...
+        @overload
+        def __get__(self, instance: object, owner: type, /) -> Self: ...
+        def __get__(self, instance: object, owner: type, /) -> Any: ...
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -154,18 +149,12 @@ class FunctionTool(Tool, Generic[P, R]):
         return properties
 
     async def needs_approval(self, args: dict[str, Any], context: ToolContext) -> bool:
-        gate, signature = self.gate, self._gate_signature
-        if not (callable(gate) and signature):
-            return bool(gate)
+        if not self._predicate:
+            return bool(self.gate)
         defaults = {p.name: p.default for p in self.signature.parameters if p.default is not UNTYPED}
         whole = args.get(self._takes_all)
         known = {**defaults, **self.signature.fixed, **args, **(whole if isinstance(whole, dict) else {})}
-        offered = {**{name: known for name in _ALL_ARGUMENTS if name not in self._declared}, **known}
-        values = {p.name: offered[p.name] for p in signature.parameters if p.name in offered}
-        values |= known if signature.is_variadic else {}
-        return bool(
-            await run_user(lambda: signature.call(gate, values, context), is_async=signature.is_async)
-        )
+        return await self._predicate.holds(known, context, self.name)
 
     async def run(self, args: dict[str, Any], context: ToolContext) -> Any:
         signature = self.signature
@@ -199,85 +188,3 @@ class MethodTool(UnboundTool, Generic[P, R]):
         # One tool per instance, so that what it captured is fingerprinted once.
         getattr(instance, "__dict__", {})[self._attribute] = bound
         return bound
-
-
-class Callback(Function):
-    """A function that the engine calls: instructions, a guardrail, a router, a step or a condition.
-
-    Its first parameter takes the value. A parameter named after another of the call's arguments,
-    such as `messages`, takes that one. Values are converted to the annotated types.
-    """
-
-    def __init__(
-        self, function: Callable[..., Any], name: str, *, extras: Sequence[str] = (), **options: Any
-    ) -> None:
-        self.function = function
-        self._signature = signature_of(function, repr(name), caller_names())
-        names = [parameter.name for parameter in self._signature.parameters]
-        rest = [parameter for parameter in self._signature.parameters if parameter.name not in extras]
-        if len(rest) > 1 and (unfilled := next((p for p in rest[1:] if p.default is UNTYPED), None)):
-            raise DefinitionError(
-                f"{name!r} has a parameter {unfilled.name!r} that nothing would fill. It may take one value, "
-                f"a ToolContext{''.join(f', `{extra}`' for extra in extras)}, and parameters with defaults."
-            )
-        self._sources = {**{n: n for n in names if n in extras}, **{p.name: "value" for p in rest[:1]}}
-        wants = ["context"] * bool(self._signature.context) + ["messages"] * (
-            "messages" in self._sources.values()
-        )
-        self.definition = FunctionDef(
-            name=name,
-            origin=origin_of(function),
-            variant=variant_of(function),
-            config={"wants": wants} if wants else {},
-            **{"effect": "read", **options},
-        )
-
-    @functools.cached_property
-    def _adapters(self) -> dict[str, TypeAdapter[Any]]:
-        try:
-            return {
-                parameter.name: TypeAdapter(parameter.annotation)
-                for parameter in self._signature.parameters
-                if self._sources.get(parameter.name, "messages") != "messages"
-                and parameter.annotation is not UNTYPED
-            }
-        except PydanticUserError as error:
-            raise InvalidArguments(f"a parameter's type cannot be read from JSON ({error.message})") from None
-
-    def typed(self, returned: Any) -> Any:
-        """What the function returned, read back from JSON as its annotated type where that fits."""
-        if self._signature.returns is UNTYPED:
-            return returned
-        try:
-            return TypeAdapter(self._signature.returns).validate_json(json.dumps(returned))
-        except (PydanticUserError, ValidationError):
-            return returned
-
-    def check(self, args: JsonObject) -> dict[str, Any]:
-        values = {name: args[source] for name, source in self._sources.items() if source in args}
-        return {
-            name: _converted(self._adapters[name], v) if name in self._adapters else v
-            for name, v in values.items()
-        }
-
-    async def run(self, args: dict[str, Any], context: ToolContext) -> Any:
-        signature = self._signature
-        # Instructions are given no value, so a lone parameter there can only want the context.
-        args = {**{p.name: context for p in signature.parameters[:1] if p.default is UNTYPED}, **args}
-        return await run_user(
-            lambda: signature.call(self.function, args, context), is_async=signature.is_async
-        )
-
-
-def _converted(adapter: TypeAdapter[Any], value: Any) -> Any:
-    """The value as the annotated type. Text may also be that type's JSON, as a prompt or an answer is."""
-    try:
-        return adapter.validate_json(json.dumps(value))
-    except ValidationError as error:
-        problem = problems_in(error)
-    try:
-        if isinstance(value, str):
-            return adapter.validate_json(value)
-    except ValidationError as error:
-        problem = problem if error.errors()[0]["type"] == "json_invalid" else problems_in(error)
-    raise InvalidArguments(problem)

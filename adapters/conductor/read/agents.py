@@ -27,8 +27,9 @@ from perdure.core.definitions import (
     with_functions,
 )
 from perdure.core.errors import DefinitionError
+from perdure.core.json_values import too_deep
 from perdure.core.messages import ToolCall
-from perdure.core.replies import too_deep
+from perdure.core.strategies import TRAITS
 from perdure.core.validation import validate
 
 ROOT = "agentConfig"
@@ -164,11 +165,12 @@ class _Reader:
         speakers = [config.name, *(member.name for member in members)]
         tools = self._tools(config, depth)
         memory = schema.MemoryConfig.read(config.memory or {}, config.path_of("memory"))
-        has_model = config.model or strategy in ("handoff", "swarm")
+        assert strategy != "plan_execute"
+        has_loop = TRAITS[strategy].model == "required"
         fields: dict[str, Any] = {
             "name": config.name,
             "description": config.description,
-            "models": (read_model(config),) if has_model else (),
+            "models": (read_model(config),) if config.model or has_loop else (),
             "instructions": _instructions(config),
             "tools": tuple(tool for tool in tools if not _is_server(tool)),
             "toolsets": tuple(filter(_is_server, tools)),
@@ -184,9 +186,10 @@ class _Reader:
             "context_tokens": config.context_window_budget,
             "max_messages": memory.max_messages,
             "approval_scope": "turn",
+            "on_max_turns": "finish",
             "memory": read_memory(memory),
             "first_calls": _first_calls(config, tools),
-            "callbacks": _callbacks(config, has_loop=strategy in ("handoff", "swarm")),
+            "callbacks": _callbacks(config, has_loop=has_loop),
             "sees_conversation": config.include_contents == "default",
             "agents": members,
             "strategy": strategy,

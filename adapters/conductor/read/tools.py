@@ -15,8 +15,8 @@ from perdure.adapters.conductor.tasks import client_function
 from perdure.core import limits
 from perdure.core.base import Json, JsonObject
 from perdure.core.definitions import AgentDef, FunctionDef, ToolDef
+from perdure.core.json_values import too_deep
 from perdure.core.remote_tools import HttpSpec, McpSpec
-from perdure.core.replies import too_deep
 
 REQUEST_SCHEMA = {
     "type": "object",

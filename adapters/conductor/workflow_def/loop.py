@@ -1,26 +1,8 @@
 """The tasks of one agent: a model call, or a loop of model calls, approvals and tools."""
 
 from perdure.adapters.conductor.schema import present
-from perdure.adapters.conductor.workflow_def import scripts
-from perdure.adapters.conductor.workflow_def.tasks import (
-    Task,
-    assign,
-    branch,
-    chat,
-    identifier,
-    inline,
-    literal,
-    model_options,
-    output,
-    ref,
-    repeat,
-    switch,
-    system,
-    task,
-    user,
-    variable,
-    with_secrets,
-)
+from perdure.adapters.conductor.workflow_def import blocks, scripts
+from perdure.adapters.conductor.workflow_def.blocks import Task, inline, output, ref, task
 from perdure.core.base import JsonObject
 
 _READ_DECISION = (
@@ -36,7 +18,7 @@ _HTTP_SECONDS = 30
 
 class LoopPlan:
     def __init__(self, config: JsonObject) -> None:
-        self._config, self._name = config, identifier(config["name"])
+        self._config, self._name = config, blocks.identifier(config["name"])
         self._tools: list[JsonObject] = config.get("tools", [])
         self._gated = [tool["name"] for tool in self._tools if tool.get("approvalRequired")]
         self._mcp_config: JsonObject = {}
@@ -44,27 +26,32 @@ class LoopPlan:
     def build(self) -> tuple[list[Task], JsonObject]:
         """The tasks, and the workflow's outputs."""
         config, name = self._config, self._name
-        prompt = user(ref("workflow.input.prompt"), media=ref("workflow.input.media"))
-        messages, options = [*system(config.get("instructions", "")), prompt], model_options(config)
+        prompt = blocks.user(ref("workflow.input.prompt"), media=ref("workflow.input.media"))
+        messages, options = (
+            [*blocks.system(config.get("instructions", "")), prompt],
+            blocks.model_options(config),
+        )
         if not self._tools:
-            llm = chat(f"{name}_llm", config, messages, **options)
+            llm = blocks.chat(f"{name}_llm", config, messages, **options)
             return [llm], _answer(llm)
 
         discovery = self._discovery()
         self._mcp_config = {"mcpConfig": output(discovery[-1], "result.mcpConfig")} if discovery else {}
-        tools = output(discovery[-1], "result.tools") if discovery else literal(self._declared())
-        messages += [{"role": "system", "message": variable("_human_feedback")}] if self._gated else []
-        llm = chat(f"{name}_llm", config, messages, **{"temperature": 0, **options}, tools=tools)
+        tools = output(discovery[-1], "result.tools") if discovery else blocks.literal(self._declared())
+        messages += [{"role": "system", "message": blocks.variable("_human_feedback")}] if self._gated else []
+        llm = blocks.chat(f"{name}_llm", config, messages, **{"temperature": 0, **options}, tools=tools)
         calls = output(llm, "toolCalls")
         work = self._approval(calls) if self._gated else self._chain(name, calls)
         has_calls = scripts.script(scripts.HAS_CALLS)
-        router = switch(f"{name}_tool_router", has_calls, {"toolCalls": calls}, {"tool_call": work}, [])
+        router = blocks.switch(
+            f"{name}_tool_router", has_calls, {"toolCalls": calls}, {"tool_call": work}, []
+        )
         condition = scripts.while_calling(f"{name}_loop", f"{name}_llm", config["maxTurns"])
-        start = assign(
+        start = blocks.assign(
             f"{name}_init_state", _agent_state={}, **({"_human_feedback": ""} if self._gated else {})
         )
-        tasks = [*discovery, start, repeat(f"{name}_loop", condition, llm, [llm, router])]
-        return tasks, _answer(llm) | {"rejectionReason": variable("rejectionReason")}
+        tasks = [*discovery, start, blocks.repeat(f"{name}_loop", condition, llm, [llm, router])]
+        return tasks, _answer(llm) | {"rejectionReason": blocks.variable("rejectionReason")}
 
     def _of_type(self, kind: str) -> list[JsonObject]:
         return [tool for tool in self._tools if tool["toolType"] == kind]
@@ -82,7 +69,7 @@ class LoopPlan:
         enrich = inline(
             f"{prefix}_enrich_tools",
             scripts.ENRICH,
-            {"toolCalls": calls, "agentState": variable("_agent_state"), **self._mcp_config},
+            {"toolCalls": calls, "agentState": blocks.variable("_agent_state"), **self._mcp_config},
             workers=[tool["name"] for tool in self._of_type("worker")],
             http={tool["name"]: _request(tool) for tool in self._of_type("http")},
             gated=self._gated,
@@ -95,9 +82,9 @@ class LoopPlan:
             dynamicForkTasksInputParamName="dynamicTasksInputs",
         )
         join = task(f"{prefix}_fork_join", "JOIN", {})
-        inputs = {"currentState": variable("_agent_state"), "joinOutput": output(join, "")}
+        inputs = {"currentState": blocks.variable("_agent_state"), "joinOutput": output(join, "")}
         merge = inline(f"{prefix}_merge_state", scripts.MERGE_STATE, inputs)
-        keep = assign(f"{prefix}_set_state", _agent_state=output(merge, "result.mergedState"))
+        keep = blocks.assign(f"{prefix}_set_state", _agent_state=output(merge, "result.mergedState"))
         return [enrich, fork, join, merge, keep]
 
     def _approval(self, calls: str) -> list[Task]:
@@ -108,33 +95,35 @@ class LoopPlan:
         needed, direct = output(check, "result.needs_approval"), self._chain(f"{name}_direct", calls)
         return [
             check,
-            branch(f"{name}_approval_gate", needed, "needs_approval", self._decision(calls), direct),
+            blocks.branch(f"{name}_approval_gate", needed, "needs_approval", self._decision(calls), direct),
         ]
 
     def _decision(self, calls: str) -> list[Task]:
         prefix = f"{self._name}_approval"
         human = task(f"{prefix}_human", "HUMAN", {"tool_calls": calls})
         read = inline(f"{prefix}_validate", scripts.VALIDATE_APPROVAL, {"human_output": output(human, "")})
-        asked = [*system(_READ_DECISION), user(output(read, "result.raw"))]
-        normalizer = chat(f"{prefix}_normalizer", self._config, asked, temperature=0, jsonOutput=True)
+        asked = [*blocks.system(_READ_DECISION), blocks.user(output(read, "result.raw"))]
+        normalizer = blocks.chat(f"{prefix}_normalizer", self._config, asked, temperature=0, jsonOutput=True)
         unclear = output(read, "result.needs_normalize")
-        normalize = branch(f"{prefix}_normalize_switch", unclear, "needs_normalize", [normalizer], [])
+        normalize = blocks.branch(f"{prefix}_normalize_switch", unclear, "needs_normalize", [normalizer], [])
         inputs = {"validated": output(read), "normalized": output(normalizer)}
         check = inline(f"{prefix}_check", scripts.DECIDE_APPROVAL, inputs)
 
         reason = output(check, "result.reason")
         inputs = {"reason": reason, "extra": output(check, "result.extra")}
         feedback = inline(f"{prefix}_format_feedback", scripts.FEEDBACK, inputs)
-        store = assign(f"{prefix}_store_feedback", _human_feedback=output(feedback))
+        store = blocks.assign(f"{prefix}_store_feedback", _human_feedback=output(feedback))
         approved = [feedback, store, *self._chain(f"{self._name}_approved", calls)]
         ending = {"result": None, "finishReason": "rejected", "rejectionReason": reason}
         rejected = [
-            assign(f"{prefix}_reject_output", rejectionReason=reason),
+            blocks.assign(f"{prefix}_reject_output", rejectionReason=reason),
             task(
                 f"{prefix}_reject", "TERMINATE", {"terminationStatus": "COMPLETED", "workflowOutput": ending}
             ),
         ]
-        route = branch(f"{prefix}_route", output(check, "result.approved"), "approved", approved, rejected)
+        route = blocks.branch(
+            f"{prefix}_route", output(check, "result.approved"), "approved", approved, rejected
+        )
         return [human, read, normalize, check, route]
 
     def _discovery(self) -> list[Task]:
@@ -160,9 +149,9 @@ class LoopPlan:
             most=most,
         )
         request = f"Tools:\n{output(prepare, 'result.catalog')}\n\nRequest:\n{ref('workflow.input.prompt')}"
-        asked = [*system(_PICK_TOOLS.format(most=most)), user(request)]
-        pick = chat(f"{name}_mcp_filter", self._config, asked, temperature=0, jsonOutput=True)
-        threshold = branch(
+        asked = [*blocks.system(_PICK_TOOLS.format(most=most)), blocks.user(request)]
+        pick = blocks.chat(f"{name}_mcp_filter", self._config, asked, temperature=0, jsonOutput=True)
+        threshold = blocks.branch(
             f"{name}_mcp_threshold", output(prepare, "result.needsFilter"), "filter", [pick], []
         )
         inputs = {key: output(prepare, f"result.{key}") for key in ("tools", "mcpConfig")}
@@ -177,13 +166,13 @@ def _answer(llm: Task) -> JsonObject:
 
 
 def _headers(settings: JsonObject) -> JsonObject:
-    return {name: with_secrets(value) for name, value in settings.get("headers", {}).items()}
+    return {name: blocks.with_secrets(value) for name, value in settings.get("headers", {}).items()}
 
 
 def _request(tool: JsonObject) -> JsonObject:
     settings: JsonObject = tool["config"]
     return {key: settings[key] for key in ("method", "accept", "contentType")} | {
-        "url": with_secrets(settings["url"]),
+        "url": blocks.with_secrets(settings["url"]),
         "headers": _headers(settings),
         "timeoutMs": round(1000 * tool.get("timeoutSeconds", _HTTP_SECONDS)),
     }
@@ -193,7 +182,10 @@ def _distinct_servers(entries: list[JsonObject]) -> list[JsonObject]:
     """Entries for one server are listed once, and offer the tools that any of them does."""
     servers: dict[str, JsonObject] = {}
     for entry in entries:
-        server: JsonObject = {"mcpServer": with_secrets(entry["server_url"]), "headers": _headers(entry)}
+        server: JsonObject = {
+            "mcpServer": blocks.with_secrets(entry["server_url"]),
+            "headers": _headers(entry),
+        }
         held = servers.setdefault(repr(server), server | {"toolNames": []})
         names = entry.get("tool_names")
         held["toolNames"] = None if names is None or held["toolNames"] is None else held["toolNames"] + names

@@ -8,21 +8,13 @@ import json
 import math
 
 from perdure.adapters.conductor.schema import present
-from perdure.adapters.conductor.workflow_def import teams
+from perdure.adapters.conductor.workflow_def import blocks, teams
+from perdure.adapters.conductor.workflow_def.blocks import Task, output, task
 from perdure.adapters.conductor.workflow_def.loop import LoopPlan
-from perdure.adapters.conductor.workflow_def.tasks import (
-    Task,
-    identifier,
-    literal,
-    output,
-    run_inputs,
-    task,
-    workflow,
-)
 from perdure.adapters.conductor.write.agents import Compilable, Writer
 from perdure.core import limits
 from perdure.core.base import JsonObject
-from perdure.core.definitions import AgentDef, with_functions
+from perdure.core.definitions import AgentDef, portable
 from perdure.core.errors import DefinitionError
 from perdure.core.turns import as_peer
 
@@ -56,13 +48,13 @@ class _Planner:
     def workflow(self, agent: AgentDef) -> JsonObject:
         tasks, outputs = self._body(agent)
         description = agent.description or f"Agent workflow for {agent.name}"
-        definition = workflow(agent.name, description, tasks, outputs)
+        definition = blocks.workflow(agent.name, description, tasks, outputs)
         if agent.timeout_seconds:
             definition |= {"timeoutSeconds": math.ceil(agent.timeout_seconds), "timeoutPolicy": "TIME_OUT_WF"}
         if "rejectionReason" in outputs:
             definition["variables"] = {"rejectionReason": None}
         found = sorted({each for below in agent.walk() for each in _capabilities(below)})
-        return definition | {"metadata": literal(agent.metadata) | {"agent_capabilities": found}}
+        return definition | {"metadata": blocks.literal(agent.metadata) | {"agent_capabilities": found}}
 
     def _body(self, agent: AgentDef) -> tuple[list[Task], JsonObject]:
         try:
@@ -70,12 +62,11 @@ class _Planner:
             if not _has_known_form(agent, config):
                 return _one_task(agent, agentConfig=config | present(agents=self._configs(agent)))
         except DefinitionError:
-            portable = with_functions(agent, lambda function: function.replace(variant=""))
-            return _one_task(agent, definition=json.loads(portable.encoded()))
+            return _one_task(agent, definition=json.loads(portable(agent).encoded()))
         if agent.shape == "loop":
             return LoopPlan(config).build()
         members = list(map(self.workflow, agent.agents))
-        if agent.shape == "handoff":
+        if agent.traits.hands_off:
             return teams.handoff(config, members, list(map(as_peer, agent.agents)))
         return (teams.sequential if agent.shape == "sequential" else teams.parallel)(config, members)
 
@@ -102,7 +93,9 @@ def _is_known_tool(tool: JsonObject) -> bool:
 
 
 def _one_task(agent: AgentDef, **carried: JsonObject) -> tuple[list[Task], JsonObject]:
-    whole = task(f"{identifier(agent.name)}_agent", "SIMPLE", run_inputs() | literal(carried))
+    whole = task(
+        f"{blocks.identifier(agent.name)}_agent", "SIMPLE", blocks.run_inputs() | blocks.literal(carried)
+    )
     return [whole | {"name": AGENT_TASK}], {"result": output(whole)}
 
 
@@ -114,4 +107,4 @@ def _capabilities(agent: AgentDef) -> list[str]:
 
 def _copies(agent: AgentDef) -> int:
     counts = list(map(_copies, agent.agents))
-    return 1 + sum(counts) + (counts[0] if agent.shape == "handoff" else 0)
+    return 1 + sum(counts) + (counts[0] if agent.traits.hands_off else 0)

@@ -2,26 +2,8 @@
 
 from collections.abc import Sequence
 
-from perdure.adapters.conductor.workflow_def import scripts
-from perdure.adapters.conductor.workflow_def.tasks import (
-    Task,
-    assign,
-    chat,
-    identifier,
-    inline,
-    model_options,
-    output,
-    ref,
-    repeat,
-    run_inputs,
-    sub_workflow,
-    switch,
-    system,
-    task,
-    user,
-    variable,
-    workflow,
-)
+from perdure.adapters.conductor.workflow_def import blocks, scripts
+from perdure.adapters.conductor.workflow_def.blocks import Task, inline, output, ref, task
 from perdure.core.base import JsonObject
 from perdure.core.runs import Peer
 
@@ -35,21 +17,25 @@ _CLOSE = "Write the final answer to the user's request, from the work shown in t
 
 
 def sequential(config: JsonObject, members: Sequence[JsonObject]) -> tuple[list[Task], JsonObject]:
-    name, inputs = identifier(config["name"]), run_inputs()
+    name, inputs = blocks.identifier(config["name"]), blocks.run_inputs()
     tasks: list[Task] = []
     for number, member in enumerate(members):
         if tasks:
             last = tasks[-1]
             tasks.append(inline(f"{last['taskReferenceName']}_coerce", scripts.COERCE, {"raw": output(last)}))
             inputs = inputs | {"prompt": output(tasks[-1])}
-        tasks.append(sub_workflow(f"{name}_step_{number}_{identifier(member['name'])}", member, inputs))
+        tasks.append(
+            blocks.sub_workflow(f"{name}_step_{number}_{blocks.identifier(member['name'])}", member, inputs)
+        )
     return tasks, {"result": output(tasks[-1])}
 
 
 def parallel(config: JsonObject, members: Sequence[JsonObject]) -> tuple[list[Task], JsonObject]:
-    name = identifier(config["name"])
+    name = blocks.identifier(config["name"])
     runs = [
-        sub_workflow(f"{name}_parallel_{number}_{identifier(member['name'])}", member, run_inputs())
+        blocks.sub_workflow(
+            f"{name}_parallel_{number}_{blocks.identifier(member['name'])}", member, blocks.run_inputs()
+        )
         for number, member in enumerate(members)
     ]
     fork = task(f"{name}_fork", "FORK_JOIN", {}, forkTasks=[[run] for run in runs])
@@ -64,9 +50,9 @@ def parallel(config: JsonObject, members: Sequence[JsonObject]) -> tuple[list[Ta
 def handoff(
     config: JsonObject, members: Sequence[JsonObject], peers: Sequence[Peer]
 ) -> tuple[list[Task], JsonObject]:
-    name, conversation = identifier(config["name"]), variable("conversation")
+    name, conversation = blocks.identifier(config["name"]), blocks.variable("conversation")
     choices = [*(peer.name for peer in peers), DONE]
-    router = sub_workflow(f"{name}_router", _router(config, peers), {"conversation": conversation})
+    router = blocks.sub_workflow(f"{name}_router", _router(config, peers), {"conversation": conversation})
     choice = {"choice": output(router)}
     annotate = inline(
         f"{name}_route_annotate", scripts.ANNOTATE, choice | {"conversation": conversation}, choices=choices
@@ -77,29 +63,33 @@ def handoff(
     body = [
         router,
         annotate,
-        assign(f"{name}_route_set", conversation=output(annotate)),
-        switch(f"{name}_switch", choose, choice, cases, _turn(name, 0, members[0], "_default")),
+        blocks.assign(f"{name}_route_set", conversation=output(annotate)),
+        blocks.switch(f"{name}_switch", choose, choice, cases, _turn(name, 0, members[0], "_default")),
     ]
     condition = scripts.while_choosing(f"{name}_loop", f"{name}_router", config["maxTurns"], choices)
-    closing = [*system(config.get("instructions", ""), _CLOSE), user(conversation)]
-    final = chat(f"{name}_final", config, closing, **model_options(config))
-    start = assign(f"{name}_init", conversation=ref("workflow.input.prompt"))
-    return [start, repeat(f"{name}_loop", condition, router, body), final], {"result": output(final)}
+    closing = [*blocks.system(config.get("instructions", ""), _CLOSE), blocks.user(conversation)]
+    final = blocks.chat(f"{name}_final", config, closing, **blocks.model_options(config))
+    start = blocks.assign(f"{name}_init", conversation=ref("workflow.input.prompt"))
+    return [start, blocks.repeat(f"{name}_loop", condition, router, body), final], {"result": output(final)}
 
 
 def _router(config: JsonObject, peers: Sequence[Peer]) -> JsonObject:
-    name = f"{identifier(config['name'])}_router"
+    name = f"{blocks.identifier(config['name'])}_router"
     listing = "\n".join(f"- {peer.name}: {peer.description}" for peer in peers)
-    brief = system(config.get("instructions", ""), _CHOOSE.format(members=listing))
-    llm = chat(f"{name}_llm", config, [*brief, user(ref("workflow.input.conversation"))], temperature=0)
-    definition = workflow(name, f"Chooses a member of {config['name']}", [llm], {"result": output(llm)})
+    brief = blocks.system(config.get("instructions", ""), _CHOOSE.format(members=listing))
+    llm = blocks.chat(
+        f"{name}_llm", config, [*brief, blocks.user(ref("workflow.input.conversation"))], temperature=0
+    )
+    definition = blocks.workflow(
+        name, f"Chooses a member of {config['name']}", [llm], {"result": output(llm)}
+    )
     return definition | {"inputParameters": ["conversation"]}
 
 
 def _turn(team: str, number: int, member: JsonObject, suffix: str = "") -> list[Task]:
-    conversation = variable("conversation")
-    name = f"{team}_handoff_{number}_{identifier(member['name'])}{suffix}"
-    run = sub_workflow(name, member, run_inputs() | {"prompt": conversation})
+    conversation = blocks.variable("conversation")
+    name = f"{team}_handoff_{number}_{blocks.identifier(member['name'])}{suffix}"
+    run = blocks.sub_workflow(name, member, blocks.run_inputs() | {"prompt": conversation})
     inputs = {"conversation": conversation, "response": output(run)}
     append = inline(f"{team}_hconcat_{number}{suffix}", scripts.APPEND_TURN, inputs, speaker=member["name"])
-    return [run, append, assign(f"{team}_hset_{number}{suffix}", conversation=output(append))]
+    return [run, append, blocks.assign(f"{team}_hset_{number}{suffix}", conversation=output(append))]

@@ -23,7 +23,7 @@ _CARRIED = {
     *("max_tokens", "reasoning_effort", "output", "guardrails", "timeout_seconds", "termination", "metadata"),
     *("context_tokens", "max_messages", "approval_scope", "memory", "first_calls", "callbacks"),
     *("sees_conversation", "agents", "strategy", "router", "handoffs", "allowed_transitions"),
-    *("introduction", "gate", "synthesize"),
+    *("introduction", "gate", "synthesize", "on_max_turns"),
 }
 """Any other field of an AgentDef is refused, so that a new one cannot be dropped unnoticed."""
 
@@ -115,9 +115,8 @@ class Writer:
         )
 
     def _team(self, agent: AgentDef) -> JsonObject:
-        # Reading a swarm spells out the speakers that may hand over to nobody, which the wire implies.
-        implied = agent.shape == "swarm" and agent.approval_scope == "turn"
-        is_sparse = implied and any(agent.allowed_transitions.values())
+        # On the wire, a swarm's speaker that the map leaves out may hand over to nobody.
+        is_sparse = agent.traits.leader_speaks and any(agent.allowed_transitions.values())
         return ({} if agent.synthesize else {"synthesize": False}) | present(
             strategy=bool(agent.agents) and agent.strategy,
             router=agent.shape == "router" and self._router(agent, agent.router or RouterDef()),
@@ -161,15 +160,13 @@ class Writer:
 
 
 def _refuse_the_rest(agent: AgentDef) -> None:
-    if agent.shape in ("pipeline", "custom"):
-        raise NotCarried(
-            "a Pipeline's `steps`" if agent.shape == "pipeline" else "a custom agent's `function`"
-        )
-    if agent.shape == "supervisor":
+    if agent.steps is not None or agent.function:
+        raise NotCarried("a custom agent's `function`" if agent.function else "a Pipeline's `steps`")
+    if agent.traits.manages_tasks:
         raise NotCarried('the `strategy` "supervisor"')
     if len(agent.models) > 1:
         raise NotCarried("`fallback_models`")
-    if any(rail.position == "tool" for rail in agent.guardrails):
+    if agent.guardrails_on("tool"):
         raise NotCarried('position="tool" in an agent\'s `guardrails`', "Put the guardrail on each tool.")
     if agent.output and agent.output.repairs != OutputDef.model_fields["repairs"].default:
         raise NotCarried("`output_repairs`")

@@ -3,10 +3,10 @@
 That is the place of MCP servers among the tools, and the rest of a router agent's settings.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 from perdure.activities.tools.function import Toolset
+from perdure.core.base import flatten
 from perdure.core.definitions import AgentDef, ToolDef
 
 
@@ -38,12 +38,4 @@ class Originals:
                 self._pair(tool.agent, getattr(given, "agent", given))
 
     def _listed(self, definition: AgentDef, field: str) -> list[object]:
-        return list(_flat(getattr(self._agents.get(id(definition)), field, None)))
-
-
-def _flat(items: object) -> Iterator[object]:
-    if isinstance(items, list | tuple):
-        for item in items:
-            yield from _flat(item)
-    elif items is not None:
-        yield items
+        return list(flatten(getattr(self._agents.get(id(definition)), field, None)))

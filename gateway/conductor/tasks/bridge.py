@@ -16,13 +16,13 @@ from temporalio.service import RPCError
 
 from perdure.activities.redaction import remember
 from perdure.activities.storage.transcripts import TranscriptStore
-from perdure.adapters.conductor import task_input, task_name, task_outcome
-from perdure.adapters.conductor.tasks import CONTEXT_KEY, RETRIES
+from perdure.adapters.conductor import task_input, task_outcome
+from perdure.adapters.conductor.tasks import CONTEXT_KEY, RETRIES, task_name
 from perdure.core import limits, names
 from perdure.core.activity_io import REMOTE_LEASE_SECONDS, Call, CallResult, unknown_outcome
 from perdure.core.base import slug
 from perdure.core.errors import PerdureError, RunNotFoundError, StoreError
-from perdure.gateway.conductor.schemas import Task, TaskDef, TaskUpdate, mended
+from perdure.gateway.conductor.schemas import Task, TaskDef, TaskUpdate
 from perdure.gateway.conductor.tasks.jobs import Job
 from perdure.gateway.conductor.tasks.polls import Polls
 from perdure.gateway.conductor.tasks.task_defs import TaskDefs, retry_delay
@@ -160,7 +160,7 @@ class Bridge:
 
     async def _finish(self, job: Job, update: TaskUpdate) -> None:
         call, given = job.call, update.output_data
-        output = mended(given if isinstance(given, dict) else {} if given is None else {"result": given})
+        output = given if isinstance(given, dict) else {} if given is None else {"result": given}
         outcome = task_outcome(call, update.status, output, _reason(update))
         if call.role == "tool" and len(outcome.value.encoded()) >= limits.INLINE_RESULT_BYTES:
             scope = call.lineage.scope or names.root_of(job.run_id)

@@ -128,10 +128,8 @@ async def _lease(reader: HistoryReader, details: Payloads) -> Lease:
 
 
 async def _scheduled(reader: HistoryReader, run_id: str, temporal_run: str, activity_id: str) -> Call | None:
-    async for event in reader.backwards(run_id, temporal_run):
-        if (scheduled := event.activity_task_scheduled_event_attributes).activity_id == activity_id:
-            return await reader.decode(scheduled.input.payloads[0], Call)
-    return None
+    scheduled = await reader.activity(run_id, temporal_run, activity_id)
+    return call if scheduled and isinstance(call := await scheduled.argument(), Call) else None
 
 
 async def _unless_over(request: Awaitable[Any]) -> None:

@@ -3,21 +3,17 @@
 Each is the memo of a workflow on a queue that nobody polls, as a catalog entry is its input.
 """
 
-import time
+from contextlib import suppress
 
-from temporalio.api.enums.v1 import WorkflowExecutionStatus
+from cachetools import TTLCache
 from temporalio.client import Client
 from temporalio.common import WorkflowIDConflictPolicy
-from temporalio.service import RPCError
 
-from perdure.activities.lru import Lru
-from perdure.activities.rpc_errors import is_not_found
 from perdure.core import names
 from perdure.core.base import slug
 from perdure.gateway.conductor.schemas import TaskDef
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader
 
-_MEMO = "task_def"
 _FRESH_SECONDS = 2
 _LONGEST_DELAY_SECONDS = 3_600
 
@@ -25,13 +21,14 @@ _LONGEST_DELAY_SECONDS = 3_600
 class TaskDefs:
     def __init__(self, client: Client, task_queue: str) -> None:
         self._client, self._task_queue = client, task_queue
-        self._read: Lru[tuple[float, TaskDef | None]] = Lru(entries=5_000, size=5_000)
+        self._read: TTLCache[str, TaskDef | None] = TTLCache(5_000, _FRESH_SECONDS)
 
     async def get(self, name: str, *, fresh: bool = False) -> TaskDef | None:
-        kept = None if fresh else self._read.get(name)
-        if kept and time.monotonic() - kept[0] < _FRESH_SECONDS:
-            return kept[1]
-        return self._keep(name, await self._stored(name))
+        if not fresh:
+            with suppress(KeyError):
+                return self._read[name]
+        found = self._read[name] = await self._stored(name)
+        return found
 
     async def put(self, task_def: TaskDef) -> None:
         if await self._stored(task_def.name) != task_def:
@@ -40,26 +37,13 @@ class TaskDefs:
                 id=self._id(task_def.name),
                 task_queue=names.CATALOG_QUEUE,
                 id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
-                memo={_MEMO: task_def.model_dump()},
+                memo={names.TASK_DEF_MEMO: task_def.model_dump()},
                 rpc_timeout=RPC_TIMEOUT,
             )
-        self._keep(task_def.name, task_def)
-
-    def _keep(self, name: str, task_def: TaskDef | None) -> TaskDef | None:
-        self._read.put(name, (time.monotonic(), task_def), 1)
-        return task_def
+        self._read[task_def.name] = task_def
 
     async def _stored(self, name: str) -> TaskDef | None:
-        try:
-            info = (
-                await self._client.get_workflow_handle(self._id(name)).describe(rpc_timeout=RPC_TIMEOUT)
-            ).raw_info
-        except RPCError as error:
-            if is_not_found(error):
-                return None
-            raise
-        is_open = info.status == WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_RUNNING
-        return await HistoryReader(self._client).memo(info.memo, _MEMO, TaskDef) if is_open else None
+        return await HistoryReader(self._client).memo_if_open(self._id(name), names.TASK_DEF_MEMO, TaskDef)
 
     def _id(self, name: str) -> str:
         return f"{self._task_queue}.task.{slug(name)}"

@@ -186,12 +186,11 @@ function toDecision() {
   document.querySelector(".approval:not(.settled)")?.focus();
 }
 
-function callState({ isHeld, isAbandoned, outcome, verdict: decided }) {
+function callState({ isHeld, isAbandoned, outcome }) {
   if (isHeld) return pill("warn", "Needs a decision");
   if (isAbandoned) return pill("quiet", "No result");
   if (!outcome) return pill("busy", "Running");
-  if (outcome.is_error)
-    return decided && decided.type !== "approved" ? pill("quiet", "Not run") : pill("bad", "Error");
+  if (outcome.is_error) return outcome.not_run ? pill("quiet", "Not run") : pill("bad", "Error");
 }
 
 function part(event, field) {

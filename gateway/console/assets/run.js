@@ -26,7 +26,6 @@ import {
 } from "./widgets.js";
 
 const CHANGES_STATUS = new Set(["waiting", "approved", "rejected", "expired", "paused", "resumed", "done"]);
-const LOOPS = new Set(["loop", "handoff", "supervisor"]);
 const LINGER_MS = 2500;
 
 export function runPage({ id, signal, setTitle }) {
@@ -81,7 +80,7 @@ function runView(run, given, refresh, signal) {
   const actions = controls(id, { onActed: refresh, onProblem: actProblem.show });
   const fork = (turn) => forkDialog(id, given, turn);
   const cards = approvalList({ onSettled });
-  const talk = transcript(story, given, { fork: LOOPS.has(given.shape) && fork, onScope });
+  const talk = transcript(story, given, { fork: given.turn === "model_call" && fork, onScope });
   const views = tabs({
     Transcript: talk,
     Timeline: timeline(story, reveal),

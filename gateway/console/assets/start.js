@@ -72,7 +72,7 @@ export async function startDialog(chosen = remembered("agent"), given = {}) {
   );
 }
 
-const TURNS = { sequential: "From member", pipeline: "From step" };
+const TURNS = { member: "From member", step: "From step" };
 
 export function forkDialog(runId, given, from) {
   const turn = h("input", { type: "number", min: 1, step: 1, value: from, placeholder: "The last" });
@@ -101,7 +101,7 @@ export function forkDialog(runId, given, from) {
     "A new run keeps the turns before this one, without running their tools again. Tools that it calls from there on run for real.";
   dialog(
     { title: "Fork this run", text, confirm: "Fork", send },
-    h("div.pair", field(TURNS[given.shape] ?? "From turn", turn), field("Most turns", most)),
+    h("div.pair", field(TURNS[given.turn] ?? "From turn", turn), field("Most turns", most)),
     field("Model", model),
     field("Request", prompt, "With a new request and no turn, the fork begins at the first."),
     field("Instructions", instructions),

@@ -7,32 +7,34 @@ for approval, and the calls of any tool or step that could change something.
 import asyncio
 import re
 import secrets
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection
 from contextlib import aclosing, suppress
-from typing import Any
+from typing import Any, Unpack
 
 from perdure.activities.registry import Compiled
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.activities.tools.function import Function, Tool, Toolset
 from perdure.core import names
+from perdure.core.base import flatten
 from perdure.core.errors import DefinitionError, PerdureError
 from perdure.core.messages import user
 from perdure.core.runs import FORMAT, RunInput, RunLabel, RunOptions, RunOutcome
-from perdure.sdk.agents.agent import Agent
 from perdure.sdk.client.connection import Placement, RuntimeConnection
 from perdure.sdk.client.fork import Copier
 from perdure.sdk.client.handle import AsyncHandle
-from perdure.sdk.client.result import Result, ResultBuilder
+from perdure.sdk.client.result import Answer, Result, ResultBuilder
 from perdure.sdk.client.start import PreparedRun, opening_of, start_run
+from perdure.sdk.compiler import compile_agent
 from perdure.sdk.history.export import Recording
 from perdure.sdk.history.reader import HistoryReader
+from perdure.sdk.parts.base import BaseAgent
 from perdure.sdk.testing.replay import Replayable, as_recording, blobs_of
 from perdure.sdk.testing.rerun.differences import Comparison
 from perdure.sdk.testing.rerun.player import Live, Player, StandIn, on_own_queue
 from perdure.sdk.testing.rerun.tape import Tape, read_tape
 from perdure.worker.converter import data_converter
 from perdure.worker.loops import LoopThread
-from perdure.worker.settings import Settings
+from perdure.worker.settings import Settings, SettingsOptions
 
 _CANCEL_SECONDS = 10
 
@@ -42,15 +44,15 @@ class Divergence(PerdureError, AssertionError):
 
 
 def rerun(
-    agent: Agent,
+    agent: BaseAgent[Answer],
     recording: Replayable,
     *,
     live: Live = None,
     ignore: Collection[str] = (),
-    mask: Iterable[str | re.Pattern[str]] = (),
-    services: Mapping[str, Any] | None = None,
-    **settings: Any,
-) -> Result:
+    mask: Collection[str | re.Pattern[str]] = (),
+    services: object = None,
+    **settings: Unpack[SettingsOptions],
+) -> Result[Answer]:
     """Repeat a recorded run with `agent`. Returns the result, or raises `Divergence`. No model is called.
 
     Args:
@@ -62,14 +64,15 @@ def rerun(
         settings: A runtime's.
     """
     __tracebackhide__ = True
-    if not isinstance(agent, Agent):
+    if not isinstance(agent, BaseAgent):
         raise DefinitionError(
             f"rerun() takes an Agent and then its recording, not {type(agent).__name__} first."
         )
-    compiled, comparison = agent.compile(), Comparison(_listed(ignore), _listed(mask))
-    held = _held_back(compiled, live if live is None or isinstance(live, bool) else _listed(live))
-    recorded, configured = as_recording(recording), Settings(**{"drain_seconds": 1, **settings})
-    link = RuntimeConnection(configured, worker=True, task_queue=None, services=services or {})
+    compiled, comparison = compile_agent(agent), Comparison(list(flatten(ignore)), list(flatten(mask)))
+    held = _held_back(compiled, live if live is None or isinstance(live, bool) else list(flatten(live)))
+    settings.setdefault("drain_seconds", 1)
+    recorded, configured = as_recording(recording), Settings(**settings)
+    link = RuntimeConnection(configured, worker=True, task_queue=None, services=services)
     thread = LoopThread("perdure-rerun")
     try:
         ending = thread.submit(_rerun(link, held, recorded, comparison)).result()
@@ -79,10 +82,6 @@ def rerun(
     finally:
         thread.submit(link.close()).result()
         thread.stop()
-
-
-def _listed(given: Any) -> list[Any]:
-    return [given] if isinstance(given, str | re.Pattern) else list(given)
 
 
 def _held_back(compiled: Compiled, live: Live) -> Compiled:

@@ -1,13 +1,10 @@
 """Read from a recording all that came from outside the agent: replies, results, decisions and messages."""
 
 from collections import defaultdict
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
-from typing import Any, TypeVar
+from datetime import datetime
 
-from pydantic import ValidationError
-from temporalio.api.common.v1 import Payload
-from temporalio.api.history.v1 import HistoryEvent
 from temporalio.converter import DataConverter
 from temporalio.exceptions import ApplicationError
 
@@ -19,11 +16,11 @@ from perdure.core.conversations import ConversationSnapshot
 from perdure.core.errors import DefinitionError
 from perdure.core.messages import Message, Transcript
 from perdure.core.model import RequestConfig
-from perdure.core.runs import Fork, RunInput, RunOutcome, RunState, Status, StopReason
+from perdure.core.runs import Fork, RunInput, RunOutcome, RunState, Status
+from perdure.sdk.history import records
 from perdure.sdk.history.export import Recording
 from perdure.sdk.history.fork_state import extended
-
-T = TypeVar("T")
+from perdure.sdk.history.records import Decoder
 
 
 @dataclass(frozen=True)
@@ -94,9 +91,11 @@ def path_of(run_id: str, root_id: str) -> str:
 
 
 async def read_tape(recording: Recording, converter: DataConverter, transcripts: TranscriptStore) -> Tape:
-    reader = _Reader(recording.workflow_id, converter, transcripts)
+    reader = _Reader(recording.workflow_id, transcripts)
     for history in recording.histories:
-        await reader.read(history.workflow_id, list(history.events))
+        await reader.read(
+            history.workflow_id, Decoder(converter).parse(history.workflow_id, history.events, {})
+        )
     given, outcome = reader.input, reader.tracks[""].outcome
     if given is None or given.progress:
         raise DefinitionError("The recording lacks the start of its run. Write one with `perdure export`.")
@@ -113,91 +112,54 @@ async def read_tape(recording: Recording, converter: DataConverter, transcripts:
 
 
 class _Reader:
-    def __init__(self, root_id: str, converter: DataConverter, transcripts: TranscriptStore) -> None:
-        self._root_id, self._converter, self._transcripts = root_id, converter, transcripts
+    def __init__(self, root_id: str, transcripts: TranscriptStore) -> None:
+        self._root_id, self._transcripts = root_id, transcripts
         self.input: RunInput | None = None
         self.tracks: dict[str, Track] = defaultdict(Track)
         self.sent: list[tuple[datetime, str]] = []
 
-    async def read(self, run_id: str, events: list[HistoryEvent]) -> None:
+    async def read(self, run_id: str, history: AsyncIterator[records.Timed]) -> None:
+        """Add one Temporal run to its agent's track."""
         is_root, track = run_id == self._root_id, self.tracks[path_of(run_id, self._root_id)]
-        requests, begun = Requests(), dict[int, Exchange | Call]()
-        for event in events:
-            kind, at = event.WhichOneof("attributes") or "", event.event_time.ToDatetime(UTC)
-            about = getattr(event, kind)
-            match kind.removesuffix("_event_attributes"):
-                case "workflow_execution_started" if is_root and not self.input:
-                    self.input = await self._decode(about.input.payloads[0], RunInput)
-                case "activity_task_scheduled":
-                    if work := await self._scheduled(about, requests, track, at):
-                        begun[event.event_id] = work
-                case "activity_task_completed" if work := begun.get(about.scheduled_event_id):
-                    await self._completed(work, about.result.payloads[0], track)
-                case "activity_task_failed" if isinstance(
-                    work := begun.get(about.scheduled_event_id), Exchange
+        requests, begun = Requests(), dict[str, Exchange | Call]()
+        async for at, record in history:
+            match record:
+                case records.Started() if is_root and not self.input:
+                    self.input = await record.input()
+                case records.ActivityScheduled():
+                    work = await record.argument()
+                    if isinstance(work, ModelCall):
+                        track.exchanges.append(Exchange(requests.whole(record.name, work), at))
+                        begun[record.id] = track.exchanges[-1]
+                    elif isinstance(work, StoreTranscript):
+                        requests.sealed(work)
+                    elif work.role == "step":
+                        begun[record.id] = work
+                case records.ActivityEnded() if record.scheduled and record.scheduled.id in begun:
+                    await _settle(begun[record.scheduled.id], record, track)
+                case Approval():
+                    track.approvals[record.id] = record
+                case Decision() if (asked := track.approvals.get(record.id)) and not decision_error(
+                    asked, record, at
                 ):
-                    error = await self._converter.decode_failure(about.failure)
-                    work.reply = error if isinstance(error, ApplicationError) else None
-                case "workflow_properties_modified":
-                    for key, payload in about.upserted_memo.fields.items():
-                        if key.startswith(names.APPROVAL_MEMO) and payload.data:
-                            asked: Approval | None = await self._decode(payload, Approval | None)  # type: ignore[arg-type]
-                            track.approvals |= {asked.id: asked} if asked else {}
-                case "workflow_execution_signaled" if about.input.payloads:
-                    await self._signal(about.signal_name, about.input.payloads[0], track, at, is_root)
-                case "workflow_execution_completed":
-                    await self._ended(await self._decode(about.result.payloads[0], RunOutcome), track)
-                case "workflow_execution_failed":
-                    error = await self._converter.decode_failure(about.failure)
-                    if isinstance(error, ApplicationError) and error.type in tuple(StopReason):
-                        await self._ended(RunOutcome.model_validate(error.details[0]), track)
+                    track.decisions.setdefault(record.id, record)
+                case records.Signal(names.SEND_SIGNAL) if is_root and isinstance(
+                    text := await record.payload(), str
+                ):
+                    self.sent.append((at, text))
+                case ConversationSnapshot() if self.input and self.input.conversation:
+                    # The size of the last request decides whether the run begins by compacting.
+                    kept = Fork(run_id=record.run_id, progress=RunState(context_tokens=record.context_tokens))
+                    self.input = self.input.replace(transcript=record.transcript, conversation="", fork=kept)
+                case records.Ended() if not record.child_id:
+                    track.outcome = await record.outcome()
+                    said = await self._transcripts.recorded(track.outcome.transcript)
+                    track.results = {message.call_id: message for message in said if message.role == "tool"}
 
-    async def _scheduled(
-        self, about: Any, requests: Requests, track: Track, at: datetime
-    ) -> Exchange | Call | None:
-        activity, payload = about.activity_type.name, about.input.payloads[0]
-        if activity in (names.MODEL_ACTIVITY, names.ASK_MODEL_ACTIVITY, names.COMPACT_ACTIVITY):
-            track.exchanges.append(
-                Exchange(requests.whole(activity, await self._decode(payload, ModelCall)), at)
-            )
-            return track.exchanges[-1]
-        if activity == names.STORE_TRANSCRIPT_ACTIVITY:
-            requests.sealed(await self._decode(payload, StoreTranscript))
-        elif activity == names.CALL_ACTIVITY and (call := await self._decode(payload, Call)).role == "step":
-            return call
-        return None
 
-    async def _completed(self, work: Exchange | Call, payload: Payload, track: Track) -> None:
-        if isinstance(work, Call):
-            if (outcome := await self._decode(payload, CallResult)).is_final:
-                track.steps.append((work, outcome))
-        elif work.request.activity == names.COMPACT_ACTIVITY:
-            work.reply = await self._decode(payload, Compacted)
-        else:
-            work.reply = await self._decode(payload, Turn)
-
-    async def _signal(self, name: str, payload: Payload, track: Track, at: datetime, is_root: bool) -> None:
-        if name == names.SEND_SIGNAL and is_root:
-            if isinstance(text := await self._decode(payload, object), str):
-                self.sent.append((at, text))
-        elif name == names.TURN_SIGNAL and self.input and self.input.conversation:
-            baton = await self._decode(payload, ConversationSnapshot)
-            # The size of the conversation's last request decides whether the run begins by compacting.
-            kept = Fork(run_id=baton.run_id, progress=RunState(context_tokens=baton.context_tokens))
-            self.input = self.input.replace(transcript=baton.transcript, conversation="", fork=kept)
-        elif name == names.DECIDE_SIGNAL:
-            try:
-                decision = await self._decode(payload, Decision)
-            except (ValidationError, RuntimeError):
-                return
-            if (asked := track.approvals.get(decision.id)) and not decision_error(asked, decision, at):
-                track.decisions.setdefault(decision.id, decision)
-
-    async def _ended(self, outcome: RunOutcome, track: Track) -> None:
-        said = (*await self._transcripts.stored(outcome.transcript.head), *outcome.transcript.tail)
-        track.results = {message.call_id: message for message in said if message.role == "tool"}
-        track.outcome = outcome
-
-    async def _decode(self, payload: Payload, kind: type[T]) -> T:
-        value: T = (await self._converter.decode([payload], [kind]))[0]
-        return value
+async def _settle(work: Exchange | Call, ended: records.ActivityEnded, track: Track) -> None:
+    answer = await ended.result() if ended.result else await ended.error() if ended.error else None
+    if isinstance(work, Exchange) and isinstance(answer, Turn | Compacted | ApplicationError):
+        work.reply = answer
+    elif isinstance(work, Call) and isinstance(answer, CallResult) and answer.is_final:
+        track.steps.append((work, answer))

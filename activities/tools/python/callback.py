@@ -1,0 +1,98 @@
+"""Python functions that the engine calls itself, as opposed to tools, which a model calls."""
+
+import json
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cachetools import LRUCache, cached
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from perdure.activities.tools.function import Function, InvalidArguments, ToolContext
+from perdure.activities.tools.python.fingerprints import origin_of, variant_of
+from perdure.activities.tools.python.signatures import UNTYPED, caller_names, signature_of
+from perdure.core.base import JsonObject
+from perdure.core.definitions import FunctionDef
+from perdure.core.errors import DefinitionError
+from perdure.core.problems import problems_in
+
+
+class Callback(Function):
+    """A function that the engine calls: instructions, a guardrail, a router, a step or a condition.
+
+    Its first parameter takes the value. A parameter named after another of the call's arguments,
+    such as `messages`, takes that one. Values are converted to the annotated types.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], name: str, *, extras: Sequence[str] = (), **options: Any
+    ) -> None:
+        self.function = function
+        self._signature = signature_of(function, repr(name), caller_names())
+        names = [parameter.name for parameter in self._signature.parameters]
+        rest = [parameter for parameter in self._signature.parameters if parameter.name not in extras]
+        if len(rest) > 1 and (unfilled := next((p for p in rest[1:] if p.default is UNTYPED), None)):
+            raise DefinitionError(
+                f"{name!r} has a parameter {unfilled.name!r} that nothing would fill. It may take one value, "
+                f"a ToolContext{''.join(f', `{extra}`' for extra in extras)}, and parameters with defaults."
+            )
+        self._sources = {**{n: n for n in names if n in extras}, **{p.name: "value" for p in rest[:1]}}
+        wants = ["context"] * bool(self._signature.context) + ["messages"] * (
+            "messages" in self._sources.values()
+        )
+        self.definition = FunctionDef(
+            name=name,
+            origin=origin_of(function),
+            variant=variant_of(function),
+            config={"wants": wants} if wants else {},
+            **{"effect": "read", **options},
+        )
+
+    def typed(self, returned: Any) -> Any:
+        """What the function returned, read back from JSON as its annotated type where that fits."""
+        if self._signature.returns is UNTYPED:
+            return returned
+        try:
+            return TypeAdapter(self._signature.returns).validate_json(json.dumps(returned))
+        except (PydanticUserError, ValidationError):
+            return returned
+
+    def check(self, args: JsonObject) -> dict[str, Any]:
+        kinds = {parameter.name: parameter.annotation for parameter in self._signature.parameters}
+        return {
+            name: args[source] if source == "messages" else converted(kinds[name], args[source])
+            for name, source in self._sources.items()
+            if source in args
+        }
+
+    async def run(self, args: dict[str, Any], context: ToolContext) -> Any:
+        signature = self._signature
+        # Instructions are given no value, so a lone parameter there can only want the context.
+        args = {**{p.name: context for p in signature.parameters[:1] if p.default is UNTYPED}, **args}
+        return await signature.run(self.function, args, context)
+
+
+@cached(LRUCache(1_000), key=id, lock=threading.Lock())
+def _adapter(annotation: Any) -> tuple[TypeAdapter[Any], object]:
+    """Annotations need not be hashable, so each is kept beside its adapter, which keeps its id its own."""
+    try:
+        return TypeAdapter(annotation), annotation
+    except PydanticUserError as error:
+        raise InvalidArguments(f"a parameter's type cannot be read from JSON ({error.message})") from None
+
+
+def converted(annotation: Any, value: Any) -> Any:
+    """The value as the annotated type. Text may also be that type's JSON, as a prompt or an answer is."""
+    if annotation is UNTYPED:
+        return value
+    adapter, _ = _adapter(annotation)
+    try:
+        return adapter.validate_json(json.dumps(value))
+    except ValidationError as error:
+        problem = problems_in(error)
+    try:
+        if isinstance(value, str):
+            return adapter.validate_json(value)
+    except ValidationError as error:
+        problem = problem if error.errors()[0]["type"] == "json_invalid" else problems_in(error)
+    raise InvalidArguments(problem)

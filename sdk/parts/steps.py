@@ -1,0 +1,146 @@
+"""The steps of a pipeline, and the function of a custom agent."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypedDict, TypeVar, Unpack
+
+from perdure.activities.tools.function import ToolContext
+from perdure.activities.tools.python.approval_predicate import ApprovalPredicate, checked_approval
+from perdure.activities.tools.python.callback import Callback
+from perdure.activities.tools.python.fingerprints import innermost
+from perdure.activities.tools.python.tool import FunctionTool
+from perdure.core.base import JsonObject
+from perdure.core.definitions import Effect
+from perdure.core.errors import DefinitionError, refuse_unknown
+from perdure.core.problems import checking
+from perdure.sdk.parts.base import BaseAgent
+from perdure.sdk.parts.conditions import Predicate
+
+Made = TypeVar("Made", bound=Callback)
+
+_RUNNING = ("effect", "timeout_seconds", "retries", "task_queue")
+_TEN_YEARS = 10 * 365 * 86_400
+
+
+class StepOptions(TypedDict, total=False):
+    effect: Effect
+    timeout_seconds: float
+    retries: int
+    task_queue: str | None
+    approval_required: bool | Callable[..., Any]
+    approval_timeout_seconds: float | None
+
+
+class Step:
+    """One stage of a pipeline: a function of the previous stage's output, or an agent.
+
+    Values pass between stages as JSON, and arrive as the type that the function's parameter names.
+
+    Args:
+        validate: A function of the step's input. Unless it returns a true value, the step fails unrun.
+        rollback: Undoes the completed step if the pipeline later fails or is cancelled. It is given
+            the step's output, and the step's input if it has a parameter named `input`.
+        options: As for `tool`, and a tool that is made a step brings its own. `approval_required` may be
+            a function of the step's input. Timeout, retries and queue cover `validate` and `rollback` too.
+    """
+
+    def __init__(
+        self,
+        run: Callable[..., Any] | BaseAgent[Any],
+        *,
+        name: str | None = None,
+        validate: Callable[..., Any] | None = None,
+        rollback: Callable[..., Any] | None = None,
+        **options: Unpack[StepOptions],
+    ) -> None:
+        if not (isinstance(run, BaseAgent) or callable(run)):
+            raise DefinitionError(
+                f"A Step takes a function or an agent, not {run!r}. Give its name as name=."
+            )
+        own_name = run.name if isinstance(run, BaseAgent | FunctionTool) else innermost(run).__name__
+        self.name = name or ("" if own_name == "<lambda>" else own_name)
+        """Empty for a lambda, which the pipeline then numbers."""
+        label = self.name or "step"
+        refuse_unknown(
+            options, ("name", "validate", "rollback", *StepOptions.__annotations__), f"Step {label!r}"
+        )
+        shared = {key: value for key, value in options.items() if key in _RUNNING and key != "effect"}
+        self.agent = run if isinstance(run, BaseAgent) else None
+        if self.agent and (idle := options.keys() - (shared.keys() if validate or rollback else set())):
+            raise DefinitionError(
+                f"Step {label!r} is an agent, so `{min(idle)}` would do nothing. "
+                "Set it on the agent or its tools."
+            )
+        self.function = None if self.agent else step_function(run, label, "messages", dict(options))
+        self.validator = (
+            None if validate is None else _made(Predicate, validate, f"{label}.validate", "messages", shared)
+        )
+        self.rollback = (
+            None if rollback is None else step_function(rollback, f"{label}.rollback", "input", shared)
+        )
+        if self.rollback and self.rollback.gate:
+            raise DefinitionError(
+                f"The rollback of step {label!r} needs approval, which an ending run cannot wait for. "
+                "Give it a function that needs none."
+            )
+
+
+class StepFunction(Callback):
+    """The function of a step or a custom agent. Like a tool's, its need for approval binds every run."""
+
+    gate: ApprovalPredicate | bool = False
+
+    def check(self, args: JsonObject) -> dict[str, Any]:
+        return {"own": super().check(args), "input": args["value"]}
+
+    async def needs_approval(self, args: dict[str, Any], context: ToolContext) -> bool:
+        if isinstance(self.gate, bool):
+            return self.gate
+        return await self.gate.holds(self.gate.bind_input(args["input"]), context, self.definition.name)
+
+    async def run(self, args: dict[str, Any], context: ToolContext) -> Any:
+        return await super().run(args["own"], context)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class CodeAgent(BaseAgent[Any]):
+    """The settings of an agent that is made of code: `steps`, or one `function`."""
+
+    steps: Sequence[Step | BaseAgent[Any] | Callable[..., Any]] = field(default_factory=list)
+    """Steps, or functions and agents that become steps."""
+    continue_on_error: bool = False
+    """Go on past a failed step, with the input that it had. The run still fails, and nothing rolls back."""
+    function: StepFunction | None = None
+
+
+def step_function(function: Any, name: str, extra: str, options: dict[str, Any]) -> StepFunction:
+    """Wrap a function or a tool for the worker. It may also take the argument named `extra`."""
+    options = dict(options)
+    gate = options.pop("approval_required", False)
+    expiry = options.pop("approval_timeout_seconds", None)
+    if isinstance(function, FunctionTool):
+        if function.guardrails or callable(function.gate):
+            raise DefinitionError(
+                f"{name!r} is a tool with checks of a model's arguments, which a step would skip. "
+                "Make its `.function` the step, with `validate` or `approval_required`."
+            )
+        inherited = {key: getattr(function.definition, key) for key in _RUNNING}
+        options = inherited | options | ({"effect": "once"} if inherited["effect"] == "once" else {})
+        gate, expiry = function.gate or gate, expiry or function.tool.approval_timeout_seconds
+        function = function.function
+    checked_approval(gate, repr(name))
+    if not (expiry is None or (isinstance(expiry, int | float) and 0 < expiry <= _TEN_YEARS)):
+        raise DefinitionError(f"{name!r}: `approval_timeout_seconds` must be above 0 and under ten years.")
+    stage = _made(StepFunction, function, name, extra, {"effect": "write", **options})
+    stage.gate = gate if isinstance(gate, bool) else ApprovalPredicate(gate, f"Step {name!r}", None)
+    approval = {"gated": gate is True, "approval_timeout_seconds": expiry}
+    config = stage.definition.config | {key: value for key, value in approval.items() if value}
+    stage.definition = stage.definition.replace(config=config)
+    return stage
+
+
+def _made(kind: type[Made], function: Any, name: str, extra: str, options: dict[str, Any]) -> Made:
+    if not callable(function):
+        raise DefinitionError(f"{name!r} must be a function, not {function!r}.")
+    with checking(repr(name)):
+        return kind(function, name, extras=(extra,), **{k: v for k, v in options.items() if v is not None})

@@ -1,0 +1,27 @@
+from .activities.providers.endpoint import Endpoint as Endpoint
+from .activities.tools.function import OutcomeUnknown as OutcomeUnknown, ToolContext as ToolContext, ToolError as ToolError
+from .activities.tools.http.tool import http_tool as http_tool
+from .activities.tools.mcp.toolset import mcp_tool as mcp_tool
+from .activities.tools.python.tool import FunctionTool as FunctionTool
+from .core.activity_io import GuardrailResult as GuardrailResult
+from .core.approvals import Approval as Approval
+from .core.errors import AgentNotFoundError as AgentNotFoundError, ApprovalError as ApprovalError, ConfigurationError as ConfigurationError, DefinitionError as DefinitionError, NotFoundError as NotFoundError, PerdureError as PerdureError, RunFinishedError as RunFinishedError, RunNotFoundError as RunNotFoundError, ScheduleNotFoundError as ScheduleNotFoundError, StoreError as StoreError, UnavailableError as UnavailableError
+from .core.events import Event as Event, EventType as EventType
+from .core.messages import Attachment as Attachment, Message as Message, ToolCall as ToolCall
+from .core.model import Model as Model, ModelFailure as ModelFailure, ModelReply as ModelReply, ModelRequest as ModelRequest, RequestConfig as RequestConfig, ToolSpec as ToolSpec
+from .core.runs import Route as Route, Status as Status, StopReason as StopReason
+from .core.usage import Budget as Budget, Usage as Usage
+from .sdk.agent_files.loader import load_agent as load_agent
+from .sdk.agents.agent import Agent as Agent, AgentBuilder as AgentBuilder, BuiltAgent as BuiltAgent
+from .sdk.agents.pipeline import Pipeline as Pipeline, define_agent as define_agent
+from .sdk.client.handle import AsyncHandle as AsyncHandle
+from .sdk.client.result import Result as Result, RunFailedError as RunFailedError, StepOutput as StepOutput, ToolCallResult as ToolCallResult
+from .sdk.client.runtime import AsyncAgentRuntime as AsyncAgentRuntime, AsyncEventStream as AsyncEventStream
+from .sdk.client.schedules import Schedule as Schedule
+from .sdk.client.sync import AgentRuntime as AgentRuntime, EventStream as EventStream, Handle as Handle
+from .sdk.history.status import RunStatus as RunStatus, RunSummary as RunSummary
+from .sdk.parts.conditions import Rule as Rule, max_messages as max_messages, stop_message as stop_message, text_mention as text_mention, token_usage as token_usage, tool_result as tool_result, when as when
+from .sdk.parts.guardrails import Guardrail as Guardrail, ModelGuardrail as ModelGuardrail, RegexGuardrail as RegexGuardrail, guardrail as guardrail
+from .sdk.parts.steps import Step as Step
+from .sdk.parts.tools import agent_tool as agent_tool, ask_person as ask_person, string_tool as string_tool, tool as tool, tools_from as tools_from
+from .worker.telemetry.setup import RunIdFilter as RunIdFilter
