@@ -27,7 +27,11 @@ def has_server() -> bool:
 
 
 def client() -> "AgentRuntime":
-    """Looking in the wrong folder must not leave a new, empty server there."""
+    """A runtime without a worker.
+
+    Raises `NotFoundError` if there is no server, so that a command in the wrong folder does not create an
+    empty embedded one there.
+    """
     if not has_server():
         raise NotFoundError(NOTHING_HERE)
     from perdure.sdk.client.sync import AgentRuntime
@@ -36,7 +40,7 @@ def client() -> "AgentRuntime":
 
 
 def resolved(agent: "Agent | str") -> "AgentDef":
-    """An agent's checked definition. The server is asked only about what is given by name."""
+    """An agent's validated definition. Connects only if the agent, or a tool of it, is given by name."""
     from perdure.sdk.compiler import ToolByName, compile_agent
 
     if not isinstance(agent, str):
@@ -48,7 +52,7 @@ def resolved(agent: "Agent | str") -> "AgentDef":
 
 
 def require_catalog(agent: "Agent | str") -> None:
-    """Refuse names that only a worker could explain, where none has ever been."""
+    """Raise if the agent, or a tool of it, is given by name and there is no server to look it up in."""
     from perdure.sdk.compiler import compile_agent
 
     if has_server():

@@ -14,13 +14,13 @@ _MAX_BYTES = 1024 * 1024
 
 
 def load_env(named: Path | None) -> Path | None:
-    """Set the variables of the named file, or the nearest `.env`, that are not set yet. Returns the file."""
+    """Load the named file, or the nearest `.env`, and return its path. Variables already set are kept."""
     path = named or _nearest()
     if path is None:
         return None
     for name, value in read_env(path).items():
         if not os.environ.get(name):
-            # From any folder below the file, a relative path must mean the same place.
+            # Resolve relative paths against the file's folder, so that every subfolder gets the same ones.
             is_relative = not named and _PATHS.fullmatch(name) and "://" not in value and value[0] != "~"
             value = os.fsdecode(value.encode(errors="replace"))  # The same bytes in any locale.
             os.environ[name] = str(path.parent / value) if is_relative else value
@@ -55,7 +55,7 @@ def read_env(path: Path) -> dict[str, str]:
 
 
 def _nearest() -> Path | None:
-    """Look upwards, as for `.perdure`, but not past the project's root or into another user's file."""
+    """The closest `.env` here or above, up to the Git root. Other users' files above here are skipped."""
     here = Path.cwd()
     for folder in (here, *here.parents):
         path = folder / ".env"

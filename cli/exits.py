@@ -6,6 +6,8 @@ from perdure.core import errors
 
 
 class ExitCode(IntEnum):
+    """The process's exit status. 130 and 143 are the shell's codes for SIGINT and SIGTERM."""
+
     OK = 0
     FAILED = 1
     """The run did not succeed, a history does not replay, or a check found a problem."""
@@ -15,7 +17,7 @@ class ExitCode(IntEnum):
     """A setting is wrong, or Temporal or the payload store cannot be reached."""
     NOT_FOUND = 4
     REFUSED = 5
-    """The run is in no state for the request, as when an approval is already decided."""
+    """The run's state does not allow the request, as when an approval is already decided."""
     INTERRUPTED = 130
     TERMINATED = 143
 

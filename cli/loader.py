@@ -24,14 +24,18 @@ _MODULE = re.compile(r"[^\W\d][\w-]*(\.[\w-]+)*")
 
 
 def load_agents(targets: Sequence[str], tools: Sequence[str] | None = None) -> list["Agent"]:
-    """Every agent to serve. Agent files may name the tools of any module among `targets` and `tools`."""
+    """Load every agent that `targets` name. Agent files may use tools from modules in either argument."""
     parts = [_split(target) for target in targets]
     modules = {place: _module(place) for place, _ in parts if not _is_agent_file(place)}
     has_files = any(_is_agent_file(place) for place, _ in parts)
     offered = [*modules.values(), *map(_module, tools or ())]
     found: dict[str, Agent] = {}
     for place, name in parts:
-        agents = _chosen(modules[place], place, name) if place in modules else [_filed(place, name, offered)]
+        agents = (
+            _chosen(modules[place], place, name)
+            if place in modules
+            else [_from_agent_file(place, name, offered)]
+        )
         if not agents and not has_files:
             raise _no_agent(place)
         for agent in agents:
@@ -44,10 +48,14 @@ def load_agents(targets: Sequence[str], tools: Sequence[str] | None = None) -> l
 
 
 def load_target(target: str, tools: Sequence[str] | None = None) -> "Agent | str":
-    """One agent: the named one, or the only one that is part of no other. Text is a served agent's name."""
+    """Load one agent: the one named after the colon, or else the only one that is not part of another.
+
+    A target that is neither a file nor a module is returned as a string, to be looked up as a served
+    agent.
+    """
     place, name = _split(target)
     if _is_agent_file(place):
-        return _filed(place, name, [_module(each) for each in tools or ()])
+        return _from_agent_file(place, name, [_module(each) for each in tools or ()])
     if tools:
         raise DefinitionError("--tools goes with a YAML or JSON agent file. In Python, use `tools=[...]`.")
     if not (name or _is_path(place) or _is_own_module(place)):
@@ -64,11 +72,11 @@ def load_target(target: str, tools: Sequence[str] | None = None) -> "Agent | str
 
 
 def load_services(target: str | None) -> object:
-    """The object that `MODULE:NAME` is, or returns."""
+    """The object at `MODULE:NAME`, or its result if it is a function. NAME defaults to `services`."""
     if target is None:
         return None
     place, name = _split(target)
-    if (services := _made(getattr(_module(place), name or "services", None), place)) is None:
+    if (services := _call_if_factory(getattr(_module(place), name or "services", None), place)) is None:
         raise DefinitionError(
             f"--services needs an object, or a function that returns one, at {place}:{name or 'services'}."
         )
@@ -77,7 +85,7 @@ def load_services(target: str | None) -> object:
 
 @contextmanager
 def naming(*targets: str) -> Iterator[None]:
-    """Add the file to a fault that shows only once a loaded agent is checked."""
+    """Prefix a `DefinitionError` from the block with the files or modules that the agents came from."""
     try:
         yield
     except DefinitionError as error:
@@ -85,7 +93,7 @@ def naming(*targets: str) -> Iterator[None]:
 
 
 def _split(target: str) -> tuple[str, str]:
-    """A colon that a path follows, as in `C:\\app.py`, does not introduce a name."""
+    """Split `PLACE[:NAME]`. A colon that a path follows, as in `C:\\app.py`, is part of the place."""
     place, colon, name = target.strip().rpartition(":")
     is_whole = not colon or _is_path(name) or _is_agent_file(name)
     return (target.strip(), "") if is_whole else (place, name)
@@ -102,7 +110,11 @@ def _is_path(place: str) -> bool:
 
 
 def _is_own_module(place: str) -> bool:
-    """An agent called `email` or `calendar` is not Python's module of that name."""
+    """Whether a target means a module, and not a served agent.
+
+    A name without dots must be in this folder, so that an agent called `email` is not taken for Python's
+    module of that name.
+    """
     if not _MODULE.fullmatch(place):
         return False
     path = Path(*place.split("."))
@@ -134,7 +146,7 @@ def _module(place: str) -> ModuleType:
 
 
 def _file(place: str) -> ModuleType:
-    """Import a file under the name that it has for its neighbours, so that it is loaded only once."""
+    """Import a file under the name by which its siblings import it, so that it is loaded only once."""
     path = Path(os.path.abspath(os.path.expanduser(place)))
     path = path / "__init__.py" if os.path.isdir(path) else path
     if path.suffix != ".py" or not os.path.isfile(path):
@@ -151,7 +163,7 @@ def _file(place: str) -> ModuleType:
         while (loaded := sys.modules.get(name)) is not None:
             if getattr(loaded, "__file__", None) == str(path):
                 return loaded
-            name = f"_.{name}"  # A function is known by the last part alone.
+            name = f"_.{name}"  # Functions are identified by the last part of their module's name.
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -166,7 +178,10 @@ def _search(folder: Path, *, first: bool) -> None:
 
 @contextmanager
 def _users_code(place: str) -> Iterator[None]:
-    """Report a failure by the line of the user's that led to it. The code sees none of our arguments."""
+    """Run the user's code, hiding our `sys.argv` from it and sending its prints to standard error.
+
+    An exception is re-raised as a Perdure error that names the user's file and line.
+    """
     from perdure.activities.redaction import scrub_error
     from perdure.sdk.client.import_guard import definitions_only
 
@@ -196,7 +211,7 @@ def _line_of(error: Exception) -> str:
 
 
 def _chosen(module: ModuleType, place: str, name: str) -> list["Agent"]:
-    """All the module's public agents, or what `name` means: a variable, else an agent's own name."""
+    """All the module's public agents, or those that `name` selects: a variable, or an agent's own name."""
     from perdure.sdk.agents.agent import Agent
 
     public = [v for key, v in vars(module).items() if isinstance(v, Agent) and not key.startswith("_")]
@@ -207,7 +222,7 @@ def _chosen(module: ModuleType, place: str, name: str) -> list["Agent"]:
     named = [part for agent in agents for part in (agent, *_below(agent)) if part.name == name]
     if named and not isinstance(value, Agent):
         return named[:1]
-    value = _made(value, place)
+    value = _call_if_factory(value, place)
     values = list(value) if isinstance(value, list | tuple) else [value]
     if values and all(isinstance(each, Agent) for each in values):
         return values
@@ -215,7 +230,8 @@ def _chosen(module: ModuleType, place: str, name: str) -> list["Agent"]:
     raise DefinitionError(f"{problem} Its agents are: {', '.join(a.name for a in agents) or 'none'}.")
 
 
-def _made(value: Any, place: str) -> Any:
+def _call_if_factory(value: Any, place: str) -> Any:
+    """The value itself, or its result if it is a factory function."""
     if not inspect.isfunction(value):
         return value
     with _users_code(place):
@@ -237,7 +253,8 @@ def _below(agent: "Agent") -> list["Agent"]:
     return found[1:]
 
 
-def _filed(place: str, name: str, modules: Sequence[ModuleType]) -> "Agent":
+def _from_agent_file(place: str, name: str, modules: Sequence[ModuleType]) -> "Agent":
+    """Load a YAML or JSON agent file, and return its root agent or the one called `name`."""
     from perdure.sdk.agent_files.loader import load_agent
 
     root = load_agent(place, tools=modules)

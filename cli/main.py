@@ -31,13 +31,15 @@ _SECTIONS = {
         "doctor": "doctor",
     },
 }
-"""By heading: each command, and the module that holds a function or a Typer of that name."""
+"""For each heading of the help: its commands, each with the module that defines it under that name."""
 
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
 _PLAIN: dict[str, Any] = {"rich_markup_mode": None, "add_completion": False}
 
 
 class _Commands(TyperGroup):
+    """The root command group. It imports a command's module on demand, and prints errors as messages."""
+
     def list_commands(self, ctx: Any) -> list[str]:
         return list(_MODULES)
 
@@ -108,6 +110,7 @@ def perdure(
 
 
 def main() -> None:
+    """The entry point. Characters that the terminal cannot encode are escaped, and raise no error."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""Put the gateway together: the guards, the wire's routes, the console and the worker."""
+"""Assemble the gateway: the middleware, the Conductor API's routes, the console and the worker."""
 
 import asyncio
 from collections.abc import AsyncIterator

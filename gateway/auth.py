@@ -1,6 +1,6 @@
-"""Who may call: the checks of Host, Origin and credentials that stand before every route.
+"""Access control: the checks of Host, Origin and credentials that run before every route.
 
-A token is a signed expiry time, so every gateway with the same key and secret accepts it.
+An issued token holds only a signed expiry time, so every gateway with the same key and secret accepts it.
 """
 
 import base64
@@ -27,13 +27,16 @@ _CHALLENGE = {"WWW-Authenticate": 'Basic realm="Perdure", charset="UTF-8"'}
 
 
 class Credentials:
+    """Checks the key and secret, fixed tokens and issued tokens, and issues new tokens."""
+
     def __init__(self, settings: GatewaySettings) -> None:
         self._key, self._secret = settings.key, settings.secret.get_secret_value()
         self._tokens = [token.get_secret_value() for token in settings.tokens]
-        # HMAC pads a short key with zeros anyway. Doing it here keeps PyJWT from warning of a laptop's key.
+        # HMAC pads a short key with zeros anyway. Padding here avoids PyJWT's warning about short keys.
         self._signing_key = _bytes(f"{self._key}\n{self._secret}").ljust(32, b"\0")
 
     def matches(self, key: str, secret: str) -> bool:
+        """Whether these are the configured key and secret, compared in constant time."""
         return bool(self._key) & _same(key, self._key) & _same(secret, self._secret)
 
     def issue(self) -> str:
@@ -41,7 +44,7 @@ class Credentials:
         return jwt.encode({"exp": int(time.time()) + TOKEN_SECONDS}, self._signing_key, "HS256")
 
     def caller(self, headers: Headers) -> str | None:
-        """The name that a request's credentials go by, or None if it has no valid ones."""
+        """The caller's name (the key, or `token N` for a fixed token), or None without valid credentials."""
         scheme, _, value = headers.get("authorization", "").partition(" ")
         if self.matches(headers.get("x-auth-key", ""), headers.get("x-auth-secret", "")):
             return self._key
@@ -63,7 +66,11 @@ class Credentials:
 
 
 class Access:
-    """Middleware. It leaves the caller's name in `request.state.caller`: empty without credentials."""
+    """ASGI middleware that refuses a request with a wrong Host, Origin or credentials.
+
+    It sets `request.state.caller`, which is empty if the gateway has no credentials. If it has some, the
+    paths that need none get no `caller`.
+    """
 
     def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
         self._app, self._settings = app, settings
@@ -79,7 +86,7 @@ class Access:
             return refusal(403, problem)
         caller: str | None = ""
         if not self._settings.has_credentials:
-            # The app may have been given to a server that listens elsewhere than the settings say.
+            # Another ASGI server may be serving this app on an address that the settings do not name.
             with suppress(ValueError):
                 if scope.get("client") and not is_loopback(str(ip_address(scope["client"][0]))):
                     return refusal(403, "This gateway has no credentials, so it serves only its own machine.")
@@ -94,7 +101,10 @@ class Access:
         return None
 
     def _wrong_host(self, headers: Headers) -> str:
-        """A page can point its own name at loopback. It cannot send another Host, or know a credential."""
+        """Why the Host header is refused, or an empty string. This guards against DNS rebinding.
+
+        A web page can point its own domain at loopback, but cannot forge Host or know a credential.
+        """
         if self._settings.is_public and not self._settings.names:
             return ""
         host = headers.get("host", "")
@@ -106,10 +116,11 @@ class Access:
         return f"This gateway does not answer to the host {host[:100]!r}. See PERDURE_GATEWAY_NAMES."
 
     def _wrong_site(self, scope: Scope, headers: Headers) -> str:
+        """Why a browser's cross-site request is refused, or an empty string."""
         origin, host = headers.get("origin", "").lower(), headers.get("host", "").lower()
         if origin:
             name = origin.partition("://")[2]
-            # A proxy may replace Host, but the browser's own word on the matter comes through.
+            # A proxy may rewrite Host, but it passes on the browser's Sec-Fetch-Site.
             is_own = name == host or headers.get("sec-fetch-site") == "same-origin"
             if is_own or origin in self._settings.origins:
                 return ""
@@ -122,7 +133,7 @@ class Access:
 
 
 def _same(given: str, known: str) -> bool:
-    """Compare in a time that tells neither the content nor the length of `known`."""
+    """Compare in constant time, leaking neither the content nor the length of `known`."""
     return hmac.compare_digest(hashlib.sha256(_bytes(given)).digest(), hashlib.sha256(_bytes(known)).digest())
 
 

@@ -12,16 +12,19 @@ from perdure.gateway.errors import refusal
 MAX_DEPTH = 160
 """Room for the deepest team of agents with the deepest schema at its bottom."""
 MAX_CONTAINERS = 500_000
-"""Parsing millions would hold up every other request for seconds."""
+"""The limit on objects and arrays in a body. Parsing millions would block other requests for seconds."""
 
-_STRANGERS_BYTES = 16 * 1024
-"""For the paths that need no credentials."""
+_ANONYMOUS_BYTES = 16 * 1024
+"""The body limit on the paths that need no credentials."""
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
 class BodyLimits:
-    """Middleware. It counts what arrives, since clients send chunks with no Content-Length."""
+    """ASGI middleware that buffers and checks each request body.
+
+    It counts the bytes that arrive, since clients send chunked bodies with no Content-Length.
+    """
 
     def __init__(self, app: ASGIApp, max_bytes: int) -> None:
         self._app, self._max_bytes = app, max_bytes
@@ -44,7 +47,7 @@ class BodyLimits:
 
     async def _read(self, request: Request) -> bytes | Response:
         declared, body = request.headers.get("content-length", ""), bytearray()
-        limit = self._max_bytes if "caller" in request.scope.get("state", {}) else _STRANGERS_BYTES
+        limit = self._max_bytes if "caller" in request.scope.get("state", {}) else _ANONYMOUS_BYTES
         if declared.isdecimal() and int(declared) > limit:
             return _too_large(limit)
         async for chunk in request.stream():
@@ -60,7 +63,7 @@ class BodyLimits:
 
 
 def _too_large(limit: int) -> Response:
-    if limit == _STRANGERS_BYTES:
+    if limit == _ANONYMOUS_BYTES:
         return refusal(413, f"Without credentials, a body may have {limit >> 10} KB.")
     return refusal(
         413, f"The body is over the limit of {limit / 2**20:g} MB. See PERDURE_GATEWAY_MAX_BODY_MB."
@@ -68,7 +71,7 @@ def _too_large(limit: int) -> Response:
 
 
 def excess(text: bytes) -> str:
-    """Say which limit JSON's structure passes, if any. This takes one pass and no recursion."""
+    """Describe the depth or size limit that JSON text exceeds, or return "". It does not parse or recurse."""
     if text.count(b"[") + text.count(b"{") <= MAX_DEPTH:
         return ""
     outside_strings = b"".join(text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])

@@ -1,4 +1,4 @@
-"""Every refusal in the wire's form: `{"error": message, "status": code}`."""
+"""Error responses in Conductor's format: `{"error": text, "message": text, "status": code}`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,12 +18,16 @@ _PROBLEMS_SHOWN = 5
 def refusal(
     status: int, message: str, *, code: str = "", headers: Mapping[str, str] | None = None
 ) -> JSONResponse:
-    """Clients renew their token when `error` is one of Conductor's codes, so a `code` takes that place."""
+    """An error response, with secrets scrubbed from its message.
+
+    A `code` replaces the text in `error`, where clients look for Conductor's codes to renew their token.
+    """
     text = safe_error_text(message)
     return JSONResponse({"error": code or text, "message": text, "status": status}, status, headers)
 
 
 def explain_errors(app: FastAPI) -> None:
+    """Install the handlers that turn Perdure, Temporal, HTTP and validation errors into error responses."""
     for kind in (PerdureError, RPCError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _answer)
 

@@ -16,11 +16,11 @@ from perdure.sdk.client.runtime import AsyncAgentRuntime
 _GRACE_SECONDS = 2
 """How long open requests, such as event streams, may hold up a shutdown."""
 _KEEP_ALIVE_SECONDS = 620
-"""Longer than clients and load balancers keep an idle connection, so that theirs is the end that closes."""
+"""Longer than the idle timeouts of clients and load balancers, so that they close a connection first."""
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """Returning early is how an ASGI app drops a connection, which event streams do on purpose."""
+    """Filter out Uvicorn's error about an unfinished response: event streams drop connections on purpose."""
     return "without completing response" not in str(record.msg)
 
 
@@ -51,7 +51,7 @@ async def serving(runtime: AsyncAgentRuntime, settings: GatewaySettings | None =
         )
         server = _Server(config)
         logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
-        # Uvicorn would report a failure to start as a traceback, and exit.
+        # The lifespan runs here, since Uvicorn would report a failure in it as a traceback, and exit.
         async with app.router.lifespan_context(app):
             running = asyncio.create_task(server.serve([listener]))
             host = f"[{settings.host}]" if ":" in settings.host else settings.host

@@ -20,9 +20,10 @@ _HEADERS = [
 
 
 class EventStream(Response):
-    """Ends cleanly only after the last frame. Otherwise it drops the connection, and clients reconnect.
+    """A server-sent event response that ends cleanly only after its source's last frame.
 
-    They take any clean end for a run that has completed.
+    Clients take a clean end to mean that the run has completed. So on an error or a shutdown it drops the
+    connection instead, and they reconnect.
     """
 
     media_type = "text/event-stream"
@@ -35,7 +36,11 @@ class EventStream(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
         await send(_chunk(b":connected\n\n"))
         copying = asyncio.create_task(self._copy(send))
-        tasks = [copying, asyncio.create_task(_departure(receive)), asyncio.create_task(self._closing.wait())]
+        tasks = [
+            copying,
+            asyncio.create_task(_disconnected(receive)),
+            asyncio.create_task(self._closing.wait()),
+        ]
         try:
             while not (await asyncio.wait(tasks, timeout=HEARTBEAT_SECONDS, return_when="FIRST_COMPLETED"))[
                 0
@@ -63,6 +68,6 @@ def _chunk(body: bytes) -> Message:
     return {"type": "http.response.body", "body": body, "more_body": True}
 
 
-async def _departure(receive: Receive) -> None:
+async def _disconnected(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -1,7 +1,7 @@
-"""The fields of an AgentConfig, in every client's dialect, and errors that name one of them.
+"""Pydantic models of Conductor's AgentConfig, as each client spells it, and errors that name a field.
 
-Each model holds one level. Nested objects stay raw until their turn, so that depth and size are
-checked before work is spent on them.
+Each model validates one level. Nested objects stay raw JSON until a reader reaches them, so that depth
+and size limits are checked before they are parsed.
 """
 
 import logging
@@ -26,7 +26,7 @@ Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) el
 Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Header = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
 NotAFlag = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
-"""Pydantic would take `true` for 1."""
+"""Rejects a boolean where a number is expected. Pydantic would read `true` as 1."""
 Whole = Annotated[int, Field(lt=2**53), NotAFlag]
 Number = Annotated[float, Field(allow_inf_nan=False), NotAFlag]
 Count = Annotated[Whole, Field(ge=1)]
@@ -36,7 +36,7 @@ Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f
 
 
 def present(**fields: object) -> JsonObject:
-    """The fields that say anything. Zero does."""
+    """The given fields, without those that are None, False or empty. Zero is kept."""
     return {
         key: value
         for key, value in fields.items()
@@ -45,7 +45,7 @@ def present(**fields: object) -> JsonObject:
 
 
 class FieldError(DefinitionError):
-    """The message opens with the path of the field at fault."""
+    """An error in a config. Its message starts with the path of the field at fault."""
 
     def __init__(self, path: str, problem: str) -> None:
         super().__init__(f"{path}: {problem}")
@@ -53,7 +53,7 @@ class FieldError(DefinitionError):
 
 @contextmanager
 def at(path: str) -> Iterator[None]:
-    """Give a path to the errors of code that knows none."""
+    """Re-raise a `DefinitionError` from the block as a `FieldError` at `path`, unless it is one already."""
     try:
         yield
     except FieldError:
@@ -63,7 +63,7 @@ def at(path: str) -> Iterator[None]:
 
 
 class Part(BaseModel):
-    """One object of a config, which knows where in the config it stands."""
+    """One JSON object of a config, with its path from the root for error messages."""
 
     model_config = ConfigDict(alias_generator=to_camel, extra="allow", defer_build=True)
 
@@ -71,7 +71,7 @@ class Part(BaseModel):
 
     @classmethod
     def read(cls, raw: Json, path: str) -> Self:
-        """`null` is the same as absent. No error quotes a value, which might be a credential."""
+        """Validate `raw`, treating `null` as absent. Errors never quote a value: it may be a credential."""
         if not isinstance(raw, dict):
             raise FieldError(path, "must be an object.")
         try:
@@ -85,7 +85,11 @@ class Part(BaseModel):
         return part
 
     def _judge_unknown(self, keys: list[str]) -> None:
-        """A newer client may add keys. A misspelt one, as of `approvalRequired`, must not pass for that."""
+        """Raise for unknown keys that are unsafe to ignore, and log a warning for the others.
+
+        A newer client may add keys, but a misspelt `approvalRequired` must not be mistaken for one of
+        those.
+        """
         known = {_bare(name): self._spelling(name) for name in type(self).model_fields if name != "path"}
         for key in keys[:100]:
             if key in _COMMAND_KEYS:
@@ -109,12 +113,14 @@ class Part(BaseModel):
         return str(alias.choices[0] if isinstance(alias, AliasChoices) else alias)
 
     def path_of(self, field: str) -> str:
+        """The path of a field, in the config's own spelling."""
         return f"{self.path}.{self._spelling(field)}"
 
     def fault(self, field: str, problem: str) -> FieldError:
         return FieldError(self.path_of(field), problem)
 
     def needed(self, field: str) -> Any:
+        """The value of a field. Raises `FieldError` if it is empty."""
         if not (value := getattr(self, field)):
             raise self.fault(field, "is required here.")
         return value
@@ -124,7 +130,7 @@ class Part(BaseModel):
         return ((item, f"{self.path_of(field)}[{i}]") for i, item in enumerate(getattr(self, field)))
 
     def changed(self) -> list[str]:
-        """The fields that say something other than their default."""
+        """The names of the fields that differ from their defaults."""
         fields = type(self).model_fields
         return [name for name in fields if name != "path" and getattr(self, name) != fields[name].default]
 
@@ -134,10 +140,13 @@ def _bare(key: str) -> str:
 
 
 def either(*spellings: str, default: Any) -> Any:
+    """A field that accepts any of these keys. Errors use the first."""
     return Field(default=default, validation_alias=AliasChoices(*spellings))
 
 
 class AgentConfig(Part):
+    """An agent or a team. It declares unsupported fields too, so that each gets a specific error."""
+
     name: str = "agent_plan"
     description: str = ""
     model: str = ""
@@ -200,6 +209,8 @@ class AgentConfig(Part):
 
 
 class ToolConfig(Part):
+    """One of an agent's `tools`. The shape of `config` depends on `tool_type`."""
+
     name: Name
     description: str = ""
     input_schema: JsonObject = {}
@@ -217,15 +228,21 @@ class ToolConfig(Part):
 
 
 class WorkerSettings(Part):
+    """The part of a tool's `config` that every tool type accepts."""
+
     credentials: list[Name] = []
 
 
 class ClientToolSettings(WorkerSettings):
+    """The `config` of a `worker` tool, which runs in the client."""
+
     allowed_commands: Json = None
     """The client enforces this itself."""
 
 
 class HttpSettings(WorkerSettings):
+    """The `config` of an `http` tool."""
+
     url: str
     method: str = "GET"
     headers: dict[str, Header] = {}
@@ -234,6 +251,8 @@ class HttpSettings(WorkerSettings):
 
 
 class McpSettings(WorkerSettings):
+    """The `config` of an `mcp` tool, which stands for a whole MCP server."""
+
     server_url: str = either("server_url", "serverUrl", default="")
     headers: dict[str, Header] = {}
     tool_names: Texts | None = either("tool_names", "toolNames", default=None)
@@ -241,6 +260,8 @@ class McpSettings(WorkerSettings):
 
 
 class AgentToolSettings(WorkerSettings):
+    """The `config` of an `agent_tool`: an agent that the model calls as a tool."""
+
     agent_config: JsonObject
     retry_count: Retries = 0
     retry_delay_seconds: Seconds = 0
@@ -248,6 +269,8 @@ class AgentToolSettings(WorkerSettings):
 
 
 class GuardrailConfig(Part):
+    """One of the `guardrails` of an agent or a tool."""
+
     name: Name = "guardrail"
     guardrail_type: Annotated[Literal["regex", "llm", "custom", "external"], Lower] = "custom"
     position: Annotated[Literal["input", "output"], Lower] = "output"
@@ -263,6 +286,8 @@ class GuardrailConfig(Part):
 
 
 class TerminationConfig(Part):
+    """A `termination` condition. The types `and` and `or` nest others in `conditions`."""
+
     type: Literal["text_mention", "stop_message", "max_message", "token_usage", "and", "or"]
     text: str = ""
     case_sensitive: bool = False
@@ -275,6 +300,8 @@ class TerminationConfig(Part):
 
 
 class HandoffConfig(Part):
+    """One of a swarm's `handoffs`: when control passes to `target`."""
+
     target: str
     type: Literal["on_text_mention", "on_tool_result", "on_condition"]
     text: str = ""
@@ -284,6 +311,8 @@ class HandoffConfig(Part):
 
 
 class GateConfig(Part):
+    """A member's `gate`: the text or the client task that ends a sequential team after that member."""
+
     type: Literal["text_contains"] | None = None
     text: str = ""
     case_sensitive: bool = True
@@ -291,30 +320,42 @@ class GateConfig(Part):
 
 
 class WorkerRef(Part):
+    """A function that runs in the client, identified by its task name."""
+
     task_name: Name
 
 
 class CallbackConfig(WorkerRef):
+    """One of an agent's `callbacks`: a client task, and the point at which it is called."""
+
     position: Literal[
         "before_agent", "after_agent", "before_model", "after_model", "before_tool", "after_tool"
     ]
 
 
 class OutputTypeConfig(Part):
+    """An agent's `outputType`: the JSON Schema of its structured output."""
+
     json_schema: JsonObject = either("schema", default={})
     class_name: str = ""
 
 
 class MemoryConfig(Part):
+    """An agent's `memory`: earlier messages, and a limit on their number."""
+
     messages: list[Json] = []
     max_messages: Count | None = None
 
 
 class ThinkingConfig(Part):
+    """An agent's `thinkingConfig`: the model's token budget for reasoning."""
+
     enabled: bool = True
     budget_tokens: Count | None = None
 
 
 class PrefillConfig(Part):
+    """One of an agent's `prefillTools`: a tool call that is made before the model's first turn."""
+
     tool_name: str
     arguments: JsonObject = {}

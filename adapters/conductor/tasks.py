@@ -1,4 +1,4 @@
-"""Functions that live in a wire client: their definitions, their tasks' input, and their replies."""
+"""Functions that run in a Conductor client as worker tasks: their definitions, inputs and results."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -16,9 +16,9 @@ from perdure.core.runs import Value
 Purpose = Literal["tool", "guardrail", "router", "stop_when", "gate", "handoff", "callback"]
 
 TIMEOUT_SECONDS = 365 * 86_400.0
-"""For a function that names no limit. A client may work for as long as it extends its lease."""
+"""The default timeout, in effect none: a client may work for as long as it extends its lease."""
 RETRIES = 2
-"""What every client's task definitions ask for."""
+"""The default retry count, which is what every client's task definitions ask for."""
 
 _STATE, _UPDATES = "_agent_state", "_state_updates"
 CONTEXT_KEY = "__agentspan_ctx__"
@@ -28,6 +28,7 @@ _REASON_CHARS = 4_000
 
 
 def client_function(task: str, purpose: Purpose, **config: Json) -> FunctionDef:
+    """Define a function that a client runs as the task `task`. `purpose` sets its input and output format."""
     return FunctionDef(
         name=task,
         kind="remote",
@@ -39,6 +40,7 @@ def client_function(task: str, purpose: Purpose, **config: Json) -> FunctionDef:
 
 
 def purpose_of(function: FunctionDef | None) -> Purpose | None:
+    """What a client's function is used as, or None for any other function."""
     return function.config.get("as") if function and function.kind == "remote" else None
 
 
@@ -82,7 +84,7 @@ def task_input(call: Call, state: JsonObject | None = None, messages: Sequence[M
 
 
 def task_outcome(call: Call, status: str, output: JsonObject | None, reason: str = "") -> CallResult:
-    """What the engine is told of a task's last update. A reply that cannot be read is an error."""
+    """Convert a task's final update to a call result. Malformed output gives an error result."""
     if status != "COMPLETED":
         cause = _masked(reason or f"the task ended as {status}")[:_REASON_CHARS]
         return CallResult.of(call, "error", f"Error: {cause}")
@@ -115,6 +117,7 @@ def _purpose(call: Call) -> str:
 
 
 def _value(call: Call, output: JsonObject) -> Json:
+    """Extract the engine's value from a task's output. Raises `ValueError` if the output is malformed."""
     purpose = _purpose(call)
     wrapped = output.get("result")
     reply = wrapped if isinstance(wrapped, dict) and len(output) == 1 else output
@@ -144,7 +147,7 @@ def _value(call: Call, output: JsonObject) -> Json:
 
 
 def _changes(call: Call, output: JsonObject) -> JsonObject:
-    """Clients send the whole state back, and history should hold only what is new."""
+    """The state keys that a tool changed. Clients return the whole state, but history needs only these."""
     updates = output.get(_UPDATES)
     if _purpose(call) != "tool" or not isinstance(updates, dict):
         return {}

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class Format(StrEnum):
+    """The output formats of `perdure plan`."""
+
     JSON = "json"
     MERMAID = "mermaid"
     OUTLINE = "outline"
@@ -49,6 +51,7 @@ def agents(as_json: Json = False) -> None:
 
 
 def served_agents(runtime: "AgentRuntime") -> list[dict[str, Any]]:
+    """Describe each agent in the catalog, sorted by name, including whether it has a worker up."""
     entries = sorted(runtime.agents(), key=lambda entry: entry.definition.name)
     return [
         {

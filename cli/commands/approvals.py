@@ -1,4 +1,4 @@
-"""List what waits for a person, and decide it. No worker needs to be up."""
+"""List pending approvals and questions, and decide them. No worker needs to be up."""
 
 import json
 from typing import TYPE_CHECKING, Annotated, Any
@@ -70,7 +70,10 @@ def approve(
             raise errors.ApprovalError(f"That is a question. Use `perdure answer {approval.id} TEXT`.")
         if changed:
             edited = approval.args if edited is None else edited
-            edited = {**edited, **{name: _like(edited.get(name), text) for name, text in changed.items()}}
+            edited = {
+                **edited,
+                **{name: _parse_like(edited.get(name), text) for name, text in changed.items()},
+            }
         approved = approval if edited is None else approval.replace(args=edited)
         # A run's id does not say which call is meant, so the person sees it first.
         if given.strip() != approval.id and not yes and asking.can_ask():
@@ -118,6 +121,7 @@ def answer(
 
 
 def _pending(runtime: "AgentRuntime", given: str) -> tuple["Handle", "Approval"]:
+    """Find a pending approval by its id, or by the id of a run that has exactly one."""
     from perdure.core.names import run_of
     from perdure.sdk.client.approvals import pick, the_one
 
@@ -127,8 +131,12 @@ def _pending(runtime: "AgentRuntime", given: str) -> tuple["Handle", "Approval"]
     return handle, pick(pending, given if run_id else the_one(pending, given))
 
 
-def _like(before: Any, text: str) -> Any:
-    """Text stays text, so that the order `007` does not become a number. Anything else is read as JSON."""
+def _parse_like(before: Any, text: str) -> Any:
+    """Parse a `--set` value according to the argument that it replaces.
+
+    A string stays a string, so that the order `007` does not become a number. Anything else is read as
+    JSON. If the argument was null or missing, invalid JSON is taken as a string.
+    """
     from perdure.sdk import typed_json
 
     if isinstance(before, str):

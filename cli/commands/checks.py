@@ -45,6 +45,8 @@ _CALL_SECONDS = 60
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the report of `perdure doctor`."""
+
     check: str
     result: Literal["ok", "warn", "fail"]
     detail: str
@@ -53,6 +55,7 @@ class Finding:
 def examine(
     env_file: Path | None, target: str | None, tools: Sequence[str] | None, *, call_model: bool
 ) -> Iterator[Finding]:
+    """Run every check, yielding findings as they come. A `PerdureError` becomes a failed finding."""
     for check, findings in (
         ("install", _install()),
         ("settings", _settings(env_file)),
@@ -85,7 +88,7 @@ def _settings(env_file: Path | None) -> Iterator[Finding]:
 
 def _temporal() -> Iterator[Finding]:
     with ExitStack() as held:
-        # Where nothing has run yet, the server is tried elsewhere, so that a check leaves nothing behind.
+        # If nothing has run here yet, start the server in a temporary folder, so that no state is left.
         trial = (
             None
             if has_server()

@@ -69,7 +69,10 @@ def delete(run_ids: RunIds, yes: Yes = False) -> None:
 
 
 def _each(run_ids: Sequence[str], act: Callable[["Handle"], str | None], verb: str) -> None:
-    """One run that refuses does not keep the request from the others."""
+    """Apply `act` to each run and print the outcome, then exit with the code of the first error.
+
+    An error about one run does not stop the others. A configuration or connection error does.
+    """
     code = ExitCode.OK
     with client() as runtime:
         for run_id in dict.fromkeys(run_ids):

@@ -70,7 +70,10 @@ def demo(
 
 
 def _model() -> str:
-    """Say which model it will be. A real one that lacks its key is refused before anything starts."""
+    """Print the opening lines and return the model's name, which is empty for the scripted model.
+
+    A real model that lacks its key is refused here, before anything starts.
+    """
     from perdure.activities.providers.endpoint import Endpoint
     from perdure.core.base import tidy
 
@@ -109,6 +112,7 @@ def _play(handle: "Handle", workers: "_Workers", *, ask: bool) -> tuple["Event",
 def _crash(
     handle: "Handle", approval: "Approval", workers: "_Workers", progress: "Progress", *, ask: bool
 ) -> None:
+    """Kill the worker, decide the approval with no worker up, and start a second worker."""
     from perdure.cli.terminal import wording
 
     with progress.paused():
@@ -131,7 +135,10 @@ def _crash(
 
 @contextmanager
 def _leaving_nothing_open(handle: "Handle", workers: "_Workers") -> Iterator[None]:
-    """No later worker will serve the demo's queue, so its refund would wait in the inbox for ever."""
+    """Cancel the run if the block is interrupted or fails.
+
+    No later worker will poll the demo's task queue, so its approval would stay pending for ever.
+    """
     from perdure.sdk.client.sigterm import on_termination
 
     try:
@@ -148,7 +155,7 @@ def _leaving_nothing_open(handle: "Handle", workers: "_Workers") -> Iterator[Non
 
 
 def _verdict(ledger: list[dict[str, Any]], pids: list[int], approved: int) -> bool:
-    """Report what the tools themselves wrote down, and say whether each approval made one refund."""
+    """Print the ledger that the tools wrote, and return whether each approval made exactly one refund."""
     if len(pids) == 1:
         output.say("\nThe model asked for no refund, so no worker was killed. Try another model.", "red")
         return False

@@ -42,14 +42,14 @@ def gateway(
     agents = load_agents(targets, tools) if targets else []
     log_as_worker("INFO")
     with AgentRuntime(services=load_services(services)) as runtime, suppress(KeyboardInterrupt):
-        link, opened = connection_of(runtime), AsyncExitStack()
-        drain_on_signals(link.settings.drain_seconds)
+        connection, opened = connection_of(runtime), AsyncExitStack()
+        drain_on_signals(connection.settings.drain_seconds)
         try:
             with naming(*targets or ()):
                 runtime.register(*agents)
             url = run_on(runtime, opened.enter_async_context(serving(async_runtime(runtime), settings)))
             output.say(f"Gateway at {url}")
             output.note(f"Clients: CONDUCTOR_SERVER_URL={url}/api    Console: {url}/    API: {url}/docs")
-            raise run_on(runtime, link.workers()).failed.result()
+            raise run_on(runtime, connection.workers()).failed.result()
         finally:
             run_on(runtime, opened.aclose())

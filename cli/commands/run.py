@@ -1,4 +1,4 @@
-"""`perdure run` and `perdure chat`: start runs and stay with them."""
+"""`perdure run` and `perdure chat`: start runs and follow them to their end."""
 
 import os
 import shlex
@@ -139,6 +139,7 @@ def chat(
 def _opened(
     target: str, tools: list[str] | None, task_queue: str | None, services: str | None, *, worker: bool
 ) -> Iterator[tuple["AgentRuntime", "Agent | str"]]:
+    """Load the agent, open a runtime, and check the agent before any run starts."""
     from perdure.sdk.client.sync import AgentRuntime
 
     agent = load_target(target, tools)

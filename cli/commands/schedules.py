@@ -1,4 +1,4 @@
-"""`perdure schedules`: runs that start on a timetable."""
+"""`perdure schedules`: start runs on a cron schedule or at an interval."""
 
 from typing import TYPE_CHECKING, Annotated, Literal
 

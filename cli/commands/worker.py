@@ -45,24 +45,24 @@ def worker(
     agents = load_agents(targets, tools)
     log_as_worker(log_level.upper())
     with AgentRuntime(task_queue=task_queue, services=load_services(services)) as runtime:
-        link = connection_of(runtime)
+        connection = connection_of(runtime)
         with suppress(KeyboardInterrupt):
-            drain_on_signals(link.settings.drain_seconds)
+            drain_on_signals(connection.settings.drain_seconds)
             with naming(*targets):
                 queues = runtime.register(*agents, only_queues=only_queue or ())
-            if not run_on(runtime, link.workers()).queues:
+            if not run_on(runtime, connection.workers()).queues:
                 return _log.info(
                     "%s can now be run by name. The worker on %s has the tools and does the work.",
                     ", ".join(agent.name for agent in agents),
                     ", ".join(queues),
                 )
-            connection = run_on(runtime, link.connect())
+            temporal = run_on(runtime, connection.connect())
             _log.info(
                 "Serving %s on %s, with %s at %s.",
                 ", ".join(agent.name for agent in agents),
                 ", ".join(only_queue or queues),
-                "the embedded Temporal" if connection.embedded else "Temporal",
-                connection.address,
+                "the embedded Temporal" if temporal.embedded else "Temporal",
+                temporal.address,
             )
             runtime.serve()
     _log.info("Stopped. Open runs go on under the next worker.")
@@ -72,7 +72,7 @@ def drain_on_signals(seconds: float) -> None:
     """Make the first SIGTERM or Ctrl-C a `KeyboardInterrupt`, and let a later Ctrl-C end the process."""
 
     def drain(*_: object) -> None:
-        # A supervisor and the wrapper that it started may each send SIGTERM, so a second is no demand.
+        # A supervisor and the wrapper that it started may each send SIGTERM, so ignore a second one.
         signal.signal(signal.SIGTERM, lambda *_: None)
         signal.signal(signal.SIGINT, abandon)
         _log.info("Stopping: running tools get up to %g s. Ctrl-C ends the worker at once.", seconds)

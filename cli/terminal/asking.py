@@ -1,4 +1,4 @@
-"""Ask the person at the terminal. Only what is typed after a question appears can answer it."""
+"""Prompt the person at the terminal. Input typed before a prompt appears is discarded."""
 
 import os
 import select
@@ -16,25 +16,26 @@ if TYPE_CHECKING:
     from perdure.core.approvals import Approval
     from perdure.sdk.client.sync import Handle
 
-_LOOK_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 
 
 def can_ask() -> bool:
+    """Whether standard input and standard error are both terminals."""
     return bool(sys.stdin) and sys.stdin.isatty() and output.is_terminal(aside=True)
 
 
 def ask(question: str, still_open: Callable[[], bool] = lambda: True) -> str | None:
-    """One typed line, or None after Ctrl-D or once the question is no longer open."""
+    """Read one line. Returns None after Ctrl-D, or once `still_open` returns false."""
     if sys.platform != "win32":
         import termios
 
         termios.tcflush(sys.stdin, termios.TCIFLUSH)
     output.console(aside=True).print(output.clean(f"{question} "), style="bold", end="", soft_wrap=True)
-    while os.name == "posix" and not select.select([sys.stdin], [], [], _LOOK_SECONDS)[0]:
+    while os.name == "posix" and not select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
         if not still_open():
             output.note("")
             return None
-    # Past Python's buffer, in which a second line would wait for the next question.
+    # Bypass Python's buffer, where a second typed line would stay and answer the next question.
     if line := os.read(sys.stdin.fileno(), 65_536):
         return line.decode(sys.stdin.encoding, "replace").strip()
     output.note("")
@@ -42,7 +43,7 @@ def ask(question: str, still_open: Callable[[], bool] = lambda: True) -> str | N
 
 
 def yes_or_no(question: str, still_open: Callable[[], bool] = lambda: True) -> bool | None:
-    """There is no default, so that a stray Enter decides nothing."""
+    """Ask until the reply is yes or no, or `ask` gives None. With no default, a stray Enter does nothing."""
     while (reply := ask(f"{question} [y/n]", still_open)) is not None:
         if reply.lower() in ("y", "yes", "n", "no"):
             return reply.lower().startswith("y")

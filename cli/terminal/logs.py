@@ -1,4 +1,4 @@
-"""Send log records to standard error, as text that cannot command the terminal."""
+"""Send log records to standard error, with terminal control characters escaped."""
 
 import logging
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from perdure.cli.terminal import output
 
 
-class _Notes(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             output.note(record.getMessage().replace("\n", "\n  "), "yellow")
@@ -17,15 +17,15 @@ class _Notes(logging.Handler):
 
 @contextmanager
 def show_warnings() -> Iterator[None]:
-    """Stand in for Python's handler of last resort, so that any logging that is configured replaces it."""
-    before, logging.lastResort = logging.lastResort, _Notes(logging.WARNING)
+    """Print warnings through `logging.lastResort`, which applies only until logging is configured."""
+    before, logging.lastResort = logging.lastResort, _StderrHandler(logging.WARNING)
     try:
         yield
     finally:
         logging.lastResort = before
 
 
-class _Lines(logging.Formatter):
+class _SafeFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         from perdure.activities.redaction import scrub_error
 
@@ -38,10 +38,10 @@ def log_as_worker(level: str) -> None:
 
     handler = logging.StreamHandler()
     handler.addFilter(RunIdFilter())
-    handler.setFormatter(_Lines("%(asctime)s %(levelname)s %(name)s [%(run_id)s] %(message)s"))
+    handler.setFormatter(_SafeFormatter("%(asctime)s %(levelname)s %(name)s [%(run_id)s] %(message)s"))
     if not logging.root.handlers:
         logging.basicConfig(handlers=[handler], level=level)
-        # At lower levels they log each request's address, which may hold a key.
+        # Below WARNING, these libraries log each request's URL, which may hold a key.
         for name in ("httpx", "httpx2", "httpcore", "httpcore2", "openai", "botocore", "urllib3", "mcp"):
             logging.getLogger(name).setLevel(max(logging.WARNING, logging.root.level))
         logging.getLogger("temporalio.worker").setLevel(logging.WARNING if level == "INFO" else level)

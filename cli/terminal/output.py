@@ -1,7 +1,7 @@
-"""Write to the user. Results go to standard output, and all else to standard error.
+"""Write to the user. Results go to standard output, and all else to standard error (`aside=True`).
 
-Much of what is written came from a model or a tool, so nothing here reads markup, and control
-characters are spelled out, in a pipe too.
+Much of the text comes from a model or a tool, so Rich markup is never interpreted, and control characters
+are escaped, even in a pipe.
 """
 
 import json
@@ -24,7 +24,7 @@ def say(text: str, style: str = "") -> None:
 
 
 def note(text: str, style: str = "") -> None:
-    """Write a line about the work, which a pipe does not get."""
+    """Write a line of progress or advice to standard error."""
     write(text, style, aside=True)
 
 
@@ -38,7 +38,7 @@ def write(text: str, style: str, *, aside: bool) -> None:
 
 
 def print_json(value: Any, *, indent: int | None = 2) -> None:
-    """Write a value exactly, in ASCII. With no `indent`, it takes one line."""
+    """Write a value to standard output as ASCII JSON. With `indent=None`, it takes one line."""
     from pydantic_core import to_jsonable_python
 
     plain = to_jsonable_python(value, inf_nan_mode="null")
@@ -46,7 +46,7 @@ def print_json(value: Any, *, indent: int | None = 2) -> None:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Write aligned columns, a row a line. A terminal cuts the last column short, and never an id."""
+    """Write aligned columns, one row per line. On a terminal, only the last column is cut to fit."""
     from rich.cells import cell_len, set_cell_size
 
     lines = [[one_line(str(cell)) for cell in row] for row in (headers, *rows)]
@@ -58,22 +58,24 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def clean(text: str) -> str:
+    """Escape control characters, so that the text is safe to print."""
     from perdure.core.base import printable
 
     return printable(text.replace("\r\n", "\n"))
 
 
 def one_line(text: str, limit: int = 1000) -> str:
-    """Text that cannot pass for a line of ours, cut to about `limit` characters."""
+    """Collapse text to one line of about `limit` characters, so that it cannot forge a line of output."""
     return clean(" ".join(text[:limit].split())) + "…" * (len(text) > limit)
 
 
 def quoted(text: str, indent: str = "") -> str:
-    """Text with its further lines marked, so that none can pass for a line of ours."""
+    """Prefix every line after the first with `|`, so that the text cannot forge a line of output."""
     return text.replace("\r\n", "\n").replace("\n", f"\n{indent}  | ")
 
 
 def count(number: int, noun: str) -> str:
+    """A number with its noun, such as `1 run` or `1,200 runs`."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
@@ -87,7 +89,7 @@ def shown(value: Any, indent: int | None = None) -> str:
 
 
 def when(moment: datetime | None) -> str:
-    """In the user's time zone."""
+    """Format a time in the user's time zone, or `-` for None."""
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}" if moment else "-"
 
 
@@ -101,7 +103,7 @@ def console(*, aside: bool = False) -> "Console":
 
 @contextmanager
 def reserving_stdout() -> Iterator[None]:
-    """Send what the user's own code prints to standard error, so that a result stays whole."""
+    """Send what the user's code prints to standard error, so that standard output holds only the result."""
     _reserved.append(_stream(False))
     try:
         with redirect_stdout(sys.stderr):
@@ -117,7 +119,7 @@ def using_stdout() -> AbstractContextManager[object]:
 
 def _stream(aside: bool) -> TextIO:
     stream = sys.stderr if aside else _reserved[-1] if _reserved else sys.stdout
-    # While a spinner turns, rich stands in for the standard streams.
+    # During a live display, Rich replaces the standard streams with proxies.
     return getattr(stream, "rich_proxied_file", stream)
 
 

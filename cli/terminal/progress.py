@@ -1,4 +1,4 @@
-"""Show a run's events: a line for each, and on a terminal what is going on now, under a spinner."""
+"""Show a run's events as lines. A terminal also gets streamed text and a spinner for work in progress."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,12 +17,16 @@ _SHOWN_AT_ONCE = 3
 
 
 class Progress:
-    """Lines go to standard error if they are an `aside`. Each value in one is cut to `limit` characters."""
+    """Prints events. As a context manager, it also runs the live display on a terminal.
+
+    Lines go to standard error if `aside` is true, and start with a time if `times` is. Arguments and
+    results are cut to `limit` characters.
+    """
 
     def __init__(self, *, aside: bool = True, times: bool = False, limit: int | None = 200) -> None:
         self._aside, self._times, self._limit = aside, times, limit
         self._held: Event | None = None
-        """The latest reply. It waits for the next event, since the run's answer is printed only once."""
+        """The latest reply, held back in case it is the run's answer, which the caller prints."""
         self._doing: dict[tuple[str, str], str] = {}
         self._drafts: dict[str, str] = {}
         self._spinner = Spinner("dots")
@@ -48,7 +52,7 @@ class Progress:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Give the terminal back, to ask something."""
+        """Stop the live display for the block, so that a prompt can use the terminal."""
         was_live = self._live
         self.__exit__()
         yield
@@ -68,7 +72,7 @@ class Progress:
             self.line(event, text, style)
 
     def line(self, event: Event, text: str, style: str = "") -> None:
-        """Write under the event's agent. Further lines are marked, so that none can pass for an event."""
+        """Write text at the event's indentation. Extra lines are marked, so that none looks like an event."""
         stamp = f"{event.time.astimezone():%H:%M:%S}  " if self._times and event.time else ""
         indent = "  " * event.depth
         text = output.quoted(text, " " * len(stamp) + indent)
@@ -105,7 +109,7 @@ class Progress:
         self._doing = {key: doing for key, doing in self._doing.items() if key[0] != run}
 
     def _now(self) -> RenderableType:
-        """Called on rich's own thread, so it works from copies."""
+        """Render the live display. Rich calls this on its own thread, so it reads copies of the state."""
         console, doing = output.console(aside=self._aside), list(self._doing.values())
         more = f", and {len(doing) - _SHOWN_AT_ONCE} more" * (len(doing) > _SHOWN_AT_ONCE)
         self._spinner.update(text=Text(output.one_line(", ".join(doing[:_SHOWN_AT_ONCE]) + more), "dim"))

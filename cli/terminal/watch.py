@@ -1,4 +1,4 @@
-"""Stay with a run until it ends: show its progress, ask for its decisions, and give its answer."""
+"""Follow a run until it ends: show its progress, prompt for its approvals, and print its answer."""
 
 import signal
 from collections.abc import Iterator
@@ -34,13 +34,16 @@ def watch_to_end(
 
 
 def follow(handle: Handle, progress: Progress | None, *, events: bool = False, ask: bool = True) -> Event:
-    """Show the events, or with `events` write each as a line of JSON. Returns the last."""
+    """Show a run's events until it ends, and return the last one.
+
+    With `events`, each is written as a line of JSON. With `ask`, a terminal prompts for approvals.
+    """
     shown = progress or Progress()
     with closing(handle.events()) as stream, shown if progress else nullcontext():
         for event in stream:
             if events:
                 output.print_json(wording.event_json(event), indent=None)
-            # A request is shown even when nothing else is, or the run would seem to hang.
+            # An approval is shown even when nothing else is, or the run would seem to hang.
             if progress or event.approval:
                 shown.show(event)
             if event.approval and (approval := _if_pending(handle, event.approval)):
@@ -55,12 +58,15 @@ def follow(handle: Handle, progress: Progress | None, *, events: bool = False, a
 
 
 def _if_pending(handle: Handle, approval: Approval) -> Approval | None:
-    """The request as the status has it. An event may be old, and lacks any text that a guardrail holds."""
+    """The approval from the run's status, or None if it is not pending.
+
+    The event's copy may be out of date, and lacks the text that a guardrail is holding for review.
+    """
     return next((each for each in handle.get_status().pending_approvals if each.id == approval.id), None)
 
 
 def summarise(done: Event) -> None:
-    """The end of a transcript."""
+    """Print a run's answer, error and final status to standard output."""
     if done.output is not None:
         output.say(f"\nAnswer: {output.quoted(output.shown(done.output, indent=2))}")
     if done.error:
@@ -69,6 +75,7 @@ def summarise(done: Event) -> None:
 
 
 def conclude(done: Event, *, quiet: bool = False) -> None:
+    """Print a failed run's error and, unless `quiet`, its final status to standard error."""
     if done.error and exit_code(done):
         output.note(f"Error: {output.quoted(done.error)}", "red")
     if not quiet:

@@ -66,6 +66,7 @@ def event_line(event: Event, limit: int | None) -> tuple[str, str]:
 
 
 def subject(approval: Approval) -> str:
+    """The words that follow "waits for", such as `an answer` or `approval of refund`."""
     match approval.kind:
         case "question":
             return "an answer"
@@ -99,13 +100,14 @@ def request(approval: Approval) -> str:
 
 
 def how_to_decide(approval: Approval) -> str:
+    """The command that decides this approval."""
     if approval.kind in ("question", "speaker"):
         return f"perdure answer {approval.id} TEXT"
     return f"perdure approve {approval.id}  (or reject)"
 
 
 def exact(value: Json) -> str:
-    """JSON on one line, with every character that a reader could miss spelled out."""
+    """JSON on one line, with invisible and other unprintable characters escaped."""
     text = json.dumps(value, ensure_ascii=False)
     return (
         text if text.isprintable() else "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text)
@@ -119,6 +121,7 @@ def state(status: Status | None, reason: StopReason | None) -> str:
 
 
 def ending(done: Event) -> str:
+    """A finished run's status, with its tokens and cost if it reports usage."""
     return state(done.status, done.stop_reason) + (f", {spent(done.usage)}" if done.usage else "")
 
 
@@ -128,13 +131,13 @@ def spent(usage: Usage) -> str:
 
 
 def approval_json(approval: Approval) -> JsonObject:
-    """`workflow_id` is the root run, and `run_id` the run that asks, which may be a sub-agent's."""
+    """An approval as JSON. `workflow_id` is the root run, and `run_id` the run or sub-agent that asks."""
     ids = {"workflow_id": root_of(approval.run_id), "run_id": approval.run_id}
     return {**approval.model_dump(mode="json"), **ids}
 
 
 def event_json(event: Event) -> JsonObject:
-    """The fields that apply to the event."""
+    """An event as JSON, without the fields that have their default value."""
     fields = event.model_dump(mode="json", exclude_defaults=True)
     if event.approval:
         fields["approval"] = approval_json(event.approval)

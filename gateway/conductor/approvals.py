@@ -1,8 +1,8 @@
-"""Show what waits for a person, and take the answer.
+"""Show pending approvals to Conductor clients, and apply their replies.
 
-The wire's answer names no approval. It goes to the one that the run waits for as the request
-arrives, and is refused if there is none or several, or if nobody has seen it. It is
-never kept for a later one.
+A client's reply usually names no approval. It then applies to the one that is pending when it arrives,
+and is refused if there is none or several, or if it would approve one that `SeenApprovals` rules out. A
+reply is never kept for a later approval.
 """
 
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ _EDIT_KEYS = ("args", "arguments", "parameters", "edited_args", "editedArgs")
 
 
 def pending_tool(approval: Approval) -> JsonObject:
+    """An approval as the `pendingTool` object of Conductor's API."""
     calls = [(call.name, call.args) for call in approval.calls] or [(approval.tool_name, approval.args)]
     shown = {
         "taskRefName": approval.id,
@@ -44,11 +45,12 @@ def pending_tool(approval: Approval) -> JsonObject:
 
 
 def answerable(run_id: str, pending: Sequence[Approval]) -> Sequence[Approval]:
-    """What an answer sent to this run would be for: its own oldest approval, else its sub-agents'."""
+    """The approvals that a reply to this run could be for: its own oldest, else all its sub-agents'."""
     return [approval for approval in pending if approval.run_id == run_id][:1] or pending
 
 
 async def respond(reader: HistoryReader, seen: SeenApprovals, run_id: str, reply: Reply, by: str) -> None:
+    """Decide a pending approval from a client's reply. Raises `ApprovalError` if the reply does not fit."""
     pending = (await status_of(reader, run_id))[0].pending_approvals
     if reply.approval_id and not names.is_within(names.run_of(reply.approval_id), run_id):
         raise ApprovalError(f"approvalId: {reply.approval_id[:300]!r} is not an approval of run {run_id}.")
@@ -62,6 +64,7 @@ async def respond(reader: HistoryReader, seen: SeenApprovals, run_id: str, reply
 
 
 def _verdict(approval: Approval, reply: Reply) -> dict[str, Any]:
+    """Translate a reply into the keyword arguments of `approvals.decide`."""
     said = {key: value for key, value in (reply.model_extra or {}).items() if value not in ({}, "")}
     if approval.kind in ("question", "speaker") and reply.approved is not False:
         if not (said or reply.approved):

@@ -1,4 +1,4 @@
-"""Tool calls as the wire knows them: only those that ran, each with its result."""
+"""Tool calls as Conductor's API reports them: only those that ran, each with its result."""
 
 from perdure.core.base import JsonObject
 from perdure.core.events import Event, EventType
@@ -8,7 +8,7 @@ from perdure.sdk.client.result import ToolCallResult
 
 
 class Pairing:
-    """Feed it events in order."""
+    """Matches each tool result with its call's arguments. It must be given a run's events in order."""
 
     def __init__(self) -> None:
         self._asked: dict[tuple[str, str], JsonObject] = {}
@@ -29,6 +29,7 @@ class Pairing:
 
 
 def call_task(run_id: str, call: ToolCallResult) -> Task:
+    """A finished tool call as a Conductor task."""
     result = (
         call.result
         if isinstance(call.result, dict)

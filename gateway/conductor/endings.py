@@ -1,7 +1,7 @@
-"""Say how a run ended in the wire's terms.
+"""Translate the end of a run into Conductor's status and output.
 
-There, a run that a rejection, a stop or a limit of turns or tokens ended is COMPLETED, and its
-`finishReason` tells it from one that answered.
+In Conductor, a run that ends by a rejection, a stop, or a turn or token limit is COMPLETED. Only its
+`finishReason` distinguishes it from a run that answered.
 """
 
 from dataclasses import dataclass
@@ -26,6 +26,8 @@ _LIMITS = (StopReason.MAX_TOKENS, StopReason.MAX_TURNS)
 
 @dataclass(frozen=True)
 class Ending:
+    """A finished run: Perdure's result, and the status, output and error that Conductor clients get."""
+
     result: Result
     status: str
     output: JsonObject
@@ -34,14 +36,15 @@ class Ending:
 
 
 def wire_status(status: Status, reason: StopReason | None) -> str:
+    """The Conductor workflow status for a run's status and stop reason."""
     return (
         "COMPLETED" if reason in _FINISHES else "TERMINATED" if status is Status.CANCELLED else status.value
     )
 
 
-async def ending_of(link: RuntimeConnection, run_id: str) -> Ending:
-    reader = HistoryReader((await link.connect()).client)
-    result = await ResultBuilder(link.transcripts, None).result(await reader.outcome(run_id))
+async def ending_of(connection: RuntimeConnection, run_id: str) -> Ending:
+    reader = HistoryReader((await connection.connect()).client)
+    result = await ResultBuilder(connection.transcripts, None).result(await reader.outcome(run_id))
     reason, status = result.stop_reason, wire_status(result.status, result.stop_reason)
     shape: Shape = (await reader.input(run_id)).agent.shape if result.children else "loop"
     if reason in _LIMITS and not TRAITS[shape].runs_loop:

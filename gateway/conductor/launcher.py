@@ -34,8 +34,12 @@ from perdure.sdk.client.start import StartOptions, prepare_run, start_run
 
 
 class Launcher:
-    def __init__(self, link: RuntimeConnection, settings: GatewaySettings, policy: OutboundPolicy) -> None:
-        self._link, self._settings, self._policy = link, settings, policy
+    """Turns clients' requests into validated definitions, catalog entries and runs."""
+
+    def __init__(
+        self, connection: RuntimeConnection, settings: GatewaySettings, policy: OutboundPolicy
+    ) -> None:
+        self._connection, self._settings, self._policy = connection, settings, policy
         self._unpublished: dict[str, Entry] = {}
         self._publishers: dict[str, asyncio.Task[None]] = {}
 
@@ -50,9 +54,9 @@ class Launcher:
         members: dict[str, AgentDef] = {}
         for name in external_names(config):
             if not (entry := await self._find(name)):
-                break  # Reading the config refuses it, and says where it stands.
+                break  # `from_agent_config` raises for the missing agent, with its path.
             members[name] = _as_member(entry)
-        # The largest teams take seconds to check, in which clients must still be able to renew their leases.
+        # In a thread: large teams take seconds to check, and clients must still be able to renew leases.
         definition = await asyncio.to_thread(
             from_agent_config,
             config,
@@ -68,15 +72,16 @@ class Launcher:
         )
 
     async def deploy(self, submission: Submission) -> AgentDef:
+        """Publish an agent in the catalog. It replaces a deployed agent of that name, never a served one."""
         entry = await self.read(submission)
         name = entry.definition.name
-        if await self._link.catalog.get(name, ["served"]):
+        if await self._connection.catalog.get(name, ["served"]):
             raise DefinitionError(
                 f"agentConfig.name: Perdure workers serve an agent named {name!r}, which a deployment cannot "
                 f"replace. Rename one of them, or terminate the workflow {names.catalog_id('served', name)}."
             )
         await self._settled(name)
-        await self._link.catalog.publish(entry)
+        await self._connection.catalog.publish(entry)
         return entry.definition
 
     async def start(self, start: Start) -> tuple[str, AgentDef]:
@@ -94,6 +99,7 @@ class Launcher:
         return run_id, agent
 
     async def start_workflow(self, start: StartWorkflow) -> str:
+        """Start a deployed or served agent by name, and return the run's id."""
         entry, given, key = await self._named(start.name), start.input, start.idempotency_key
         request = given.model_copy(update={"context": {**(given.model_extra or {}), **given.context}})
         if start.correlation_id and not key:
@@ -102,6 +108,7 @@ class Launcher:
         return await self._launch(entry, entry.definition, request, key)
 
     async def close(self) -> None:
+        """Wait for the catalog entries that are still being published."""
         await asyncio.gather(*self._publishers.values())
 
     async def _launch(self, entry: Entry, agent: AgentDef, request: Request, key: str) -> str:
@@ -114,21 +121,21 @@ class Launcher:
         )
         prompt = request.prompt if request.prompt.strip() or not request.context else request.context
         try:
-            ready = await prepare_run(self._link, agent.name if is_served else agent, prompt, options)
-        except ConfigurationError as error:  # A model's key is missing, and asking again would not help.
+            ready = await prepare_run(self._connection, agent.name if is_served else agent, prompt, options)
+        except ConfigurationError as error:  # A model's key is missing. Answer 400, as a retry cannot help.
             raise DefinitionError(str(error)) from None
         given, run_id = ready.input.replace(agent=agent), ready.workflow_id
         if session_id and not is_served:
-            # On the wire a session only labels runs: the client sends the earlier messages itself.
+            # In Conductor's API a session only labels runs: the client sends the earlier messages itself.
             given = given.replace(conversation="", lineage=given.lineage.replace(scope=""))
             run_id = session_prefix(agent.name, session_id) + (run_id[-24:] if key else secrets.token_hex(8))
         placed = Placement(Compiled(agent, {}), entry.queue, is_local=False)
-        await start_run(self._link, replace(ready, workflow_id=run_id, input=given, placed=placed))
+        await start_run(self._connection, replace(ready, workflow_id=run_id, input=given, placed=placed))
         return run_id
 
     async def _find(self, name: str) -> Entry | None:
         await self._settled(name)
-        entry = await self._link.catalog.get(name)
+        entry = await self._connection.catalog.get(name)
         return entry and entry.replace(definition=_deciding_by_turn(entry.definition))
 
     async def _named(self, name: str) -> Entry:
@@ -136,7 +143,7 @@ class Launcher:
             raise AgentNotFoundError(
                 f"There is no agent named {name[:100]!r}. Deploy it, or serve it with `perdure worker`."
             )
-        # Reading it again applies today's rules, and finds today's version of each external member.
+        # Reading the config again applies the current policy and the latest version of each external member.
         return await self.read(Submission(agent_config=entry.config)) if entry.config else entry
 
     def _check_offered(self, wanted: Iterable[str], owner: str) -> None:
@@ -147,7 +154,7 @@ class Launcher:
             )
 
     def _adjusted(self, agent: AgentDef, start: Start) -> AgentDef:
-        """The definition with what one request says for its run alone."""
+        """The definition with one request's credentials, task domain and timeout applied."""
         self._check_offered(start.credentials, "the run")
 
         def adjusted(function: FunctionDef) -> FunctionDef:
@@ -173,7 +180,7 @@ class Launcher:
         return agent
 
     async def _publish_soon(self, entry: Entry) -> None:
-        """A start deploys its agent too. Temporal paces replacements, so no start waits for that."""
+        """Deploy a started agent in the background, since Temporal throttles replacing a catalog entry."""
         name = entry.definition.name
         if entry.config.get("memory"):  # It may hold one session's messages, which others must not get.
             memory = {**entry.config["memory"], "messages": None}
@@ -185,24 +192,25 @@ class Launcher:
     async def _publish(self, name: str) -> None:
         try:
             while entry := self._unpublished.pop(name, None):
-                await self._link.catalog.publish(entry)
+                await self._connection.catalog.publish(entry)
         except PerdureError as error:
             logger.warning("Agent %r was started, but cannot be started by name: %s", name, error)
         finally:
             del self._publishers[name]
 
     async def _settled(self, name: str) -> None:
+        """Wait a few seconds at most for a background deployment of this name to finish."""
         if publisher := self._publishers.get(name):
             await asyncio.wait([publisher], timeout=5)
 
 
 def session_prefix(agent: str, session_id: str) -> str:
-    """How the ids of a session's runs begin, so that finding them does not scan the agent's others."""
+    """The workflow id prefix of a session's runs, so that listing them skips the agent's other runs."""
     return names.run_id_for(agent, f"s{digest(session_id, length=8)}-")
 
 
 def _attachment(url: str, index: int) -> Attachment:
-    """Anything else would be read as a path on the gateway's machine."""
+    """An attachment from an http(s) or data URL. `attach` would read anything else as a local path."""
     if not (
         url.lower().startswith(("http://", "https://")) or (url.startswith("data:") and ";base64," in url)
     ):
@@ -214,7 +222,7 @@ def _attachment(url: str, index: int) -> Attachment:
 
 
 def _deciding_by_turn(agent: AgentDef) -> AgentDef:
-    """A served agent with the wire's meaning of a decision."""
+    """The agent with Conductor's approval rules: one decision covers a turn, and a rejection ends the run."""
 
     def held(holder: ToolDef | StepDef) -> ToolDef | StepDef:
         return holder.replace(agent=_deciding_by_turn(holder.agent)) if holder.agent else holder
@@ -229,7 +237,10 @@ def _deciding_by_turn(agent: AgentDef) -> AgentDef:
 
 
 def _as_member(entry: Entry) -> AgentDef:
-    """A served agent inside a submitted one runs here, and its functions on its own workers."""
+    """A catalog entry as a member of a submitted team.
+
+    A served agent runs on the gateway's task queue, while its functions stay on its own workers.
+    """
     if entry.source == "deployed":
         return entry.definition
     if any(model.function for agent in entry.definition.walk() for model in agent.models):

@@ -25,64 +25,66 @@ router = APIRouter(prefix="/api", tags=["Runs"])
 
 
 @router.post("/agent/start")
-async def start(body: schemas.Start, wire: Wire) -> schemas.Started:
+async def start(body: schemas.Start, service: Wire) -> schemas.Started:
     """Start a run of `agentConfig`, or of the agent called `name`."""
-    run_id, agent = await wire.launcher.start(body)
+    run_id, agent = await service.launcher.start(body)
     return schemas.Started(
         execution_id=run_id, agent_name=agent.name, required_workers=required_workers(agent)
     )
 
 
 @router.post("/workflow", response_class=PlainTextResponse)
-async def start_by_name(body: schemas.StartWorkflow, wire: Wire) -> str:
+async def start_by_name(body: schemas.StartWorkflow, service: Wire) -> str:
     """Start a deployed agent, or one that Perdure workers serve, and return the run's id."""
-    return await wire.launcher.start_workflow(body)
+    return await service.launcher.start_workflow(body)
 
 
 @router.post("/agent/compile")
-async def compile_agent(body: schemas.Submission, wire: Wire) -> schemas.Compiled:
+async def compile_agent(body: schemas.Submission, service: Wire) -> schemas.Compiled:
     """Check an agent, and give it as a Conductor workflow definition. Nothing runs."""
     if body.agent_config and not body.agent_config.get("name"):
         body.agent_config["name"] = "agent_plan"
-    agent = (await wire.launcher.read(body)).definition
+    agent = (await service.launcher.read(body)).definition
     return schemas.Compiled(workflow_def=to_workflow_def(agent), required_workers=required_workers(agent))
 
 
 @router.post("/agent/deploy")
-async def deploy(body: schemas.Submission, wire: Wire) -> schemas.Deployed:
+async def deploy(body: schemas.Submission, service: Wire) -> schemas.Deployed:
     """Keep an agent under its name, in place of any earlier one."""
-    agent = await wire.launcher.deploy(body)
+    agent = await service.launcher.deploy(body)
     return schemas.Deployed(agent_name=agent.name, required_workers=required_workers(agent))
 
 
 @router.get("/agent/{run_id}/status", response_model_exclude_none=True)
-async def status(run_id: str, wire: Wire) -> schemas.Report:
-    return await wire.reports.status(run_id)
+async def status(run_id: str, service: Wire) -> schemas.Report:
+    return await service.reports.status(run_id)
 
 
 @router.get(
     "/agent/stream/{run_id}", response_class=Response, responses={200: {"content": {"text/event-stream": {}}}}
 )
 async def stream(
-    run_id: str, request: Request, wire: Wire, last_event_id: Annotated[int, Header(ge=0)] = 0
+    run_id: str, request: Request, service: Wire, last_event_id: Annotated[int, Header(ge=0)] = 0
 ) -> Response:
     """The run's events from the first, or after `Last-Event-ID`, until `done` or `error`."""
-    await wire.reader.describe(run_id)
-    return EventStream(frames(wire.runtime, wire.seen, run_id, last_event_id), request.app.state.closing)
+    await service.reader.describe(run_id)
+    return EventStream(
+        frames(service.runtime, service.seen, run_id, last_event_id), request.app.state.closing
+    )
 
 
 @router.get("/agent/execution/{run_id}", response_model_exclude_none=True)
 @router.get("/workflow/{run_id}", response_model_exclude_none=True)
 async def execution(
-    run_id: str, wire: Wire, include_tasks: Annotated[bool, Query(alias="includeTasks")] = True
+    run_id: str, service: Wire, include_tasks: Annotated[bool, Query(alias="includeTasks")] = True
 ) -> schemas.Execution:
     """A run with its input, output, messages, tool calls and sub-agents."""
-    return await wire.reports.execution(run_id, with_tasks=include_tasks)
+    return await service.reports.execution(run_id, with_tasks=include_tasks)
 
 
 @router.get("/agent/executions", response_model_exclude_none=True)
 async def executions(
-    wire: Wire,
+    service: Wire,
     agent: Annotated[str, Query(alias="agentName")] = "",
     session_id: Annotated[str, Query(alias="freeText", description="A session id.")] = "",
     status: str = "",
@@ -90,54 +92,54 @@ async def executions(
     size: Annotated[int, Query(ge=1, le=1_000)] = 20,
 ) -> schemas.Listing:
     """Open runs first, then the latest to end. `totalHits` counts at most one run past the page."""
-    return await wire.reports.listing(agent, "" if session_id == "*" else session_id, status, start, size)
+    return await service.reports.listing(agent, "" if session_id == "*" else session_id, status, start, size)
 
 
 @router.post("/agent/{run_id}/respond", response_class=Response)
-async def respond(run_id: str, body: schemas.Reply, request: Request, wire: Wire) -> None:
+async def respond(run_id: str, body: schemas.Reply, request: Request, service: Wire) -> None:
     """Decide what the run waits for. One decision covers a turn's calls, and a rejection ends the run."""
     await approvals.respond(
-        wire.reader, wire.seen, run_id, body, by=request.state.caller or "a gateway client"
+        service.reader, service.seen, run_id, body, by=request.state.caller or "a gateway client"
     )
 
 
 @router.put("/agent/{run_id}/pause", response_class=Response)
 @router.put("/workflow/{run_id}/pause", response_class=Response)
-async def pause(run_id: str, wire: Wire) -> None:
-    await wire.runtime.handle(run_id).pause()
-    await _settle(wire, run_id, lambda run: not run.is_running)
+async def pause(run_id: str, service: Wire) -> None:
+    await service.runtime.handle(run_id).pause()
+    await _settle(service, run_id, lambda run: not run.is_running)
 
 
 @router.put("/agent/{run_id}/resume", response_class=Response)
 @router.put("/workflow/{run_id}/resume", response_class=Response)
-async def resume(run_id: str, wire: Wire) -> None:
-    await wire.runtime.handle(run_id).resume()
-    await _settle(wire, run_id, lambda run: run.status is not Status.PAUSED)
+async def resume(run_id: str, service: Wire) -> None:
+    await service.runtime.handle(run_id).resume()
+    await _settle(service, run_id, lambda run: run.status is not Status.PAUSED)
 
 
 @router.delete("/agent/{run_id}/cancel", response_class=Response)
 @router.delete("/workflow/{run_id}", response_class=Response)
-async def cancel(run_id: str, wire: Wire, reason: str = "") -> None:
-    await wire.runtime.handle(run_id).cancel(reason)
-    await _settle(wire, run_id, lambda run: run.is_complete)
+async def cancel(run_id: str, service: Wire, reason: str = "") -> None:
+    await service.runtime.handle(run_id).cancel(reason)
+    await _settle(service, run_id, lambda run: run.is_complete)
 
 
 @router.post("/agent/{run_id}/stop", response_class=Response)
-async def stop(run_id: str, wire: Wire) -> None:
+async def stop(run_id: str, service: Wire) -> None:
     """End the run after its current turn."""
-    await wire.runtime.handle(run_id).stop()
+    await service.runtime.handle(run_id).stop()
 
 
 @router.post("/agent/{run_id}/signal", response_class=Response)
-async def signal(run_id: str, body: schemas.Signal, wire: Wire) -> None:
+async def signal(run_id: str, body: schemas.Signal, service: Wire) -> None:
     """Give the agent text that it reads before its next turn."""
-    await wire.runtime.handle(run_id).send(body.message)
+    await service.runtime.handle(run_id).send(body.message)
 
 
 @router.post("/workflow/{run_id}/messages", response_class=PlainTextResponse)
-async def send_message(run_id: str, body: JsonObject, wire: Wire) -> str:
+async def send_message(run_id: str, body: JsonObject, service: Wire) -> str:
     """Give the agent any object to read before its next turn."""
-    handle, text = wire.runtime.handle(run_id), body.get("message")
+    handle, text = service.runtime.handle(run_id), body.get("message")
     if body == {"_signal": "stop"}:
         await handle.stop()
     else:
@@ -147,11 +149,13 @@ async def send_message(run_id: str, body: JsonObject, wire: Wire) -> str:
     return str(uuid.uuid4())
 
 
-async def _settle(wire: Service, run_id: str, holds: Callable[[RunSummary], bool]) -> None:
-    """On the wire the next status shows the change, so give a worker a moment to make it."""
+async def _settle(service: Service, run_id: str, holds: Callable[[RunSummary], bool]) -> None:
+    """Wait briefly until `holds` is true of the run: clients expect the next status to show a change."""
     with suppress(TimeoutError):
         async with asyncio.timeout(_SETTLE_SECONDS):
             while not holds(
-                await summary_of(wire.reader, (await wire.reader.describe(run_id)).workflow_execution_info)
+                await summary_of(
+                    service.reader, (await service.reader.describe(run_id)).workflow_execution_info
+                )
             ):
                 await asyncio.sleep(0.02)

@@ -1,7 +1,7 @@
-"""The bodies of the wire's requests and responses.
+"""The request and response bodies of Conductor's HTTP API.
 
-Older clients say `workflowId` and `workflowName`, newer ones `executionId` and `agentName`.
-Every response carries both pairs.
+Older clients say `workflowId` and `workflowName`, newer ones `executionId` and `agentName`. Responses
+carry both spellings.
 """
 
 from datetime import datetime
@@ -28,19 +28,26 @@ class Body(BaseModel):
         return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
 
     def sent(self) -> JsonObject:
+        """The body as JSON, with camelCase keys and without null fields."""
         return self.model_dump(by_alias=True, exclude_none=True)
 
 
 class SignIn(Body):
+    """A key and a secret, to exchange for a token."""
+
     key_id: str
     key_secret: str
 
 
 class Token(Body):
+    """A token to send in `X-Authorization`."""
+
     token: str
 
 
 class Submission(Body):
+    """An agent to compile, deploy or start."""
+
     agent_config: JsonObject | None = Field(
         default=None, examples=[{"name": "greeter", "model": "openai/gpt-4o", "instructions": "Be brief."}]
     )
@@ -48,7 +55,7 @@ class Submission(Body):
 
 
 class Request(Body):
-    """What a run is asked."""
+    """The input of a run."""
 
     prompt: str = ""
     session_id: str = Field(default="", max_length=1_000)
@@ -57,6 +64,8 @@ class Request(Body):
 
 
 class Start(Submission, Request):
+    """A request to start a run of a submitted or named agent."""
+
     name: str = Field(default="", description="A deployed or served agent, in place of `agentConfig`.")
     timeout_seconds: Seconds | None = None
     idempotency_key: str = Field(default="", max_length=1_000)
@@ -66,10 +75,14 @@ class Start(Submission, Request):
 
 
 class WorkflowInput(Request):
+    """The input of a run. Any other key is added to `context`."""
+
     model_config = ConfigDict(extra="allow")
 
 
 class StartWorkflow(Body):
+    """A request to start a deployed or served agent by name."""
+
     name: Name
     input: WorkflowInput = WorkflowInput()
     correlation_id: str = ""
@@ -77,6 +90,8 @@ class StartWorkflow(Body):
 
 
 class Signal(Body):
+    """Text for a running agent to read before its next turn."""
+
     message: str
 
 
@@ -95,6 +110,8 @@ class Reply(Body):
 
 
 class Deployed(Body):
+    """A deployed agent, and the names of the tasks that its client must poll for."""
+
     agent_name: str
     required_workers: list[str]
 
@@ -104,6 +121,8 @@ class Deployed(Body):
 
 
 class Identified(Body):
+    """A response that gives a run's id as both `executionId` and `workflowId`."""
+
     execution_id: str
 
     @computed_field
@@ -112,27 +131,34 @@ class Identified(Body):
 
 
 class Started(Identified, Deployed):
-    pass
+    """A started run, and the names of the tasks that its client must poll for."""
 
 
 class Compiled(Body):
+    """An agent as a Conductor workflow definition, and the names of the tasks that it needs workers for."""
+
     workflow_def: JsonObject
     required_workers: list[str]
 
 
 class TokenUsage(Body):
+    """The tokens that a run's model calls used."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
 
     @classmethod
     def of(cls, usage: Usage, *less: Usage) -> "TokenUsage":
+        """The token counts of `usage`, minus those of each of `less`."""
         asked = usage.input_tokens - sum(part.input_tokens for part in less)
         answered = usage.output_tokens - sum(part.output_tokens for part in less)
         return cls(prompt_tokens=asked, completion_tokens=answered, total_tokens=asked + answered)
 
 
 class Summary(Identified):
+    """A run's id, agent and status. Times are milliseconds since the Unix epoch."""
+
     agent_name: str
     status: str = Field(description="RUNNING, PAUSED, COMPLETED, FAILED, TERMINATED or TIMED_OUT.")
     start_time: int | None = None
@@ -144,6 +170,8 @@ class Summary(Identified):
 
 
 class Listing(Body):
+    """One page of runs."""
+
     total_hits: int
     results: list[Summary]
 
@@ -169,6 +197,8 @@ class Report(Summary):
 
 
 class Task(Body):
+    """A Conductor task: a call for a client's worker, or a run's tool call, sub-agent or approval."""
+
     task_id: str
     task_type: str
     reference_task_name: str
@@ -202,9 +232,11 @@ class Execution(Summary):
 
 
 class TaskUpdate(Body):
+    """A worker's report on a task: its result, its failure, or that it is still in progress."""
+
     task_id: str
     status: Literal["COMPLETED", "FAILED", "FAILED_WITH_TERMINAL_ERROR", "IN_PROGRESS"]
-    # The tool has run by now, so nothing in what it gave may be a reason to refuse the update.
+    # Any JSON is accepted: the tool has already run, so its output must not get the update refused.
     output_data: Json = None
     reason_for_incompletion: Json = ""
     extend_lease: bool = False
@@ -212,7 +244,7 @@ class TaskUpdate(Body):
 
 
 class TaskDef(Body):
-    """How a client wants one of its functions retried, and how long it may go unheard."""
+    """A task's retry policy, and how long its worker may go without sending an update."""
 
     name: Name
     retry_count: int = Field(default=2, ge=0, le=1_000)

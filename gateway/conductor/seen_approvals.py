@@ -1,8 +1,8 @@
-"""Keep a repeated approval from landing on a later call, which nobody has seen.
+"""Keep a retried `approve()` from approving a later call that nobody has seen.
 
-A client's `approve()` names no approval, so a retry looks just like a decision on whatever waits
-next. A gateway therefore notes in the root run's history each approval that it shows or decides.
-Once a run has such a note, an approval that lacks one cannot be approved without its id.
+A client's `approve()` names no approval, so a retry looks just like a decision on the next one. A gateway
+therefore records each approval that it shows or decides, as a signal in the root run's history. Once a
+run has such a record, an approval without one can be approved only by its id.
 """
 
 from contextlib import suppress
@@ -18,14 +18,17 @@ from perdure.sdk.history.records import Signal
 
 
 class SeenApprovals:
+    """Records and checks which approvals clients have been shown. All gateways share the record."""
+
     def __init__(self, reader: HistoryReader) -> None:
         self._reader = reader
         self._noted: LRUCache[str, bool] = LRUCache(10_000)
 
     async def note(self, *approvals: Approval) -> None:
+        """Record that these approvals were shown to a client. A failed signal is ignored."""
         for approval_id in (each.id for each in approvals if not self._noted.get(each.id)):
             root = self._reader.client.get_workflow_handle(_root_of(approval_id))
-            with suppress(RPCError):  # The run has ended, or the next sighting tries again.
+            with suppress(RPCError):  # The run has ended, or the next call tries again.
                 await root.signal(names.SEEN_SIGNAL, approval_id, rpc_timeout=RPC_TIMEOUT)
                 self._noted[approval_id] = True
 

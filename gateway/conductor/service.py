@@ -1,4 +1,4 @@
-"""The parts behind the wire's routes, for as long as the gateway runs."""
+"""Start and stop the objects that the routes of Conductor's API share."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -20,6 +20,8 @@ from perdure.sdk.history.reader import HistoryReader
 
 @dataclass(frozen=True)
 class Service:
+    """The objects that the routes share. There is one for each running gateway."""
+
     runtime: AsyncAgentRuntime
     reader: HistoryReader
     launcher: Launcher
@@ -32,15 +34,21 @@ class Service:
 async def running(
     runtime: AsyncAgentRuntime, settings: GatewaySettings, closing: asyncio.Event
 ) -> AsyncIterator[Service]:
-    """Connect, and work on submitted definitions' runs until the runtime is shut down."""
-    link = connection_of(runtime)
-    connection, host = await link.connect(), await link.workers()
+    """Connect, start a worker on the gateway's task queue, and yield the `Service`.
+
+    Setting `closing` ends clients' polls. The worker goes on until the runtime is shut down.
+    """
+    runtime_connection = connection_of(runtime)
+    connection, pool = await runtime_connection.connect(), await runtime_connection.workers()
     policy = settings.outbound(encrypted=bool(connection.blobs.keyring))
-    host.add_resolver(policy.resolve, policy.close)
-    await host.poll(settings.task_queue)
+    pool.add_resolver(policy.resolve, policy.close)
+    await pool.poll(settings.task_queue)
     reader = HistoryReader(connection.client)
     seen = SeenApprovals(reader)
-    launcher, bridge = Launcher(link, settings, policy), Bridge(connection.client, link.transcripts, settings)
+    launcher, bridge = (
+        Launcher(runtime_connection, settings, policy),
+        Bridge(connection.client, runtime_connection.transcripts, settings),
+    )
 
     async def end_polls() -> None:
         await closing.wait()
@@ -48,7 +56,7 @@ async def running(
 
     ending = asyncio.create_task(end_polls())
     try:
-        yield Service(runtime, reader, launcher, Reports(link, reader, seen), bridge, seen)
+        yield Service(runtime, reader, launcher, Reports(runtime_connection, reader, seen), bridge, seen)
     finally:
         closing.set()
         await ending
@@ -61,3 +69,4 @@ async def _of(request: Request) -> Service:
 
 
 Wire = Annotated[Service, Depends(_of)]
+"""The FastAPI dependency that gives a route the gateway's `Service`."""

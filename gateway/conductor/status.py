@@ -1,4 +1,4 @@
-"""Describe runs to wire clients: a status, a run with its tasks, and a list."""
+"""Describe runs to Conductor clients: a run's status, a run with its tasks, and a list of runs."""
 
 from typing import Any
 
@@ -28,8 +28,10 @@ _STATES = ("RUNNING", "PAUSED", "COMPLETED", "FAILED", "TERMINATED", "TIMED_OUT"
 
 
 class Reports:
-    def __init__(self, link: RuntimeConnection, reader: HistoryReader, seen: SeenApprovals) -> None:
-        self._link, self._reader, self._seen = link, reader, seen
+    """Builds the responses that describe runs, and records the approvals in them as seen."""
+
+    def __init__(self, connection: RuntimeConnection, reader: HistoryReader, seen: SeenApprovals) -> None:
+        self._connection, self._reader, self._seen = connection, reader, seen
 
     async def status(self, run_id: str) -> Report:
         run, _ = await status_of(self._reader, run_id)
@@ -40,7 +42,7 @@ class Reports:
             await self._seen.note(*pending[:1])
             shown = pending_tool(pending[0]) if pending else None
             return Report(**fields, pending_tool=shown, waiting_for=run.waiting_for or None)
-        ending = await ending_of(self._link, run_id)
+        ending = await ending_of(self._connection, run_id)
         result = ending.result
         # The oldest client reads these from the top level, and the newer ones from the execution.
         return Report(
@@ -78,7 +80,7 @@ class Reports:
             await self._seen.note(*shown)
             tasks += [_human_task(run_id, approval) for approval in shown]
             return Execution(**fields, output={}, variables={}, token_usage=TokenUsage.of(usage), tasks=tasks)
-        ending = await ending_of(self._link, run_id)
+        ending = await ending_of(self._connection, run_id)
         result = ending.result
         tasks = [
             *(
@@ -106,7 +108,7 @@ class Reports:
             | states & {"RUNNING", "PAUSED"}
         )
         if agent:
-            is_labelled = session_id and not await self._link.catalog.get(agent, ["served"])
+            is_labelled = session_id and not await self._connection.catalog.get(agent, ["served"])
             # Both are made of slugs and digests, which hold no quote.
             prefix = session_prefix(agent, session_id) if is_labelled else names.run_id_for(agent, "")
             query += f" AND WorkflowId STARTS_WITH '{prefix}'"
@@ -125,8 +127,8 @@ class Reports:
         return Listing(total_hits=len(found), results=found[start : start + size])
 
     async def _so_far(self, run_id: str, temporal_run: str) -> tuple[list[Task], Usage]:
-        """What an open run has itself done up to now."""
-        projection, pairing = EventProjection(self._link.transcripts), Pairing()
+        """The tasks and token usage of an open run so far, without those inside its sub-agents."""
+        projection, pairing = EventProjection(self._connection.transcripts), Pairing()
         tasks: dict[str, Task] = {}
         usage = Usage()
         async for _, record in self._reader.records(run_id, temporal_run):
@@ -157,7 +159,7 @@ def _child_task(run_id: str, child_id: str, agent: str, status: str) -> Task:
         task_type="SUB_WORKFLOW",
         reference_task_name=f"{agent}__{names.launch_number(child_id)}",
         workflow_instance_id=run_id,
-        # A member's failure need not be its parent's, and clients would report it as that.
+        # Clients would report a FAILED task as the parent's failure, though the parent may succeed.
         status=status if status in ("COMPLETED", "IN_PROGRESS") else "COMPLETED_WITH_ERRORS",
         sub_workflow_id=child_id,
     )

@@ -1,7 +1,7 @@
-"""A run's events as the wire's stream.
+"""A run's events as the server-sent events of Conductor's API.
 
-Every reading of a history gives the same events in the same order, so counting them gives ids
-that any gateway can resume from.
+Reading a history always gives the same events in the same order, so an event's position serves as its id,
+and any gateway can resume from it.
 """
 
 from collections.abc import AsyncGenerator, Iterator
@@ -27,7 +27,11 @@ async def frames(
     number, pairing = 0, Pairing()
     async with aclosing(runtime.handle(run_id).events(tokens=False, ordered=True)) as events:
         async for event in events:
-            found = [await _last(runtime, run_id)] if event.type is EventType.DONE else _said(event, pairing)
+            found = (
+                [await _last(runtime, run_id)]
+                if event.type is EventType.DONE
+                else _translated(event, pairing)
+            )
             for fields in found:
                 number += 1
                 if number > after:
@@ -39,11 +43,12 @@ async def frames(
 
 
 def _encoded(data: JsonObject) -> bytes:
-    # Some clients also end a line at U+2028 and the like, so none may appear as it is.
+    # Some clients also end a line at U+2028 and the like, so all non-ASCII is escaped.
     return to_json({key: value for key, value in data.items() if value is not None}, ensure_ascii=True)
 
 
-def _said(event: Event, pairing: Pairing) -> Iterator[JsonObject]:
+def _translated(event: Event, pairing: Pairing) -> Iterator[JsonObject]:
+    """The Conductor events for one Perdure event. There may be none."""
     if call := pairing.read(event):
         # Clients pair a result with the latest call, so the two go out together.
         yield {"type": "tool_call", "toolName": call.name, "args": call.args}

@@ -21,51 +21,53 @@ router = APIRouter(prefix="/api", tags=["Worker tasks"])
 async def poll(
     name: TaskName,
     request: Request,
-    wire: Wire,
+    service: Wire,
     count: Annotated[int, Query(ge=0)] = 1,
     timeout: Annotated[int, Query(ge=0, description="Milliseconds to wait for a task.")] = 100,
     domain: str = "",
 ) -> list[Task]:
     """Take up to `count` calls of one function. Report on each within its `responseTimeoutSeconds`."""
     seconds = min(timeout, 1000 * _LONGEST_POLL_SECONDS) / 1000
-    return await wire.bridge.poll(name, domain, min(count, _LARGEST_BATCH), seconds, request.is_disconnected)
+    return await service.bridge.poll(
+        name, domain, min(count, _LARGEST_BATCH), seconds, request.is_disconnected
+    )
 
 
 @router.get("/tasks/poll/{name:path}", response_model=Task, response_model_exclude_none=True)
-async def poll_one(name: TaskName, request: Request, wire: Wire, domain: str = "") -> Task | Response:
+async def poll_one(name: TaskName, request: Request, service: Wire, domain: str = "") -> Task | Response:
     """Take one call, or get 204."""
-    tasks = await poll(name, request, wire, domain=domain)
+    tasks = await poll(name, request, service, domain=domain)
     return tasks[0] if tasks else Response(status_code=204)
 
 
 # If the empty answer claimed to be JSON, the npm client would read it as a next task, and log an error.
 @router.post("/tasks/update-v2", status_code=204, response_class=Response)
-async def update(body: TaskUpdate, wire: Wire) -> None:
+async def update(body: TaskUpdate, service: Wire) -> None:
     """Give a task's result or failure, or extend its lease. Repeating an update is harmless."""
-    await wire.bridge.update(body)
+    await service.bridge.update(body)
 
 
 @router.post("/tasks", response_class=PlainTextResponse)
-async def update_v1(body: TaskUpdate, wire: Wire) -> str:
+async def update_v1(body: TaskUpdate, service: Wire) -> str:
     """As `update-v2`, and answers with the task's id."""
-    await wire.bridge.update(body)
+    await service.bridge.update(body)
     return body.task_id
 
 
 @router.put("/metadata/taskdefs", response_class=Response)
-async def register_one(body: TaskDef, wire: Wire) -> None:
+async def register_one(body: TaskDef, service: Wire) -> None:
     """Set a function's retries and lease. An approved call is never retried, whatever this says."""
-    await wire.bridge.task_defs.put(body)
+    await service.bridge.task_defs.put(body)
 
 
 @router.post("/metadata/taskdefs", response_class=Response)
-async def register(body: Annotated[list[TaskDef], Body(max_length=1_000)], wire: Wire) -> None:
+async def register(body: Annotated[list[TaskDef], Body(max_length=1_000)], service: Wire) -> None:
     for task_def in {each.name: each for each in body}.values():
-        await wire.bridge.task_defs.put(task_def)
+        await service.bridge.task_defs.put(task_def)
 
 
 @router.get("/metadata/taskdefs/{name:path}")
-async def task_def(name: TaskName, wire: Wire) -> TaskDef:
-    if not (found := await wire.bridge.task_defs.get(name, fresh=True)):
+async def task_def(name: TaskName, service: Wire) -> TaskDef:
+    if not (found := await service.bridge.task_defs.get(name, fresh=True)):
         raise NotFoundError(f"No task definition is named {name[:100]!r}.")
     return found

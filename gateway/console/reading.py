@@ -23,7 +23,7 @@ from perdure.sdk.history.reader import HistoryReader
 from perdure.sdk.history.status import status_of
 
 _SCAN = 3_000
-"""Runs searched in one request. The page asks for the rest, showing what it has so far."""
+"""The most runs that one request searches. The page shows what it has, and asks for the rest."""
 _EARLIER_MESSAGES = 200
 _READING_SECONDS = 60
 
@@ -140,7 +140,7 @@ def _add_run(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
 
     @routes.get("/console/api/runs/{run_id}/events/{seq}/{part}", response_class=PlainTextResponse)
     async def whole_part(run_id: str, seq: int, part: views.Part) -> str:
-        """What the stream cut short."""
+        """The full text of an event field that the stream truncated."""
         rest = runtime.handle(run_id).events(str(seq - 1), tokens=False)
         with suppress(TimeoutError):
             async with asyncio.timeout(_READING_SECONDS), aclosing(rest):

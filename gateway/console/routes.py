@@ -1,4 +1,4 @@
-"""The console's page and assets, and what every answer of the console has in common."""
+"""The console's page and assets, and the security headers of its responses."""
 
 from collections.abc import Callable, Coroutine
 from hashlib import sha256
@@ -31,7 +31,7 @@ _MEDIA = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg"
 
 
 class _Route(APIRoute):
-    """Puts the policy on every answer that a browser could show."""
+    """A route that adds the security headers to every response except an event stream."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler = super().get_route_handler()
@@ -55,7 +55,7 @@ def router(runtime: AsyncAgentRuntime) -> APIRouter:
         if file.name.rpartition(".")[2] in _MEDIA
     }
 
-    # Every address is relative, so the console works under any prefix that a proxy gives it.
+    # Every URL is relative, so the console works under any prefix that a proxy gives it.
     @routes.get("/")
     @routes.get("/console")
     async def home() -> Response:

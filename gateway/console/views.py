@@ -1,7 +1,7 @@
-"""The engine's records as the page gets them.
+"""Convert approvals, events and messages to the JSON that the console's page reads.
 
-Values from users, models and tools travel as JSON text, never as JSON. JavaScript would round
-their big integers and reorder their keys, and a person must approve exactly what will run.
+Values from users, models and tools are sent as strings of JSON, never as nested JSON. JavaScript would
+round their big integers and reorder their keys, and a person must approve exactly what will run.
 """
 
 import json
@@ -33,7 +33,7 @@ def as_json_text(value: Json) -> str:
 
 
 def approval(asked: Approval) -> JsonObject:
-    """Nothing here is shortened."""
+    """An approval with its calls and their arguments. Nothing is truncated."""
     calls = [(call.name, call.args) for call in asked.calls] or [(asked.tool_name, asked.args)]
     return {
         **asked.model_dump(mode="json", exclude={"args", "calls"}),
@@ -53,7 +53,10 @@ def approval(asked: Approval) -> JsonObject:
 
 
 def event(happened: Event) -> JsonObject:
-    """Long parts are cut, and `cut` gives the whole length of each such part."""
+    """An event with long fields truncated.
+
+    `cut` gives the full length of each truncated field, and `json` lists the fields that hold JSON text.
+    """
     left_out = {*_PREVIEW_CHARS, "approval", "root_id"}
     shown = happened.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
     for part, room in _PREVIEW_CHARS.items():
@@ -72,6 +75,7 @@ def event(happened: Event) -> JsonObject:
 
 
 def message(said: Message) -> JsonObject:
+    """A message with long content truncated, in which case `length` gives its full length."""
     room = _PREVIEW_CHARS["content"]
     return {
         "role": said.role,

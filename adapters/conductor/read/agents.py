@@ -1,4 +1,4 @@
-"""Turn an AgentConfig into a definition. What cannot be honoured is refused by its path."""
+"""Turn an AgentConfig into a definition. An unsupported field raises an error that gives its path."""
 
 import json
 import re
@@ -47,7 +47,7 @@ _REFUSED = {
     **dict.fromkeys(("fallback", "fallback_max_turns", "plan_source", "planner_context"), _NO_PLANS),
 }
 _CLIENT_SIDE = {"code_execution": "execute_code", "cli_config": "run_command"}
-"""Settings of a tool that the client adds, runs and limits itself, by how that tool's name ends."""
+"""Fields that configure a tool which the client adds, runs and limits, with that tool's name suffix."""
 _ROUTER_FIELDS = {"name", "model", "instructions", "description", "metadata", "max_turns", "external"}
 _ROUTER_FIELDS |= {"temperature", "max_tokens", "reasoning_effort"}
 _REFERENCE_FIELDS = {"name", "external", "model", "description", "introduction", "gate", "metadata"}
@@ -79,7 +79,7 @@ def from_agent_config(
 
 
 def external_names(config: Json) -> list[str]:
-    """The agents that a config only names, for a caller that must look them up first. Never raises."""
+    """The names of the external agents that a config refers to, for the caller to look up. Never raises."""
     if too_deep(config, MAX_CONFIG_DEPTH):
         return []
     names = (raw.get("name") for raw in _below(config) if _is_reference(raw))
@@ -87,6 +87,8 @@ def external_names(config: Json) -> list[str]:
 
 
 def _below(raw: Json) -> Iterator[JsonObject]:
+    """Every sub-agent and agent tool in a raw config, at any depth."""
+
     def objects(holder: Json, key: str) -> list[JsonObject]:
         held = holder.get(key) if isinstance(holder, dict) else None
         return [item for item in (held if isinstance(held, list) else [held]) if isinstance(item, dict)]
@@ -100,7 +102,10 @@ def _below(raw: Json) -> Iterator[JsonObject]:
 
 
 def _is_reference(raw: JsonObject) -> bool:
-    """The Python client marks any agent without a model as external, even a team."""
+    """Whether a raw config only names an agent that is defined elsewhere.
+
+    The Python client marks any agent without a model as external, even a team, so the flag is not enough.
+    """
     return raw.get("external") is True and not raw.get("agents")
 
 
@@ -118,6 +123,8 @@ def _plain(config: Json) -> Json:
 
 
 class _Reader:
+    """Reads one tree of agents, enforcing the limits on its depth and size."""
+
     def __init__(
         self,
         external: Callable[[str], AgentDef | None] | None,
@@ -150,7 +157,7 @@ class _Reader:
         if not (found := self._external and self._external(config.name)):
             raise config.fault("external", f"no agent named {config.name[:100]!r} is deployed or served.")
         return found.replace(
-            # To the parent, a reference's instructions only say what the agent is for.
+            # A reference's instructions are not run. They only describe the agent to its parent.
             description=config.description or _instructions(config) or found.description,
             introduction=config.introduction or found.introduction,
             gate=rules.read_gate(config) or found.gate,
@@ -275,6 +282,7 @@ def _refuse_unsupported(config: AgentConfig) -> None:
 
 
 def _only(config: AgentConfig, allowed: set[str], problem: str) -> None:
+    """Raise `FieldError` if the config sets a field that is not in `allowed`."""
     for field in config.changed():
         if field not in allowed:
             raise config.fault(field, problem)
@@ -288,7 +296,7 @@ def _instructions(config: AgentConfig) -> str:
 
 
 def _effort(config: AgentConfig) -> str | None:
-    """Providers differ in how they take a thinking budget, so it becomes the nearest effort."""
+    """The reasoning effort. A thinking budget becomes the nearest one, since providers' budgets differ."""
     if config.thinking_config is not None:
         thinking = schema.ThinkingConfig.read(config.thinking_config, config.path_of("thinking_config"))
         if thinking.enabled and not config.reasoning_effort:
@@ -308,13 +316,16 @@ def _output(config: AgentConfig) -> OutputDef | None:
 
 
 def _transitions(config: AgentConfig, speakers: list[str]) -> dict[str, tuple[str, ...]]:
-    """In a swarm on the wire, a speaker that the map leaves out may hand over to nobody."""
+    """The allowed transitions, keeping Conductor's rule that a swarm's unlisted speaker cannot hand off."""
     listed = {source: tuple(targets) for source, targets in config.allowed_transitions.items()}
     return dict.fromkeys(speakers, ()) | listed if listed and config.strategy == "swarm" else listed
 
 
 def _routing(config: AgentConfig) -> dict[str, Any]:
-    """The fields that `router` sets. A router makes one model call, so the chooser's options apply."""
+    """The AgentDef fields that `router` sets.
+
+    A router team makes one model call, so the router agent's model options replace the team's.
+    """
     path = config.path_of("router")
     if config.router is None:
         return {}

@@ -9,6 +9,8 @@ from perdure.core.runs import Value
 
 
 class _Entry(Part):
+    """One message of `memory.messages`, in either format."""
+
     role: Literal["system", "user", "assistant", "tool_call", "tool"]
     message: Json = either("message", "content", "result", default="")
     calls: list[Json] = either("tool_calls", "toolCalls", default=[])
@@ -20,7 +22,7 @@ class _Entry(Part):
 
     @property
     def is_result(self) -> bool:
-        """TypeScript gives a call the role `tool` too, and tells it apart by its `args`."""
+        """Whether this is a tool result. TypeScript gives calls the role `tool` too, but with `args`."""
         return self.role == "tool" and self.args is None
 
 
@@ -31,9 +33,10 @@ class _Call(Part):
 
 
 def read_memory(memory: MemoryConfig) -> tuple[Message, ...]:
-    """Providers refuse a call without its result and a result without its call, so those become text.
+    """Convert a config's memory to messages.
 
-    Clients trim their memory by count, which leaves both.
+    Clients trim their memory by count, which can separate a tool call from its result. Providers reject
+    either one alone, so an unpaired call or result becomes plain text.
     """
     entries = [_Entry.read(*item) for item in memory.each("messages")]
     messages: list[Message] = []
@@ -59,7 +62,8 @@ def _calls(entry: _Entry) -> list[_Call]:
 
 
 def _exchange(entry: _Entry, calls: list[_Call], results: list[_Entry], number: int) -> list[Message]:
-    # Clients name every call of a tool alike, so ids are made new.
+    """An assistant message with tool calls, followed by one tool message for each result."""
+    # Clients give every call of a tool the same reference name, so unique ids are generated.
     made = [
         ToolCall(id=f"memory_{number}_{i}", name=call.name, args=call.args) for i, call in enumerate(calls)
     ]

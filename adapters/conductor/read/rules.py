@@ -10,7 +10,7 @@ from perdure.core.definitions import Condition, FunctionDef, GuardrailDef, Hando
 from perdure.core.providers import parse_model
 
 MAX_RULES = 200
-"""Guardrails or handoff rules in one list, patterns in one guardrail, and parts of one condition."""
+"""The limit on guardrails or handoff rules in a list, patterns in a guardrail, and parts of a condition."""
 _MAX_PATTERN_CHARS = 100_000
 _MAX_CONDITION_DEPTH = 16
 _REPEAT = re.compile(r"(?:(?<=([)\s]))|)\{((?:[0-9\s]|#[^\n{]*\n)*+)[,}]")
@@ -24,6 +24,7 @@ TOKEN_COUNTERS = {
 
 
 def items_of(part: schema.Part, field: str, limit: int = MAX_RULES) -> list[tuple[Json, str]]:
+    """The items of a list field, each with its path. Raises `FieldError` if there are over `limit`."""
     if len(getattr(part, field)) > limit:
         raise part.fault(field, f"holds more than {limit} items.")
     return list(part.each(field))
@@ -42,7 +43,7 @@ def read_guardrails(owner: AgentConfig | schema.ToolConfig) -> tuple[GuardrailDe
 
 
 def _guardrail(rail: schema.GuardrailConfig, *, on_tool: bool) -> GuardrailDef:
-    # A prompt cannot be asked for again, so clients take `retry` on input as `raise`.
+    # The user's prompt cannot be regenerated, so clients treat `retry` on input as `raise`.
     cannot_retry = rail.position == "input" and rail.on_fail == "retry" and not on_tool
     common = GuardrailDef(
         name=rail.name,
@@ -82,7 +83,7 @@ def _check_pattern(pattern: str, path: str) -> None:
 
 
 def _unrolled(pattern: str) -> int:
-    """A bound on a pattern's compiled size. The engine copies a part once for each required repeat."""
+    """An upper bound on a pattern's compiled size. `regex` copies a part for each required repeat."""
     size, copies = len(pattern), 1
     for before, count in _REPEAT.findall(pattern):
         times = int(re.sub(r"#.*|\s", "", count).lstrip("0")[:12] or 1)
@@ -141,6 +142,7 @@ def read_gate(config: AgentConfig) -> Condition | None:
 
 
 def read_handoffs(config: AgentConfig, speakers: list[str]) -> tuple[HandoffRule, ...]:
+    """The handoff rules. `speakers` is the team's own name, followed by its members' names."""
     rules = (schema.HandoffConfig.read(*item) for item in items_of(config, "handoffs"))
     return tuple(HandoffRule(target=rule.target, when=_handoff(rule, speakers)) for rule in rules)
 
@@ -150,7 +152,7 @@ def _handoff(rule: schema.HandoffConfig, speakers: list[str]) -> Condition:
         return Condition(kind="mention", text=rule.needed("text"))
     if rule.type == "on_tool_result":
         return Condition(kind="tool_result", tool=rule.needed("tool_name"), text=rule.result_contains)
-    # No client polls the `taskName` that it sends. Each judges all its rules in this one worker.
+    # Clients never poll the `taskName` that they send. They evaluate all handoff rules in this one task.
     task = f"{speakers[0]}_handoff_check"
     function = client_function(
         task, "handoff", speakers=speakers, target=rule.target, wants=["messages", "speaker"]

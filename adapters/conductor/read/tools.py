@@ -1,4 +1,4 @@
-"""Read a ToolConfig, and refuse one that a submitted definition must not hold."""
+"""Turn a ToolConfig into a tool definition, refusing tools that a client may not submit."""
 
 import functools
 import json
@@ -27,7 +27,7 @@ REQUEST_SCHEMA = {
 }
 
 CLIENT_MAX_TOOLS = 64
-"""What clients send when the user set no limit, so it must not fail the listing of a larger server."""
+"""The `max_tools` that clients send by default. It is read as unset, so that larger MCP servers work."""
 
 _INSTEAD = {
     "cli": "a submitted definition cannot start a command. Run it in a worker tool of your own.",
@@ -77,7 +77,7 @@ class ToolReader:
             retry_delay_seconds=config.retry_delay_seconds,
             retry_policy=config.retry_policy,
         )
-        return tool.replace(function=_tuned(function, config))
+        return tool.replace(function=_with_overrides(function, config))
 
     def _http(self, config: ToolConfig, tool: ToolDef) -> ToolDef:
         settings = schema.HttpSettings.read(config.config, config.path_of("config"))
@@ -89,7 +89,9 @@ class ToolReader:
             content_type=settings.content_type,
             input_schema=config.input_schema,
         )
-        return tool.replace(function=self._permitted(_tuned(spec.function(config.name), config), settings))
+        return tool.replace(
+            function=self._permitted(_with_overrides(spec.function(config.name), config), settings)
+        )
 
     def _mcp(self, config: ToolConfig, tool: ToolDef) -> ToolDef:
         settings = schema.McpSettings.read(config.config, config.path_of("config"))
@@ -103,7 +105,7 @@ class ToolReader:
             approval_required=config.approval_required,
             max_tools=limits.MAX_TOOLS if most == CLIENT_MAX_TOOLS else most,
         )
-        function = self._permitted(_tuned(spec.function(config.name), config), settings)
+        function = self._permitted(_with_overrides(spec.function(config.name), config), settings)
         return tool.replace(function=function, input_schema={}, approval_required=False)
 
     def _agent(self, config: ToolConfig, tool: ToolDef) -> ToolDef:
@@ -124,14 +126,15 @@ class ToolReader:
         return tool.replace(asks_person=True, approval_timeout_seconds=config.timeout_seconds or None)
 
     def _permitted(self, function: FunctionDef, settings: schema.Part) -> FunctionDef:
-        # With no policy, which secrets are on offer is left to the worker that builds the tool.
+        # Without a policy, accept any secret reference here. The worker that builds the tool checks it.
         policy = self.policy or OutboundPolicy(REFERENCE.findall(json.dumps(function.config)))
         with at(settings.path):
             policy.check(function)
         return function
 
 
-def _tuned(function: FunctionDef, config: ToolConfig) -> FunctionDef:
+def _with_overrides(function: FunctionDef, config: ToolConfig) -> FunctionDef:
+    """The function with the timeout and retry count that the config sets, if any."""
     return function.replace(
         timeout_seconds=config.timeout_seconds or function.timeout_seconds,
         retries=function.retries if config.retry_count is None else config.retry_count,
@@ -139,6 +142,7 @@ def _tuned(function: FunctionDef, config: ToolConfig) -> FunctionDef:
 
 
 def check_schema(json_schema: JsonObject, path: str) -> None:
+    """Raise `FieldError` if a JSON Schema is invalid or too deeply nested."""
     if too_deep(json_schema):
         raise FieldError(path, f"is nested more than {limits.MAX_JSON_DEPTH} levels deep.")
     text = json.dumps(json_schema)
@@ -148,5 +152,5 @@ def check_schema(json_schema: JsonObject, path: str) -> None:
 
 @functools.lru_cache(maxsize=limits.MAX_TOOLS)
 def _check_once(text: str) -> None:
-    """Clients send the same schemas with every start, and a check takes milliseconds."""
+    """Cached, since clients resend the same schemas with every start and a check takes milliseconds."""
     schema_checker(json.loads(text), "it")

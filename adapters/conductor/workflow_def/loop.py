@@ -17,6 +17,8 @@ _HTTP_SECONDS = 30
 
 
 class LoopPlan:
+    """Builds the Conductor tasks of a single agent from its AgentConfig."""
+
     def __init__(self, config: JsonObject) -> None:
         self._config, self._name = config, blocks.identifier(config["name"])
         self._tools: list[JsonObject] = config.get("tools", [])
@@ -66,6 +68,7 @@ class LoopPlan:
         ]
 
     def _chain(self, prefix: str, calls: str) -> list[Task]:
+        """Tasks that run a turn's tool calls in parallel, then merge their state updates."""
         enrich = inline(
             f"{prefix}_enrich_tools",
             scripts.ENRICH,
@@ -99,6 +102,7 @@ class LoopPlan:
         ]
 
     def _decision(self, calls: str) -> list[Task]:
+        """Tasks that ask a person for approval, then run the calls or end the workflow."""
         prefix = f"{self._name}_approval"
         human = task(f"{prefix}_human", "HUMAN", {"tool_calls": calls})
         read = inline(f"{prefix}_validate", scripts.VALIDATE_APPROVAL, {"human_output": output(human, "")})
@@ -127,6 +131,7 @@ class LoopPlan:
         return [human, read, normalize, check, route]
 
     def _discovery(self) -> list[Task]:
+        """Tasks that list the MCP servers' tools, and let the model choose if there are too many."""
         name, entries = self._name, [tool["config"] for tool in self._of_type("mcp")]
         if not entries:
             return []
@@ -179,7 +184,7 @@ def _request(tool: JsonObject) -> JsonObject:
 
 
 def _distinct_servers(entries: list[JsonObject]) -> list[JsonObject]:
-    """Entries for one server are listed once, and offer the tools that any of them does."""
+    """Merge MCP entries with the same URL and headers into one that offers the tools of them all."""
     servers: dict[str, JsonObject] = {}
     for entry in entries:
         server: JsonObject = {

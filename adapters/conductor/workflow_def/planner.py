@@ -1,7 +1,7 @@
 """Turn an agent into a Conductor WorkflowDef.
 
-Agents whose every setting has a known form there become Conductor's own tasks. Any other becomes
-one task that carries its config, so that nothing is left out.
+An agent becomes Conductor's own tasks if every one of its settings can be expressed that way. Any other
+agent becomes one SIMPLE task that carries its whole config, so that no setting is lost.
 """
 
 import json
@@ -20,7 +20,7 @@ from perdure.core.turns import as_peer
 
 AGENT_TASK = "perdure_agent"
 MAX_COPIES = 2 * limits.MAX_AGENTS
-"""A handoff team holds its first member twice, so nested ones double at each level."""
+"""The limit on workflows in a plan. Handoff teams embed their first member twice, so nesting doubles it."""
 
 _KNOWN = {"name", "description", "model", "instructions", "tools", "strategy", "maxTurns", "timeoutSeconds"}
 _KNOWN |= {"external", "temperature", "maxTokens", "reasoningEffort", "metadata"}
@@ -75,6 +75,7 @@ class _Planner:
 
 
 def _has_known_form(agent: AgentDef, config: JsonObject) -> bool:
+    """Whether Conductor's own tasks can express every setting of this agent."""
     if config.keys() - _KNOWN:
         return False
     if agent.shape == "loop":
@@ -106,5 +107,6 @@ def _capabilities(agent: AgentDef) -> list[str]:
 
 
 def _copies(agent: AgentDef) -> int:
+    """How many agent workflows the plan would hold, counting duplicates."""
     counts = list(map(_copies, agent.agents))
     return 1 + sum(counts) + (counts[0] if agent.traits.hands_off else 0)

@@ -1,7 +1,7 @@
 """The JavaScript inside a WorkflowDef. Each script reads its task's inputs from `$`.
 
-Conductor expands `${…}` in a script's text, and again in the tasks that a script emits. So no
-script holds those two characters together, and text from a model is escaped before it is emitted.
+Conductor expands `${…}` in a script's text, and again in the tasks that a script emits. So no script
+contains `${`, and text from a model is escaped before it is emitted.
 """
 
 import json
@@ -207,6 +207,7 @@ return {result: lines.join('\n\n'), subResults: Object.fromEntries(answers)};
 
 
 def while_calling(loop: str, llm: str, max_turns: int) -> str:
+    """A loop condition: repeat, up to `max_turns`, while the model calls tools or is cut off by length."""
     return script(
         f"var reply = plain($.{llm}) || {{}};\n"
         "var wantsMore = (reply.toolCalls || []).length > 0 ||\n"
@@ -216,5 +217,6 @@ def while_calling(loop: str, llm: str, max_turns: int) -> str:
 
 
 def while_choosing(loop: str, router: str, max_turns: int, choices: list[str]) -> str:
+    """A loop condition: repeat, up to `max_turns`, until the router chooses DONE."""
     going_on = f"return $.{loop}['iteration'] < {max_turns} && choice !== 'DONE';"
     return script(_CHOICE % f"$.{router}['result']" + going_on, choices=choices)

@@ -1,4 +1,8 @@
-"""The tasks of a handoff, sequential or parallel team. Each member is a workflow of its own."""
+"""The tasks of a handoff, sequential or parallel team. Each member is a sub-workflow.
+
+Each builder takes the team's AgentConfig and its members' WorkflowDefs, and returns the team's tasks and
+the workflow's outputs.
+"""
 
 from collections.abc import Sequence
 
@@ -17,6 +21,7 @@ _CLOSE = "Write the final answer to the user's request, from the work shown in t
 
 
 def sequential(config: JsonObject, members: Sequence[JsonObject]) -> tuple[list[Task], JsonObject]:
+    """Run the members in order, each with the previous one's result as its prompt."""
     name, inputs = blocks.identifier(config["name"]), blocks.run_inputs()
     tasks: list[Task] = []
     for number, member in enumerate(members):
@@ -31,6 +36,7 @@ def sequential(config: JsonObject, members: Sequence[JsonObject]) -> tuple[list[
 
 
 def parallel(config: JsonObject, members: Sequence[JsonObject]) -> tuple[list[Task], JsonObject]:
+    """Run all members on the same prompt at once, and combine their results."""
     name = blocks.identifier(config["name"])
     runs = [
         blocks.sub_workflow(
@@ -50,6 +56,7 @@ def parallel(config: JsonObject, members: Sequence[JsonObject]) -> tuple[list[Ta
 def handoff(
     config: JsonObject, members: Sequence[JsonObject], peers: Sequence[Peer]
 ) -> tuple[list[Task], JsonObject]:
+    """Let the team's model pick members until it answers DONE, then have it write the final answer."""
     name, conversation = blocks.identifier(config["name"]), blocks.variable("conversation")
     choices = [*(peer.name for peer in peers), DONE]
     router = blocks.sub_workflow(f"{name}_router", _router(config, peers), {"conversation": conversation})

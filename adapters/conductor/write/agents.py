@@ -25,10 +25,12 @@ _CARRIED = {
     *("sees_conversation", "agents", "strategy", "router", "handoffs", "allowed_transitions"),
     *("introduction", "gate", "synthesize", "on_max_turns"),
 }
-"""Any other field of an AgentDef is refused, so that a new one cannot be dropped unnoticed."""
+"""The AgentDef fields that a config can hold. Any other is refused, so that none is dropped unnoticed."""
 
 
 class Compilable(Protocol):
+    """An SDK agent. This is a protocol because adapters may not import the SDK."""
+
     def compile(self) -> Compiled: ...
 
 
@@ -53,6 +55,8 @@ def _compiled(agent: AgentDef | Compilable) -> Compiled:
 
 
 class Writer:
+    """Compiles an agent, and writes the AgentConfig of it or of any agent inside it."""
+
     def __init__(
         self, agent: AgentDef | Compilable, *, full_schemas: bool = False, with_credentials: bool = True
     ) -> None:
@@ -62,6 +66,7 @@ class Writer:
         self._tools = ToolWriter(compiled, self.agent, self.model_name, full_schemas, with_credentials)
 
     def agent(self, agent: AgentDef) -> JsonObject:
+        """An agent's config, with its members."""
         return self.alone(agent) | present(agents=list(map(self.agent, agent.agents)))
 
     def alone(self, agent: AgentDef) -> JsonObject:
@@ -73,6 +78,7 @@ class Writer:
             raise DefinitionError(f"Agent {agent.name!r}: {error}") from None
 
     def model_name(self, model: ModelDef) -> str:
+        """A model's name. Raises `NotCarried` for a model whose key and address only the worker holds."""
         behind = model.function and self._compiled.behind(model.function)
         if model.function and (behind is None or isinstance(behind, Endpoint)):
             raise NotCarried(
@@ -115,7 +121,7 @@ class Writer:
         )
 
     def _team(self, agent: AgentDef) -> JsonObject:
-        # On the wire, a swarm's speaker that the map leaves out may hand over to nobody.
+        # In Conductor, a swarm's unlisted speaker cannot hand off, so empty entries can be left out.
         is_sparse = agent.traits.leader_speaks and any(agent.allowed_transitions.values())
         return ({} if agent.synthesize else {"synthesize": False}) | present(
             strategy=bool(agent.agents) and agent.strategy,
@@ -144,7 +150,7 @@ class Writer:
         return self._basics(chooser)
 
     def _instructions(self, agent: AgentDef) -> str:
-        """A function is called now, as the client does. The format has only text."""
+        """The instructions as text, which is all the format holds. As in the client, a function is called."""
         if isinstance(agent.instructions, str):
             return agent.instructions
         function = getattr(self._compiled.behind(agent.instructions), "function", None)
@@ -160,6 +166,7 @@ class Writer:
 
 
 def _refuse_the_rest(agent: AgentDef) -> None:
+    """Raise `NotCarried` if the agent uses a feature that an AgentConfig cannot express."""
     if agent.steps is not None or agent.function:
         raise NotCarried("a custom agent's `function`" if agent.function else "a Pipeline's `steps`")
     if agent.traits.manages_tasks:
@@ -180,7 +187,10 @@ def _refuse_changed(part: Frozen, carried: set[str]) -> None:
 
 
 def _model_of(agent: AgentDef) -> ModelDef | None:
-    """The client lends a member's model to a parallel team, and the first one's to `a >> b`."""
+    """The model to write for an agent.
+
+    As in the Python client, a parallel team without one takes a member's, and `a >> b` takes that of `a`.
+    """
     if agent.models:
         return agent.models[0]
     is_chain = agent.shape == "sequential" and agent.name == "_".join(m.name for m in agent.agents)

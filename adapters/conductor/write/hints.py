@@ -13,7 +13,7 @@ _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", typ
 
 
 def as_client_describes(tool: FunctionTool[..., Any]) -> tuple[str, JsonObject]:
-    """The description and the input schema. Whichever of them the user wrote out is kept as it is."""
+    """A tool's description and input schema, as the client infers them. Explicit ones are kept."""
     prose, notes = docs_of(tool.function)
     description, schema = tool.tool.description, tool.tool.input_schema
     if description == prose and notes:
@@ -30,7 +30,7 @@ def as_client_describes(tool: FunctionTool[..., Any]) -> tuple[str, JsonObject]:
 
 
 def schema_of(hint: Any) -> JsonObject:
-    """Any type that the client does not know is `{}`."""
+    """The client's JSON Schema for a type hint, which is `{}` for any type that it does not know."""
     origin, args = typing.get_origin(hint) or hint, typing.get_args(hint)
     if origin is typing.Annotated:
         return schema_of(args[0])

@@ -1,6 +1,6 @@
-"""What a config shows and a definition forgets, taken from the agents that the user wrote.
+"""Recover from the user's Agent objects what an AgentConfig includes but a compiled definition drops.
 
-That is the place of MCP servers among the tools, and the rest of a router agent's settings.
+That is the position of MCP servers among the tools, and the full settings of a router agent.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from perdure.core.definitions import AgentDef, ToolDef
 
 
 class Originals:
-    """Given a bare definition in place of an agent, it knows nothing more."""
+    """Maps each definition in a tree to the Agent it came from. It is empty if given only a definition."""
 
     def __init__(self, definition: AgentDef, agent: object) -> None:
         self._agents: dict[int, object] = {}
@@ -27,6 +27,7 @@ class Originals:
         return ordered
 
     def router(self, definition: AgentDef) -> Any:
+        """The `router` that the user gave this agent, or None if there is none or it is unknown."""
         return getattr(self._agents.get(id(definition)), "router", None)
 
     def _pair(self, definition: AgentDef, agent: object) -> None:

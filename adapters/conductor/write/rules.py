@@ -14,17 +14,19 @@ _TOKEN_KEYS = {counter: to_camel(field) for field, counter in TOKEN_COUNTERS.ite
 
 
 class NotCarried(DefinitionError):
-    """The format has no place for a feature."""
+    """The agent uses a feature that an AgentConfig cannot express."""
 
     def __init__(self, what: str, advice: str = "Remove it, or run the agent on Perdure.") -> None:
         super().__init__(f"Conductor's AgentConfig cannot carry {what}. {advice}")
 
 
 def number(value: float) -> float | int:
+    """A whole number as an int, so that JSON shows `30` and not `30.0`."""
     return int(value) if value == int(value) else value
 
 
 def task_of(function: FunctionDef, usual: str) -> JsonObject:
+    """A function's `taskName`: its own name if it runs in a client, else `usual`."""
     return {"taskName": function.name if function.kind == "remote" else usual}
 
 
@@ -43,7 +45,7 @@ def write_guardrail(rail: GuardrailDef, position: str, model_name: Callable[[Mod
 
 
 def write_termination(condition: Condition | None, agent: str) -> JsonObject:
-    """The fields `termination` and `stopWhen`. The second holds one function, joined to the first by "or"."""
+    """Split a condition into `stopWhen`, which holds one function, and `termination`. Either ends a run."""
     if condition is None:
         return {}
     parts = condition.parts if condition.kind == "any" else (condition,)

@@ -25,6 +25,8 @@ _USUAL_TIMEOUT = {"http": HttpSpec(url="").function("").timeout_seconds, "remote
 
 @dataclass(frozen=True)
 class ToolWriter:
+    """Writes the ToolConfig of each tool of a compiled agent."""
+
     compiled: Compiled
     write_agent: Callable[[AgentDef], JsonObject]
     model_name: Callable[[ModelDef], str]
@@ -49,7 +51,7 @@ class ToolWriter:
         return common | present(toolType="human", timeoutSeconds=limit and number(limit))
 
     def _guardrails(self, tool: ToolDef) -> list[JsonObject]:
-        """A server checks a call's arguments whatever the position, so it stays as the user wrote it."""
+        """A tool's guardrails, keeping the user's `position`. A server checks the arguments either way."""
         given = getattr(tool.function and self.compiled.behind(tool.function), "guardrails", ())
         written = (
             [getattr(rail, "definition", None) for rail in given] if isinstance(given, list | tuple) else []
@@ -155,6 +157,7 @@ class ToolWriter:
         )
 
     def _may_reveal(self, tool: ToolDef, public_url: str, headers: dict[str, str]) -> None:
+        """Raise `NotCarried` if the tool holds a literal credential and those must not be written."""
         if not self.with_credentials and (
             HIDDEN in public_url or any(any(secret_parts(*header)) for header in headers.items())
         ):

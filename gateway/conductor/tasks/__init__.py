@@ -1,1 +1,1 @@
-"""Worker tasks: calls of functions that live in a client."""
+"""Conductor's worker tasks: calls of functions that run in a client."""

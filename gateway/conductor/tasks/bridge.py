@@ -1,7 +1,7 @@
-"""Carry calls between runs and the clients that hold their functions.
+"""Offer Temporal activities to Conductor clients as worker tasks, and complete them with the results.
 
-A call with effect `once`, as every approved call is, goes to at most one client: whatever happens
-after that ends it. All that the bridge keeps in memory only makes it quicker.
+A call with effect `once`, as every approved call is, goes to at most one client and is never retried.
+Temporal holds the state of each call. What the bridge keeps in memory only makes it faster.
 """
 
 import asyncio
@@ -30,9 +30,9 @@ from perdure.gateway.settings import GatewaySettings
 from perdure.sdk.history.reader import HistoryReader
 
 DEFAULT_LEASE_SECONDS = 30
-"""For a client that registers no task definition."""
+"""The lease of a task with no registered `responseTimeoutSeconds`."""
 _GRACE_SECONDS = 10
-_LOOK_SECONDS = 5
+_CHECK_SECONDS = 5
 _SHORTEST_POLL_SECONDS = 0.01
 _RETRY_LOGIC = {logic.lower(): logic for logic in ("FIXED", "LINEAR_BACKOFF", "EXPONENTIAL_BACKOFF")}
 _NO_CLIENT = "No client is polling for {!r}."
@@ -40,17 +40,21 @@ _NO_CLIENT = "No client is polling for {!r}."
 
 @dataclass(frozen=True)
 class _Offer:
+    """A job that is ready for a client, with the task that the client gets."""
+
     job: Job
     task: Task
     lease_seconds: float
 
 
 def client_queue(settings: GatewaySettings, task: str, domain: str = "") -> str:
-    """The Temporal task queue behind a Conductor one."""
+    """The Temporal task queue for a Conductor task name and domain."""
     return settings.task_queue + names.CLIENT_QUEUE_MARK + ".".join(map(slug, filter(None, (task, domain))))
 
 
 class Bridge:
+    """Serves clients' polls and task updates, and watches the leases of the tasks that it handed out."""
+
     def __init__(self, client: Client, transcripts: TranscriptStore, settings: GatewaySettings) -> None:
         self.task_defs = TaskDefs(client, settings.task_queue)
         self._reader, self._transcripts, self._settings = HistoryReader(client), transcripts, settings
@@ -63,12 +67,17 @@ class Bridge:
     async def poll(
         self, name: str, domain: str, count: int, seconds: float, has_left: Callable[[], Awaitable[bool]]
     ) -> list[Task]:
-        """Clients differ in which of a run's tools poll in its domain, so those get plain tasks too."""
+        """Take up to `count` tasks, waiting up to `seconds` for the first.
+
+        A poll in a domain also gets tasks that have none, since clients differ in which tools they poll
+        for in a run's domain. If `has_left` says that the client disconnected, the tasks go back to
+        Temporal.
+        """
         queues = list(dict.fromkeys(client_queue(self._settings, name, each) for each in (domain, "")))
         offers: list[_Offer] = []
         while len(offers) < count:
-            patience = max(0 if offers else seconds, _SHORTEST_POLL_SECONDS)
-            if not (offer := await self._polls.take(queues, patience)):
+            wait_seconds = max(0 if offers else seconds, _SHORTEST_POLL_SECONDS)
+            if not (offer := await self._polls.take(queues, wait_seconds)):
                 break
             offers.append(offer)
         if offers and await has_left():
@@ -83,7 +92,7 @@ class Bridge:
         call, watch = self._watched.get(update.task_id, (None, None))
         if not (job := await Job.find(self._reader, update.task_id, call)):
             return
-        if update.status == "COMPLETED":  # Even from an attempt that was given up: it saves another.
+        if update.status == "COMPLETED":  # Accepted even from an abandoned attempt, to save a retry.
             await self._finish(job, update)
         elif not job.is_current:
             return
@@ -96,12 +105,13 @@ class Bridge:
             self._watched.pop(update.task_id, None)
 
     async def close(self) -> None:
-        """Calls that clients hold stay theirs, and any gateway takes their results."""
+        """Stop polling and watching leases. Clients keep their tasks, and can report to any gateway."""
         for _, watch in self._watched.values():
             watch.cancel()
         await self._polls.close()
 
     async def _prepare(self, polled: PollActivityTaskQueueResponse) -> _Offer | None:
+        """Turn a polled activity into an offer. Returns None if it gave the job back or ended it instead."""
         job = await Job.polled(self._reader, polled)
         call, name = job.call, task_name(job.call)
         try:
@@ -122,7 +132,7 @@ class Bridge:
             workflow_instance_id=job.run_id,
             status="IN_PROGRESS",
             input_data=task_input(call, messages=messages),
-            # Clients renew just before this, which must be well within Temporal's own lease.
+            # Clients renew just before this, so it must be well within the activity's heartbeat timeout.
             response_timeout_seconds=max(1, round(min(lease, DEFAULT_LEASE_SECONDS))),
             retry_count=job.spent,
             runtime_metadata={key: self._secrets[key] for key in wanted if key in self._secrets} or None,
@@ -133,7 +143,7 @@ class Bridge:
         await offer.job.give_back(_NO_CLIENT.format(offer.task.task_type))
 
     async def _task_def(self, job: Job, *, fresh: bool) -> TaskDef:
-        """The registered one, unless the agent's config gave the function retry settings of its own."""
+        """The registered task definition, overridden by any retry settings in the agent's config."""
         name, function = task_name(job.call), job.call.function
         task_def = await self.task_defs.get(name, fresh=fresh) or TaskDef(name=name)
         own = {
@@ -144,6 +154,7 @@ class Bridge:
         return task_def.model_copy(update={key: value for key, value in own.items() if value is not None})
 
     async def _go_on(self, job: Job, update: TaskUpdate) -> None:
+        """Handle an IN_PROGRESS update: time the call out, requeue it for later, or extend its lease."""
         if job.is_overdue:
             await job.finish(_timed_out(job))
         elif update.callback_after_seconds and not update.extend_lease and job.call.function.effect != "once":
@@ -152,7 +163,7 @@ class Bridge:
             await job.renew(by_client=True)
 
     async def _retry(self, job: Job, why: str) -> bool:
-        """Schedule another attempt, if the call may have one."""
+        """Fail this attempt so that Temporal retries it, if retries remain. Returns whether it did."""
         task_def = await self._task_def(job, fresh=True)
         if may_retry := job.spent < _retries(job, task_def):
             await job.retry(f"{task_def.name!r} failed: {why}", retry_delay(task_def, job.spent + 1))
@@ -168,13 +179,17 @@ class Bridge:
         await job.finish(outcome)
 
     async def _watch(self, offer: _Offer) -> None:
-        """Hold a client to its own lease, which may be shorter or longer than Temporal's."""
+        """Enforce a client's lease, which may be shorter or longer than the activity's heartbeat timeout.
+
+        This heartbeats for the client while the lease lasts, and retries or ends the call once it
+        expires.
+        """
         first, heard = offer.job, time.monotonic()
-        patience = offer.lease_seconds + min(offer.lease_seconds, _GRACE_SECONDS)
+        max_silence = offer.lease_seconds + min(offer.lease_seconds, _GRACE_SECONDS)
         renewals, renewed = first.lease.renewals, heard
         try:
             while True:
-                await asyncio.sleep(min(_LOOK_SECONDS, patience / 2, first.call.function.timeout_seconds))
+                await asyncio.sleep(min(_CHECK_SECONDS, max_silence / 2, first.call.function.timeout_seconds))
                 try:
                     job = await Job.find(self._reader, first.id, first.call)
                     if not (job and job.is_current):
@@ -184,21 +199,21 @@ class Bridge:
                         renewals, heard, renewed = job.lease.renewals, now, now
                     if job.is_overdue:
                         await job.finish(_timed_out(job))
-                    elif now - heard > patience and not await self._retry(job, "its client was lost."):
+                    elif now - heard > max_silence and not await self._retry(job, "its client was lost."):
                         await job.finish(_unknown(job, "its client was lost"))
-                    elif now - heard <= patience and now - renewed > REMOTE_LEASE_SECONDS / 3:
+                    elif now - heard <= max_silence and now - renewed > REMOTE_LEASE_SECONDS / 3:
                         await job.renew(by_client=False)
                         renewed = now
                 except RunNotFoundError:
                     return
                 except (PerdureError, RPCError):
-                    heard = time.monotonic()  # The client cannot have got through either.
+                    heard = time.monotonic()  # An outage blocks the client's renewals too.
         finally:
             self._watched.pop(first.id, None)
 
 
 def reference(call_id: str) -> str:
-    """Clients count a task as a tool call only if its reference name starts this way."""
+    """A tool call's task reference name. Clients count a task as a tool call only if it starts `call_`."""
     return f"call_{call_id.removeprefix('call_')}"
 
 
@@ -219,7 +234,10 @@ def _reason(update: TaskUpdate) -> str:
 
 
 def _in_domain(offer: _Offer, domain: str) -> Task:
-    """The npm client gives a stateful run's tools their context only from this key."""
+    """The offer's task. For a tool polled in a domain, the domain and the tool's context are added.
+
+    The npm client gives a stateful run's tools their context only from `CONTEXT_KEY`.
+    """
     call, data = offer.job.call, offer.task.input_data
     if not domain or call.role != "tool":
         return offer.task

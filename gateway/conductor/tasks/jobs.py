@@ -1,7 +1,7 @@
-"""One attempt of a call that a client carries out. It is a Temporal activity that stays open meanwhile.
+"""A job is one attempt of a Temporal activity that a client carries out, completed asynchronously.
 
-Its id says where Temporal keeps it, and its heartbeat details count what earlier attempts did,
-so any gateway can take up any job.
+Its id names the workflow, the activity and the attempt, and its heartbeat details count what earlier
+attempts did, so any gateway can take over any job.
 """
 
 import re
@@ -30,12 +30,16 @@ _ID = re.compile(
 
 
 class Lease(HeartbeatDetails):
+    """The heartbeat details of a job."""
+
     renewals: int = 0
     """How often the client has said that it is still working."""
 
 
 @dataclass(frozen=True)
 class Job:
+    """One activity attempt. `run_id` is its workflow id, and `temporal_run` is Temporal's run id."""
+
     reader: HistoryReader
     run_id: str
     temporal_run: str
@@ -59,7 +63,10 @@ class Job:
 
     @classmethod
     async def find(cls, reader: HistoryReader, task_id: str, call: Call | None = None) -> Self | None:
-        """The job as it stands, or None if its call has ended. Knowing its `call` saves a read."""
+        """Look up a job by task id. Returns None if its call has ended or that attempt has not started.
+
+        Passing `call` saves a read of the history. A malformed id raises `RunNotFoundError`.
+        """
         if not (parts := _ID.fullmatch(task_id)):
             raise RunNotFoundError(f"There is no task {task_id[:200]!r}.")
         run_id, temporal_run, activity_id, attempt = parts.groups()
@@ -84,30 +91,34 @@ class Job:
 
     @property
     def id(self) -> str:
+        """The task id that clients get, and that `find` reads."""
         return f"{self.run_id}~{self.temporal_run}~{self.activity_id}~{self.attempt}"
 
     @property
     def spent(self) -> int:
-        """Earlier attempts that may have reached a client."""
+        """The number of earlier attempts that may have reached a client."""
         return self.attempt - 1 - self.lease.declined
 
     @property
     def is_overdue(self) -> bool:
+        """Whether the attempt has run for longer than the function's timeout."""
         return (datetime.now(UTC) - self.started_at).total_seconds() > self.call.function.timeout_seconds
 
     async def finish(self, outcome: CallResult) -> None:
         await _unless_over(self._handle.complete(outcome, rpc_timeout=RPC_TIMEOUT))
 
     async def retry(self, why: str, delay: float) -> None:
+        """Fail the attempt, so that Temporal starts another after `delay` seconds."""
         await self._fail(failure(why, "tool_error", retry_in=delay))
 
     async def give_back(self, why: str, delay: float = 0) -> None:
-        """End an attempt that did nothing, so that it counts against no bound."""
-        # Temporal drops the details that come with a failure by id.
+        """Return the job to its queue after `delay` seconds, without using up a retry."""
+        # Heartbeat first: Temporal drops heartbeat details that are sent with a failure by activity id.
         await self._beat(declined=self.lease.declined + 1)
         await self._fail(failure(why, "declined", retry_in=delay))
 
     async def renew(self, *, by_client: bool) -> None:
+        """Heartbeat the activity. Only a renewal `by_client` counts as a sign that the client is alive."""
         await self._beat(renewals=self.lease.renewals + by_client)
 
     async def _beat(self, **changes: int) -> None:
@@ -133,7 +144,7 @@ async def _scheduled(reader: HistoryReader, run_id: str, temporal_run: str, acti
 
 
 async def _unless_over(request: Awaitable[Any]) -> None:
-    """Clients repeat their updates, and runs get cancelled, so an activity that has ended is no error."""
+    """Await a request, ignoring an activity that has ended, as after a repeated update or a cancel."""
     try:
         with suppress(AsyncActivityCancelledError):
             await request

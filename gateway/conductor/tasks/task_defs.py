@@ -1,6 +1,6 @@
 """The task definitions that clients register, kept in Temporal so that every gateway follows them.
 
-Each is the memo of a workflow on a queue that nobody polls, as a catalog entry is its input.
+Each is stored in the memo of a workflow that stays open, on the catalog's task queue, which nobody polls.
 """
 
 from contextlib import suppress
@@ -19,11 +19,14 @@ _LONGEST_DELAY_SECONDS = 3_600
 
 
 class TaskDefs:
+    """Reads and writes task definitions, caching each for a few seconds."""
+
     def __init__(self, client: Client, task_queue: str) -> None:
         self._client, self._task_queue = client, task_queue
         self._read: TTLCache[str, TaskDef | None] = TTLCache(5_000, _FRESH_SECONDS)
 
     async def get(self, name: str, *, fresh: bool = False) -> TaskDef | None:
+        """The definition registered under this name, if any. `fresh` bypasses the cache."""
         if not fresh:
             with suppress(KeyError):
                 return self._read[name]
