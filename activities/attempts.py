@@ -21,20 +21,24 @@ from perdure.core.base import encodable
 logger = logging.getLogger("perdure")
 
 MAX_LOST = 20
-"""Attempts that may end with their worker, so that a step which kills workers cannot go on for ever."""
+"""How many attempts may be lost with their worker, so that a call which crashes workers ends at last."""
 
-_BEAT_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 1.0
 _TIMEOUT = timedelta(seconds=5)
 _STALE = timedelta(seconds=2)
 
 
 def safe_error_text(text: str) -> str:
-    """An error's text as history may hold it."""
+    """Mask secrets in an error's text and shorten it, so that history may hold it."""
     return encodable(scrub_error(text))[:4_000]
 
 
 def failure(message: str, kind: str, *, retry_in: float | None = None) -> ApplicationError:
-    """An error for Temporal, which logs none of these: they are expected, and shown in status."""
+    """An activity error, retryable only if `retry_in` gives a delay in seconds.
+
+    It is marked benign so that Temporal does not log it: these errors are expected, and shown in
+    status.
+    """
     return ApplicationError(
         safe_error_text(message),
         type=kind,
@@ -45,7 +49,10 @@ def failure(message: str, kind: str, *, retry_in: float | None = None) -> Applic
 
 
 class Attempt:
-    """Heartbeats for as long as it is entered. A quick activity sends none."""
+    """The current attempt of an activity. As a context manager, it heartbeats every second.
+
+    A local activity, or one that ends within a second, sends no periodic heartbeat.
+    """
 
     def __init__(self) -> None:
         self.info = activity.info()
@@ -56,11 +63,12 @@ class Attempt:
         self.spent = self.info.attempt - 1 - before.declined
         """Earlier attempts that may have done something."""
         self.lost = self.spent - before.raised
+        """Earlier attempts that ended without reporting, as when their worker died."""
         self._timer: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> Self:
         if not self.info.is_local:
-            self._timer = asyncio.get_running_loop().call_later(_BEAT_SECONDS, self.send)
+            self._timer = asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, self.send)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -68,6 +76,7 @@ class Attempt:
             self._timer.cancel()
 
     def send(self, **changes: Any) -> None:
+        """Update the heartbeat details, heartbeat at once, and restart the timer."""
         self.beat = self.beat.replace(**changes)
         if not self.info.is_local:
             activity.heartbeat(self.beat)
@@ -76,11 +85,11 @@ class Attempt:
 
     @property
     def is_unclaimed(self) -> bool:
-        """Whether workers have declined for so long that the best suited one must be gone."""
+        """Whether workers have declined for so long that the one with the run's own code must be gone."""
         return self.beat.declined >= 10 and datetime.now(UTC) - self.info.scheduled_time > _TIMEOUT
 
     async def confirm(self) -> None:
-        """Decline an attempt that came late and may have been given up, as when this worker was frozen."""
+        """Raise a decline if the attempt is old, as after a freeze, and Temporal does not confirm it."""
         if self.info.is_local or datetime.now(UTC) - self.info.started_time < _STALE:
             return
         own = activity.client().get_async_activity_handle(task_token=self.info.task_token)
@@ -90,10 +99,12 @@ class Attempt:
             raise self.decline("The call reached its worker too late.") from None
 
     def decline(self, why: str) -> ApplicationError:
+        """The error to raise to hand the attempt back, without counting it against any retry limit."""
         self.send(declined=self.beat.declined + 1, text="", note="")
         return failure(why, "declined", retry_in=min(0.05 * self.beat.declined, 10))
 
     def retry(self, why: str, kind: str, delay: float) -> ApplicationError:
+        """The error to raise to count a failed attempt and try again after `delay` seconds."""
         self.send(raised=self.beat.raised + 1, text="", note="")
         logger.info("Run %s: %s Trying again in %.1f s.", self.run_id, safe_error_text(why), delay)
         return failure(why, kind, retry_in=delay)

@@ -1,4 +1,4 @@
-"""The activities that keep transcripts and conversations in order."""
+"""The activities that store transcripts and manage a conversation's queue."""
 
 from datetime import timedelta
 from typing import Any
@@ -27,7 +27,7 @@ _RPC_TIMEOUT = timedelta(seconds=10)
 
 
 async def enqueue(client: Client, join: JoinConversation, queue: str) -> None:
-    """Put a run in line for its conversation, opening the conversation if need be. Safe to repeat."""
+    """Add a run to its conversation's queue, starting the conversation if need be. Safe to repeat."""
     await _open(
         client,
         join,
@@ -39,11 +39,14 @@ async def enqueue(client: Client, join: JoinConversation, queue: str) -> None:
 
 
 class ConversationActivities:
+    """A worker's activities for transcripts and conversations."""
+
     def __init__(self, transcripts: TranscriptStore, cache: TranscriptCache) -> None:
         self._transcripts, self._cache = transcripts, cache
 
     @activity.defn(name=names.STORE_TRANSCRIPT_ACTIVITY)
     async def store_transcript(self, work: StoreTranscript) -> SegmentRef:
+        """Write the unstored messages as a new segment, and return the reference to it."""
         with Attempt() as attempt:
             stored = (work.head.length if work.head else 0) - (work.view.base.length if work.view.base else 0)
             try:
@@ -54,7 +57,7 @@ class ConversationActivities:
 
     @activity.defn(name=names.JOIN_ACTIVITY)
     async def join(self, join: JoinConversation) -> None:
-        """Put a run in line, and bring the conversation to its task queue once its turn is due.
+        """Enqueue a run, and move the conversation to the run's task queue once its turn is due.
 
         The queue on which a conversation began may have no workers any more.
         """

@@ -1,4 +1,4 @@
-"""The call activity: the one door through which any function is run.
+"""The call activity: every function is run through it.
 
 Once a function has started, this activity returns an outcome and does not raise, unless running
 the function again is what its effect or its `retries` ask for.
@@ -45,6 +45,8 @@ class RetryCall(Exception):
 
 
 class FunctionCalls:
+    """A worker's call activity, which runs as a local or as a regular activity."""
+
     def __init__(self, registry: Registry, transcripts: TranscriptStore) -> None:
         self._registry, self._transcripts = registry, transcripts
         self._overrunning: dict[bytes, asyncio.Task[CallResult]] = {}
@@ -52,6 +54,7 @@ class FunctionCalls:
 
     @activity.defn(name=names.CALL_ACTIVITY)
     async def call(self, call: Call) -> CallResult:
+        """Find the function on this worker and run it. A worker that lacks it declines the attempt."""
         with Attempt() as attempt:
             if attempt.info.is_local and time.time() - call.issued > TASK_TIMEOUT_SECONDS:
                 # This worker stalled, so another has probably been given the workflow task.
@@ -68,9 +71,9 @@ class FunctionCalls:
                     return CallResult(status="elsewhere")
                 raise attempt.decline(str(reason)) from None
             if attempt.info.is_local:
-                return await self._briefly(call, job)
+                return await self._wait_as_local(call, job)
             try:
-                outcome = await self._to_the_end(call, job, attempt)
+                outcome = await self._wait_as_regular(call, job, attempt)
             except RetryCall as again:
                 raise attempt.retry(str(again), "tool_error", min(0.2 * 2**attempt.beat.raised, 30)) from None
             return await self._recordable(call, outcome, attempt)
@@ -113,8 +116,8 @@ class FunctionCalls:
     async def _loaded(self, values: dict[str, Value]) -> JsonObject:
         return {name: (await self._transcripts.whole(value)).parsed for name, value in values.items()}
 
-    async def _briefly(self, call: Call, job: "asyncio.Task[CallResult]") -> CallResult:
-        """Wait as long as a workflow task may be held. A longer call goes on, to be picked up."""
+    async def _wait_as_local(self, call: Call, job: "asyncio.Task[CallResult]") -> CallResult:
+        """Wait up to `LOCAL_SECONDS`. A longer call keeps running, for a regular activity to pick up."""
         await asyncio.wait([job], timeout=LOCAL_SECONDS)
         if job.done() and not job.exception() and (call.role != "tool" or _is_small(job.result())):
             return job.result()
@@ -128,7 +131,9 @@ class FunctionCalls:
             del self._overrunning[key]
             job.cancel()
 
-    async def _to_the_end(self, call: Call, job: "asyncio.Task[CallResult]", attempt: Attempt) -> CallResult:
+    async def _wait_as_regular(
+        self, call: Call, job: "asyncio.Task[CallResult]", attempt: Attempt
+    ) -> CallResult:
         try:
             await asyncio.wait([job])
             return job.result()
@@ -144,7 +149,7 @@ class FunctionCalls:
         return CallResult.of(call, "unknown", unknown_outcome("the call was interrupted"))
 
     async def _recordable(self, call: Call, outcome: CallResult, attempt: Attempt) -> CallResult:
-        """Store a large result here, waiting for the store if need be, so that it is not made twice."""
+        """Move a large result to the payload store. Wait out an outage rather than repeat the call."""
         while call.role in ("tool", "step") and not _is_small(outcome):
             try:
                 return outcome.replace(
@@ -232,7 +237,7 @@ def _described(error: BaseException) -> str:
 
 
 def _text_of(error: BaseException) -> str:
-    """An error's `__str__` may itself raise, and that must not fail the activity and repeat the call."""
+    """`str(error)`, or empty if that raises, which must not fail the activity and repeat the call."""
     try:
         return str(error)
     except Exception:
@@ -280,7 +285,7 @@ def _json_of(result: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """Database rows, arrays and other containers that pydantic does not know."""
+    """Convert database rows, arrays and other containers that pydantic cannot serialise."""
     if hasattr(value, "keys") and hasattr(value, "__getitem__"):
         return dict(value)
     if hasattr(value, "tolist"):
@@ -291,7 +296,7 @@ def _plain(value: Any) -> Any:
 
 
 def _still_json(text: str, masked: str) -> bool:
-    """Masking a secret that was a number leaves text that no longer parses."""
+    """Whether JSON still parses after masking. It does not if a secret was a number."""
     if masked == text:
         return True
     try:

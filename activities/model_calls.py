@@ -1,4 +1,4 @@
-"""The model activities: a turn, a question on the side, and compaction."""
+"""The model activities: an agent's turn, a one-off question, and compaction."""
 
 import asyncio
 import functools
@@ -35,40 +35,46 @@ ATTEMPTS, ATTEMPTS_BEFORE_A_FALLBACK, ATTEMPTS_AFTER_A_MISTAKE = 6, 2, 3
 LONGEST_WAIT_SECONDS = 15 * 60
 """A provider that asks for a longer wait fails the run instead."""
 
-_FALLBACK_PATIENCE_SECONDS = 10
+_MAX_WAIT_WITH_FALLBACK = 10
+"""In seconds. If a provider asks for a longer wait and there is a fallback model, that takes over."""
 _PUBLISH_SECONDS = 0.1
 _WHOLE_EVERY = 10
 """One heartbeat in this many carries the text from its start, for viewers that came late."""
 _LINGER_SECONDS = 5
-"""How long a finished draft stays, for a viewer that learns of the turn only after it ended."""
+"""How long a finished token buffer is kept, for a viewer that learns of the turn only after it ended."""
 
 _endpoint = functools.lru_cache(maxsize=256)(Endpoint)
 
 
 class ModelCalls:
+    """A worker's model activities. They classify failures, and decide on retries and backoff."""
+
     def __init__(self, registry: Registry, cache: TranscriptCache) -> None:
         self._registry, self._cache = registry, cache
         self._running: set[asyncio.Task[Any]] = set()
         self._leaving = False
-        self._resting: LRUCache[tuple[str, bytes], float] = LRUCache(10_000)
+        self._blocked_until: LRUCache[tuple[str, bytes], float] = LRUCache(10_000)
         """By run and model: when the wait that its provider asked for ends."""
 
     def leave(self) -> None:
-        """Give up the calls in flight. They have no effects, so another worker repeats them at once."""
+        """At shutdown: abandon the calls in flight. They have no effects, so another worker repeats them."""
         self._leaving = True
         for task in self._running:
             task.cancel()
 
     @activity.defn(name=names.MODEL_ACTIVITY)
     async def turn(self, call: ModelCall) -> Turn:
+        """Take an agent's next turn, on the run's cached transcript."""
         return await self._turn(call, own=True)
 
     @activity.defn(name=names.ASK_MODEL_ACTIVITY)
     async def ask(self, call: ModelCall) -> Turn:
+        """Make a one-off call, whose argument holds its whole transcript and config."""
         return await self._turn(call, own=False)
 
     @activity.defn(name=names.COMPACT_ACTIVITY)
     async def compact(self, call: ModelCall) -> Compacted:
+        """Summarise the older part of the run's transcript."""
         async with self._attempt(call) as (attempt, model):
             _, messages, _ = await self._cache.readable(call)
             compacted = await compact(model, messages, call.view.summary, attempt.run_id)
@@ -76,19 +82,19 @@ class ModelCalls:
 
     async def _turn(self, call: ModelCall, *, own: bool) -> Turn:
         async with self._attempt(call) as (attempt, model):
-            frame, messages, known = await self._cache.readable(call, own=own)
+            config, messages, known = await self._cache.readable(call, own=own)
             if call.max_messages:
                 messages = context_window.latest(messages, call.max_messages)
             if call.view.summary:
                 messages[:0] = (*call.view.summary.kept, context_window.summary_message(call.view.summary))
             messages += _correction(attempt)
             if call.without_tools:
-                frame = frame.replace(tools=())
-            request = ModelRequest(frame, messages, call.agent, attempt.run_id)
+                config = config.replace(tools=())
+            request = ModelRequest(config, messages, call.agent, attempt.run_id)
             if call.protocol == "steps":
-                plain = (step_protocol.plain_frame(frame), step_protocol.plain_messages(messages))
-                reply = await model.complete(ModelRequest(*plain, call.agent, attempt.run_id), _unwatched)
-                turn = step_protocol.read_step(reply, frame)
+                plain = (step_protocol.plain_frame(config), step_protocol.plain_messages(messages))
+                reply = await model.complete(ModelRequest(*plain, call.agent, attempt.run_id), _discard_text)
+                turn = step_protocol.read_step(reply, config)
             else:
                 with _publisher(call, attempt) as on_text:
                     reply = await model.complete(request, on_text)
@@ -106,12 +112,13 @@ class ModelCalls:
 
     @asynccontextmanager
     async def _attempt(self, call: ModelCall) -> AsyncIterator[tuple[Attempt, Model]]:
+        """Find the model for one attempt, and turn what the block raises into a decline, retry or failure."""
         task = asyncio.current_task()
         assert task
         with Attempt() as attempt:
             if usage := attempt.before.usage:
                 attempt.beat = attempt.beat.replace(usage=usage)
-            whose = (names.root_of(attempt.run_id), call.model.encoded())
+            key = (names.root_of(attempt.run_id), call.model.encoded())
             if attempt.lost >= MAX_LOST:
                 raise failure(
                     f"{MAX_LOST} workers were lost during one call to {call.model.name}.", StopReason.ERROR
@@ -121,7 +128,7 @@ class ModelCalls:
                 if self._leaving:
                     raise asyncio.CancelledError
                 await attempt.confirm()
-                if call.has_fallback and (rest := self._resting.get(whose, 0) - time.monotonic()) > 0:
+                if call.has_fallback and (rest := self._blocked_until.get(key, 0) - time.monotonic()) > 0:
                     raise ModelFailure(
                         "rate_limit", f"{call.model.name} was not asked again.", retry_after=rest
                     )
@@ -138,11 +145,11 @@ class ModelCalls:
             except (RPCError, WorkflowQueryFailedError, NotReplayed) as error:
                 raise attempt.decline(f"Could not read the transcript from the workflow: {error}") from None
             except ModelFailure as error:
-                if error.retryable and error.retry_after and error.retry_after > _FALLBACK_PATIENCE_SECONDS:
-                    self._resting[whose] = time.monotonic() + error.retry_after
+                if error.retryable and error.retry_after and error.retry_after > _MAX_WAIT_WITH_FALLBACK:
+                    self._blocked_until[key] = time.monotonic() + error.retry_after
                 if error.usage:
                     attempt.beat = attempt.beat.replace(usage=error.usage + (attempt.beat.usage or Usage()))
-                raise _billed(_after(error, call, attempt), attempt.beat.usage) from None
+                raise _billed(_retry_or_fail(error, call, attempt), attempt.beat.usage) from None
             except Exception as error:
                 if isinstance(error, ApplicationError) and error.type == "declined":
                     raise
@@ -165,7 +172,7 @@ class ModelCalls:
         return found
 
 
-def _after(error: ModelFailure, call: ModelCall, attempt: Attempt) -> ApplicationError:
+def _retry_or_fail(error: ModelFailure, call: ModelCall, attempt: Attempt) -> ApplicationError:
     """Retry with backoff, never sooner than the provider asked, or else fail for good."""
     tries = attempt.beat.raised + 1
     if not error.retryable:
@@ -178,7 +185,7 @@ def _after(error: ModelFailure, call: ModelCall, attempt: Attempt) -> Applicatio
         attempt.send(mistake=safe_error_text(str(error))[:1_000])
         return attempt.retry(str(error), error.kind, error.retry_after or 0)
     asked = error.retry_after or 0
-    if asked > LONGEST_WAIT_SECONDS or (asked > _FALLBACK_PATIENCE_SECONDS and call.has_fallback):
+    if asked > LONGEST_WAIT_SECONDS or (asked > _MAX_WAIT_WITH_FALLBACK and call.has_fallback):
         return failure(
             f"{error} (it asks for a wait of {asked:.0f} s, which is over the retry budget)", error.kind
         )
@@ -188,7 +195,7 @@ def _after(error: ModelFailure, call: ModelCall, attempt: Attempt) -> Applicatio
 
 
 def _billed(error: ApplicationError, usage: Usage | None) -> ApplicationError:
-    """A last failure tells the workflow what the attempts cost, since no reply will."""
+    """Attach the usage of all attempts to a final failure, since there is no reply to carry it."""
     if not (usage and error.non_retryable):
         return error
     return ApplicationError(
@@ -202,40 +209,41 @@ def _correction(attempt: Attempt) -> list[Message]:
     return [user(f"Your last reply was refused. Try again, and correct this: {mistake}")] if mistake else []
 
 
-def _unwatched(text: str) -> None:
+def _discard_text(text: str) -> None:
     """Drop the pieces of an answer that nobody may see yet."""
 
 
 @contextmanager
 def _publisher(call: ModelCall, attempt: Attempt) -> Iterator[Callable[[str], None]]:
+    """Yield an `on_text` that streams to this process's token buffer and, by heartbeat, to others."""
     if not call.stream or call.withhold:
-        yield _unwatched
+        yield _discard_text
         return
     events, held = asyncio.get_running_loop(), ExitStack()
-    draft = held.enter_context(token_buffer(attempt.info.workflow_run_id or "", attempt.info.activity_id))
+    buffer = held.enter_context(token_buffer(attempt.info.workflow_run_id or "", attempt.info.activity_id))
     due: asyncio.TimerHandle | None = None
     sent_at, beats = 0.0, itertools.count()
 
     def publish() -> None:
         nonlocal due, sent_at
         due, sent_at = None, events.time()
-        attempt.send(**draft.latest(whole=next(beats) % _WHOLE_EVERY == 0))
+        attempt.send(**buffer.latest(whole=next(beats) % _WHOLE_EVERY == 0))
 
     def on_text(text: str) -> None:
         nonlocal due
-        draft.write(attempt.info.attempt, text)
+        buffer.write(attempt.info.attempt, text)
         due = due or events.call_at(max(sent_at + _PUBLISH_SECONDS, events.time() + 0.01), publish)
 
-    draft.is_local = True
+    buffer.is_local = True
     try:
         yield on_text
     except ModelFailure:
         # Viewers drop the text now, and not only once the next attempt speaks.
-        draft.write(attempt.info.attempt + 1, "")
-        attempt.send(**draft.latest())
+        buffer.write(attempt.info.attempt + 1, "")
+        attempt.send(**buffer.latest())
         raise
     finally:
-        draft.is_local = False
+        buffer.is_local = False
         if due:
             due.cancel()
         events.call_later(_LINGER_SECONDS, held.close)

@@ -27,7 +27,7 @@ def scrub(text: str) -> str:
 
 
 def scrub_error(text: str) -> str:
-    """Mask those, passwords in URLs, and the values of variables named like secrets."""
+    """Like `scrub`, and also mask URL passwords and the values of variables named like secrets."""
     named = (value for name, value in os.environ.items() if _SECRET_NAME.search(name))
     values = _known.union(*map(_spellings, named))
     return _URL_PASSWORD.sub(rf"\1{_MASK}@", _masked(text, values))

@@ -37,6 +37,7 @@ class Compiled:
     runnables: Mapping[Key, tuple[FunctionDef, Runnable]]
 
     def behind(self, function: FunctionDef) -> Runnable | None:
+        """The object that a function's name and origin refer to, if this definition has it."""
         found = self.runnables.get((function.name, function.origin))
         return found[1] if found else None
 
@@ -50,6 +51,8 @@ _bound: dict[str, tuple[Compiled, ExecutionContext]] = {}
 
 
 class Registry:
+    """The functions and models that one runtime's workers hold."""
+
     def __init__(self, execution: ExecutionContext) -> None:
         self.execution = execution
         self.resolvers: list[Callable[[FunctionDef], Function | None]] = []
@@ -57,12 +60,16 @@ class Registry:
         self.bound: set[str] = set()
         self._variants: dict[tuple[str, Key], dict[str, Runnable]] = {}
         self._served: dict[tuple[str, Key], dict[str, tuple[str, Runnable]]] = {}
-        """By place and then by how the ids of a root agent's runs begin: a variant, and its object."""
+        """The variant and object on offer, by task queue and function, then by the agent's run id prefix."""
         self._standing_by: dict[str, Compiled] = {}
         self._adopted: LRUCache[str, None] = LRUCache(5_000)
         self._lock = threading.Lock()
 
     def add(self, compiled: Compiled, queue: str, *, served: bool) -> None:
+        """Make an agent's functions available on a queue.
+
+        If it is `served`, they may also take over runs that began with another version of them.
+        """
         with self._lock:
             for key, (function, runnable) in compiled.runnables.items():
                 former = [(function.name, origin) for origin in getattr(runnable, "formerly", ())]
@@ -78,7 +85,7 @@ class Registry:
                         self._served[place] = {**offers, owner: (function.variant, runnable)}
 
     def bind(self, root_id: str, compiled: Compiled) -> bool:
-        """Tie a run to the very objects that it is started with, and say whether this call did."""
+        """Tie a run to the objects that it is started with. False if it has none, or is already bound."""
         if not compiled.runnables or root_id in _bound:
             return False
         _bound[root_id] = (compiled, self.execution)
@@ -86,17 +93,22 @@ class Registry:
         return True
 
     def stand_by(self, root_id: str) -> None:
-        """The bound run had begun earlier, so these objects take over only if no worker has its own."""
+        """Demote the binding of a run that had already started.
+
+        Its objects then take over only if no worker claims a call with the run's own version.
+        """
         if bound := _bound.pop(root_id, None):
             self._standing_by[root_id] = bound[0]
 
     def release(self, root_id: str) -> None:
+        """Forget the objects that this registry holds for a run."""
         self._standing_by.pop(root_id, None)
         if root_id in self.bound:
             self.bound.discard(root_id)
             _bound.pop(root_id, None)
 
     def functions(self) -> list[Function]:
+        """Every function that was added, once each."""
         with self._lock:
             every = [runnable for variants in self._variants.values() for runnable in variants.values()]
         return list({id(runnable): runnable for runnable in every if isinstance(runnable, Function)}.values())
@@ -104,6 +116,10 @@ class Registry:
     def find(
         self, function: FunctionDef, root_id: str, queue: str, *, unclaimed: bool
     ) -> tuple[Runnable, ExecutionContext]:
+        """The object that runs a call, and its execution context, or raise `Missing`.
+
+        `unclaimed` says that no worker has taken the call for a while, so another version may.
+        """
         if (bound := _bound.get(root_id)) and (own := bound[0].behind(function)):
             return own, bound[1]
         place = (queue, (function.name, function.origin))

@@ -1,4 +1,4 @@
-"""Answers as they are being written, shared within a process.
+"""Buffers for streamed model text, shared within a process.
 
 A model activity writes its pieces here, and viewers in the same process read them at once. For an
 activity elsewhere, one viewer copies its heartbeat details in. None of this touches history.
@@ -18,9 +18,11 @@ _WHOLE_BYTES = EXTERNAL_PAYLOAD_BYTES - 2_048
 
 
 class TokenBuffer:
+    """The text that one model activity has streamed so far, over all its attempts."""
+
     def __init__(self) -> None:
         self.pieces: list[tuple[int, str]] = []
-        """Each with the attempt that wrote it. Only ever appended to. An empty one voids earlier attempts."""
+        """Append-only pairs of attempt number and text. An empty text voids earlier attempts."""
         self.is_local = False
         """An activity in this process is writing it."""
         self.polled_at = 0.0
@@ -29,6 +31,7 @@ class TokenBuffer:
         self._attempt, self._length, self._recent = 0, 0, ""
 
     def write(self, attempt: int, text: str) -> None:
+        """Append a piece and wake the viewers. A piece from an outdated attempt is ignored."""
         if attempt < self._attempt:
             return
         if attempt > self._attempt:
@@ -46,7 +49,7 @@ class TokenBuffer:
         return {"attempt": self._attempt, "offset": self._length - len(text), "text": text}
 
     def merge(self, beat: HeartbeatDetails) -> None:
-        """Take what is new in a heartbeat. After a gap nothing is, until the whole text comes."""
+        """Append the new text in a heartbeat. After a gap, wait for a heartbeat that covers it."""
         with _lock:
             if self.is_local:
                 return
@@ -56,21 +59,21 @@ class TokenBuffer:
                 self.write(beat.attempt, beat.text[self._length - beat.offset :])
 
 
-_drafts: dict[tuple[str, str], TokenBuffer] = {}
+_buffers: dict[tuple[str, str], TokenBuffer] = {}
 _lock = threading.RLock()
 
 
 @contextmanager
 def token_buffer(temporal_run_id: str, activity_id: str) -> Iterator[TokenBuffer]:
-    """The draft of one model activity, kept for as long as anyone holds it."""
+    """The buffer of one model activity, kept for as long as anyone is inside this context."""
     key = (temporal_run_id, activity_id)
     with _lock:
-        draft = _drafts.setdefault(key, TokenBuffer())
-        draft.holders += 1
+        buffer = _buffers.setdefault(key, TokenBuffer())
+        buffer.holders += 1
     try:
-        yield draft
+        yield buffer
     finally:
         with _lock:
-            draft.holders -= 1
-            if not draft.holders:
-                del _drafts[key]
+            buffer.holders -= 1
+            if not buffer.holders:
+                del _buffers[key]

@@ -41,67 +41,77 @@ class CachedTranscript:
     """Messages as the model reads them."""
     call_ids: set[str] = field(default_factory=set)
     paging_frame: RequestConfig | None = None
+    """`frame` plus the `read_result` tool, used once a result has been shortened."""
     has_previews: bool = False
     size: int = 0
     busy: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class TranscriptCache:
+    """A worker's LRU cache of transcripts, by Temporal run id. Use it only inside an activity."""
+
     def __init__(self, transcripts: TranscriptStore) -> None:
         self._transcripts = transcripts
-        self._runs: LRUCache[str, CachedTranscript] = sized_cache(500, 48 << 20, lambda known: known.size)
+        self._runs: LRUCache[str, CachedTranscript] = sized_cache(500, 48 << 20, lambda cached: cached.size)
 
     async def recorded(self, view: TranscriptDelta) -> list[Message]:
         """The messages after `view.base`."""
-        known = self._known()
-        async with known.busy:
-            await self._catch_up(known, view)
-        return known.recorded[: view.known + len(view.new)]
+        cached = self._known()
+        async with cached.busy:
+            await self._catch_up(cached, view)
+        return cached.recorded[: view.known + len(view.new)]
 
     async def readable(
         self, call: ModelCall, *, own: bool = True
     ) -> tuple[RequestConfig, list[Message], CachedTranscript]:
-        """The frame, and the messages after any summary. A view that is not the run's `own` is whole."""
-        known, view = self._known() if own else CachedTranscript(), call.view
+        """The request config, the messages after any summary as the model reads them, and the cache entry.
+
+        With `own=False` the call carries its whole transcript, and the cache is bypassed.
+        """
+        cached, view = self._known() if own else CachedTranscript(), call.view
         scope = call.scope or names.root_of(activity.info().workflow_id or "")
-        async with known.busy:
-            await self._catch_up(known, view)
-            known.frame = known.frame or call.frame or await _query(names.REQUEST_CONFIG_QUERY, RequestConfig)
+        async with cached.busy:
+            await self._catch_up(cached, view)
+            cached.frame = (
+                cached.frame or call.frame or await _query(names.REQUEST_CONFIG_QUERY, RequestConfig)
+            )
             start, base = view.summary.upto if view.summary else 0, view.base.length if view.base else 0
-            if known.first is None or known.first > start:
-                known.readable, known.first = [], start
-            if known.first + len(known.readable) < base:
+            if cached.first is None or cached.first > start:
+                cached.readable, cached.first = [], start
+            if cached.first + len(cached.readable) < base:
                 await self._read(
-                    known, await self._transcripts.stored(view.base, known.first + len(known.readable)), scope
+                    cached,
+                    await self._transcripts.stored(view.base, cached.first + len(cached.readable)),
+                    scope,
                 )
-            await self._read(known, known.recorded[known.first + len(known.readable) - base :], scope)
+            await self._read(cached, cached.recorded[cached.first + len(cached.readable) - base :], scope)
         if own:
-            self._runs[activity.info().workflow_run_id or ""] = known  # Its size has changed.
-        if known.has_previews:
-            known.paging_frame = known.paging_frame or known.frame.replace(
-                tools=(*known.frame.tools, READ_RESULT.spec)
+            self._runs[activity.info().workflow_run_id or ""] = cached  # Its size has changed.
+        if cached.has_previews:
+            cached.paging_frame = cached.paging_frame or cached.frame.replace(
+                tools=(*cached.frame.tools, READ_RESULT.spec)
             )
         end = base + view.known + len(view.new)
         return (
-            known.paging_frame or known.frame,
-            known.readable[start - known.first : end - known.first],
-            known,
+            cached.paging_frame or cached.frame,
+            cached.readable[start - cached.first : end - cached.first],
+            cached,
         )
 
     def _known(self) -> CachedTranscript:
         return self._runs.setdefault(activity.info().workflow_run_id or "", CachedTranscript())
 
-    async def _catch_up(self, known: CachedTranscript, view: TranscriptDelta) -> None:
-        while len(known.recorded) < view.known:
-            page = await _query(names.MESSAGES_QUERY, MessagePage, len(known.recorded), view.known)
+    async def _catch_up(self, cached: CachedTranscript, view: TranscriptDelta) -> None:
+        while len(cached.recorded) < view.known:
+            page = await _query(names.MESSAGES_QUERY, MessagePage, len(cached.recorded), view.known)
             if not page.messages:
                 raise NotReplayed("the workflow has not yet replayed as far as this activity")
-            _record(known, page.messages)
-        _record(known, view.new[len(known.recorded) - view.known :])
+            _record(cached, page.messages)
+        _record(cached, view.new[len(cached.recorded) - view.known :])
 
-    async def _read(self, known: CachedTranscript, messages: list[Message], scope: str) -> None:
+    async def _read(self, cached: CachedTranscript, messages: list[Message], scope: str) -> None:
         for message in messages:
-            known.call_ids.update(call.id for call in message.calls)
+            cached.call_ids.update(call.id for call in message.calls)
             stored, message = message.stored, await self._transcripts.whole_message(message)
             if (message.role == "tool" or message.child) and len(message.content) > limits.MODEL_RESULT_CHARS:
                 # A sub-agent's answer comes whole, so it is stored here for the model to page through.
@@ -109,15 +119,15 @@ class TranscriptCache:
                     stored or (await self._transcripts.store_value(scope, Value(text=message.content))).stored
                 )
                 assert stored
-                known.has_previews = True
+                cached.has_previews = True
                 message = message.replace(content=context_window.preview(message.content, stored))
-            known.size += _weight(message)
-            known.readable.append(message)
+            cached.size += _weight(message)
+            cached.readable.append(message)
 
 
-def _record(known: CachedTranscript, messages: tuple[Message, ...]) -> None:
-    known.recorded += messages
-    known.size += sum(map(_weight, messages))
+def _record(cached: CachedTranscript, messages: tuple[Message, ...]) -> None:
+    cached.recorded += messages
+    cached.size += sum(map(_weight, messages))
 
 
 def _weight(message: Message) -> int:

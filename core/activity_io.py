@@ -1,4 +1,4 @@
-"""What workflows ask of activities, and what comes back."""
+"""The arguments, results and heartbeat details of activities."""
 
 from typing import Literal
 
@@ -14,15 +14,18 @@ TASK_TIMEOUT_SECONDS = 5.0
 LOCAL_SECONDS = 0.5
 """How long a `read` function may hold the workflow task before it moves to a regular activity."""
 REMOTE_LEASE_SECONDS = 90.0
-"""How long a call in a wire client outlasts every gateway. A live gateway notices a lost client sooner."""
+"""The heartbeat timeout of a call that a Conductor client runs.
+
+It is how long the call survives with no gateway up. A live gateway notices a lost client sooner.
+"""
 
 
 class TranscriptDelta(Frozen):
-    """A transcript, naming what an activity was sent before instead of repeating it.
+    """A transcript for an activity, without the messages that earlier activities were sent.
 
-    It is `base`, then the first `known` messages of this Temporal run, then `new`. Those messages
-    never change, so the Temporal run id and the count identify them. A worker that does not hold
-    them pages them from the workflow by query.
+    The whole transcript is `base`, then the first `known` messages of this Temporal run, then `new`.
+    The known messages never change, so the Temporal run id and the count identify them. A worker that
+    has not cached them fetches them from the workflow by query.
     """
 
     base: SegmentRef | None = None
@@ -32,23 +35,29 @@ class TranscriptDelta(Frozen):
 
 
 class MessagePage(Frozen):
+    """The answer to the workflow's `messages` query."""
+
     messages: tuple[Message, ...] = ()
 
 
 class ModelCall(Frozen):
+    """The argument of the model activities: a turn, a one-off question or a compaction."""
+
     model: ModelDef
     agent: str
     view: TranscriptDelta
     frame: RequestConfig | None = None
-    """Sent with the first call of a Temporal run; later calls find it as they find messages."""
+    """Sent only with the first turn of a Temporal run. Later turns use the worker's cache, or a query."""
     has_fallback: bool = False
     stream: bool = False
+    """Publish the reply's text as it is generated."""
     withhold: bool = False
+    """An output guardrail has yet to pass the text, so it is not streamed."""
     without_tools: bool = False
     max_messages: int | None = None
     protocol: Literal["native", "steps"] = "native"
     scope: str = ""
-    """As in `Lineage`."""
+    """The run's folder in the payload store. See `Lineage.scope`."""
 
 
 class Turn(ModelReply):
@@ -58,19 +67,21 @@ class Turn(ModelReply):
     discarded_tokens: int = 0
     """The part of `usage` that failed attempts took."""
     unfinished: bool = False
-    """The model is thinking aloud, and takes another turn."""
+    """The reply is a reasoning step of the step protocol, so the model takes another turn."""
     mistake: str = ""
-    """The reply broke the step protocol. This text asks the model to mend it."""
+    """If the reply broke the step protocol: the feedback that asks the model to correct it."""
 
 
 class Compacted(Frozen):
+    """The result of the compaction activity."""
+
     summary: Summary | None = None
     """None when nothing is left to shrink."""
     usage: Usage = Usage()
 
 
 class StoreTranscript(Frozen):
-    """Store the messages of `view` that come after `head`."""
+    """A request to write the messages of `view` that come after `head` to the payload store."""
 
     scope: str
     view: TranscriptDelta
@@ -78,6 +89,8 @@ class StoreTranscript(Frozen):
 
 
 class JoinConversation(Frozen):
+    """A request to add a run to a conversation's queue."""
+
     conversation: str
     run_id: str
 
@@ -89,16 +102,18 @@ Role = Literal[
 
 
 class Call(Frozen):
-    """One call of a function."""
+    """The argument of the call activity: one call of a function."""
 
     function: FunctionDef
     key: str
+    """The idempotency key, which is the same for every attempt."""
     agent: str
     role: Role = "tool"
     args: JsonObject = {}
     values: dict[str, Value] = {}
     """More arguments, which the activity loads and parses."""
     outputs: dict[str, Value] = {}
+    """In a pipeline: the outputs of earlier steps, by name."""
     transcript: Transcript | None = None
     """Loaded into the argument `messages`."""
     lineage: Lineage = Lineage()
@@ -107,18 +122,20 @@ class Call(Frozen):
     issued: float = 0.0
     """When the workflow task that made the call began, in seconds since the epoch."""
     gated: bool = False
-    """The definition wants approval, so check the arguments and run nothing."""
+    """The call needs approval first, so the activity only checks the arguments."""
     approved_by: str | None = None
     """Set, perhaps to an empty name, once a person has approved these arguments."""
     state: JsonObject = {}
-    """For a remote tool: what the run's earlier remote tools left for it."""
+    """For a remote tool: the state that the run's earlier remote tool calls have set."""
 
 
 class CallResult(Frozen):
-    """How a call went.
+    """The result of the call activity.
 
-    `ok`, `error` and `unknown` are final. The rest ran nothing, or nothing that counts, and send
-    the call round again: through approval, with a stricter `effect`, or as a regular activity.
+    `ok`, `error` and `unknown` are final. The other statuses ask the workflow to dispatch the call
+    again: `needs_approval` after a person approves it, `stricter` with a stricter `effect`, and `slow`
+    or `elsewhere` as a regular activity. `slow` also keeps the function out of local activities for the
+    rest of the run.
     """
 
     status: Literal["ok", "error", "unknown", "needs_approval", "stricter", "slow", "elsewhere"] = "ok"
@@ -136,6 +153,7 @@ class CallResult(Frozen):
 
     @classmethod
     def of(cls, call: Call, status: Literal["ok", "error", "unknown"], value: Value | str) -> "CallResult":
+        """A final result for `call`."""
         value = Value(text=value) if isinstance(value, str) else value
         return cls(status=status, value=value, call_id=call.call_id, tool_name=call.tool_name)
 
@@ -151,31 +169,35 @@ def merged(state: JsonObject, changes: JsonObject) -> JsonObject:
 
 
 def unknown_outcome(cause: str) -> str:
+    """The error text for a call that may or may not have taken effect."""
     return f"Outcome unknown: {cause}. It may or may not have taken effect, and it was not run again."
 
 
 class GuardrailResult(Frozen):
-    """A guardrail's verdict."""
+    """What a guardrail function returns when True or False is not enough."""
 
     passed: bool
     message: str = ""
+    """Why the check failed. It goes to the model on a retry, to an approver, or into the run's error."""
     fixed_output: Json = None
     """What `on_fail="fix"` puts in place of the text, or of a tool call's arguments."""
 
 
 class HeartbeatDetails(Frozen):
-    """Heartbeat details: an activity's notes to its next attempt, and to anyone watching."""
+    """What an activity's heartbeats carry, for its next attempt and for clients that describe the run."""
 
     declined: int = 0
-    """Attempts that ran nothing, which do not count against any bound."""
+    """Attempts that a worker handed back. They do not count against any retry limit."""
     raised: int = 0
+    """Attempts that failed with a retryable error."""
     note: str = ""
     """What the activity is waiting for, if that is unusual."""
     mistake: str = ""
     """Why the provider refused the model's last reply. The next attempt tells the model."""
     usage: Usage | None = None
-    """Of a model's failed attempts so far."""
+    """What a model call's failed attempts have used so far."""
     attempt: int = 0
+    """The attempt that wrote `text`."""
     offset: int = 0
     text: str = ""
     """The model's answer so far, from `offset` on."""

@@ -14,21 +14,28 @@ class Approval(Frozen):
     """A request that holds a run until someone decides it, or it expires."""
 
     id: str
+    """Identifies the request when it is approved, rejected or answered."""
     agent: str
     requested_at: datetime
     kind: Literal["tool", "question", "guardrail", "speaker"] = "tool"
+    """What is asked: to allow a tool call, to answer, to review a failed check, or to pick a speaker."""
     tool_name: str = ""
+    """The tool, step or guardrail concerned."""
     args: JsonObject = {}
+    """The call's arguments. For a guardrail, `content` holds the text that failed."""
     call_id: str = ""
     calls: tuple[ToolCall, ...] = ()
     """Every call that the decision covers, when it covers a whole turn."""
     prompt: str = ""
     """The question, or why a guardrail wants a person to look."""
     options: tuple[str, ...] = ()
+    """The answers to choose from, for a question or a speaker."""
     expires_at: datetime | None = None
+    """When the request counts as rejected if nobody has decided it. None means never."""
 
     @property
     def run_id(self) -> str:
+        """The id of the run that is waiting, which may be a sub-agent's."""
         return names.run_of(self.id)
 
 
@@ -44,12 +51,13 @@ class Decision(Frozen):
     args: JsonObject | None = None
     """Arguments that replace the model's."""
     answer: str | None = None
+    """The answer to a question, the next speaker, or text that replaces what a guardrail stopped."""
     at: AwareDatetime | None = None
     """When it was sent. A decision sent in time counts even if no worker was up to see it."""
 
 
 def decision_error(approval: Approval, decision: Decision, now: datetime) -> str:
-    """Say why a decision cannot apply, or return an empty string. Client and workflow both ask."""
+    """Say why a decision cannot apply, or return an empty string. Both client and workflow check this."""
     if approval.expires_at and (decision.at or now) >= approval.expires_at:
         return f"it expired at {approval.expires_at:%Y-%m-%d %H:%M:%S} UTC"
     if not decision.approved:

@@ -58,12 +58,12 @@ def encodable(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that would command a terminal or reorder its text."""
+    """Escape control characters and bidirectional overrides, so that the text is safe to print."""
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), encodable(text))
 
 
 def flatten(items: Any) -> Iterator[Any]:
-    """A list as people write it: None, one item without its brackets, or lists inside it."""
+    """Yield the items of an option that may be None, a single item, a list or nested lists."""
     if isinstance(items, Collection) and not isinstance(items, str | dict):
         for item in items:
             yield from flatten(item)
@@ -72,6 +72,6 @@ def flatten(items: Any) -> Iterator[Any]:
 
 
 def tidy(text: str) -> str:
-    """Drop the spaces and the quotes that `docker --env-file` and the like leave in a value."""
+    """Strip the whitespace and quotes that `docker --env-file` and the like leave around a value."""
     text = text.strip()
     return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text

@@ -1,4 +1,4 @@
-"""Judge termination rules, gates and swarm handoff rules."""
+"""Evaluate conditions: termination rules, gates and a swarm's handoff rules."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from perdure.core.usage import Usage
 
 @dataclass(frozen=True)
 class TurnFacts:
-    """What is known after a turn."""
+    """What a condition can test after a turn: its text, a message count, usage and tool results."""
 
     text: str
     messages: int
@@ -19,6 +19,7 @@ class TurnFacts:
 
 
 def parts_of(condition: Condition) -> Iterator[Condition]:
+    """Yield a condition and every condition nested in it."""
     yield condition
     for part in condition.parts:
         yield from parts_of(part)
@@ -30,7 +31,11 @@ def tools_in(conditions: Iterable[Condition | None]) -> Iterator[str]:
 
 
 def holds(condition: Condition, facts: TurnFacts, answers: Mapping[bytes, bool]) -> bool:
-    """`answers` has the verdict of each of the condition's functions, by its encoded definition."""
+    """Whether the condition is met.
+
+    Functions run in activities, so the caller passes their verdicts in `answers`, keyed by
+    `FunctionDef.encoded()`.
+    """
 
     def fold(text: str) -> str:
         return text if condition.case_sensitive else text.casefold()

@@ -26,7 +26,7 @@ def safe_cut(messages: Sequence[Message], index: int) -> int:
 
 
 def latest(messages: Sequence[Message], count: int) -> list[Message]:
-    """About the last `count` messages, still opening with the request they answer."""
+    """About the last `count` messages, preceded by earlier system messages and the request they answer."""
     cut = safe_cut(messages, len(messages) - count)
     opening = [message for message in messages[:cut] if message.role == "system"]
     if messages and messages[cut].role != "user":
@@ -59,10 +59,12 @@ def as_prose(message: Message) -> str:
 
 
 def summary_message(summary: Summary) -> Message:
+    """The message that the model reads in place of the summarised ones."""
     return user(f"The earlier part of this conversation, summarised:\n\n{summary.text}")
 
 
 def result_id(ref: BlobRef) -> str:
+    """The id that the model passes to `read_result` to page through a stored result."""
     return ref.key.rpartition("/")[2]
 
 
@@ -78,6 +80,7 @@ def preview(text: str, ref: BlobRef) -> str:
 
 
 def page(text: str, offset: int) -> str:
+    """One page of a long result, followed by a note that says where the next page starts."""
     end = min(offset + limits.PAGE_CHARS, len(text))
     more = f"Read on with offset={end}." if end < len(text) else "This is the end."
     return f"{text[offset:end]}\n\n[Characters {min(offset, end)} to {end} of {len(text)}. {more}]"

@@ -26,7 +26,7 @@ class FunctionDef(Frozen):
 
     name: str
     kind: Literal["python", "http", "mcp", "builtin", "remote"] = "python"
-    """A `remote` function lives in a wire client, and the gateway bridges it from `task_queue`."""
+    """A `remote` function runs in a Conductor client. The gateway relays its calls from `task_queue`."""
     origin: str = ""
     """Where it comes from, such as `module:qualified_name`. Empty matches by name alone."""
     variant: str = ""
@@ -39,6 +39,8 @@ class FunctionDef(Frozen):
 
 
 class ModelDef(Frozen):
+    """A reference to a model."""
+
     name: str
     """`provider/model`."""
     function: FunctionDef | None = None
@@ -72,7 +74,7 @@ class Condition(Frozen):
 
 
 class HandoffRule(Frozen):
-    """In a swarm: `target` speaks next when `when` holds and the speaker chose nobody."""
+    """In a swarm: `target` speaks next if `when` holds and the speaker made no handoff itself."""
 
     target: str
     when: Condition
@@ -82,7 +84,7 @@ Moment = Literal["before_agent", "after_agent", "before_model", "after_model", "
 
 
 class CallbackDef(Frozen):
-    """A function that is told when a run reaches a moment. The run waits for it, and ignores its value."""
+    """A function that is called at a given moment of a run. The run waits for it, and ignores its value."""
 
     moment: Moment
     function: FunctionDef
@@ -99,9 +101,9 @@ class ToolDef(ToolSpec):
     guardrails: tuple[GuardrailDef, ...] = ()
     max_calls: int | None = None
     required: bool = False
-    """An answer is sent back until the model has called this tool."""
+    """The model's final answer is refused until it has called this tool."""
     reruns: int = 0
-    """For an `agent`: further runs after one fails. An approved call gets none."""
+    """For an `agent`: how many more times to run it after a failure. An approved call is never rerun."""
     is_vital: bool = False
     """For an `agent`: its failure ends this run too, instead of being told to the model."""
 
@@ -111,7 +113,7 @@ class ToolDef(ToolSpec):
 
 
 class OutputDef(Frozen):
-    """A typed answer: `check` validates it, and the model gets `repairs` turns to mend it."""
+    """A typed answer: `check` validates it, and the model gets `repairs` turns to correct it."""
 
     name: str
     json_schema: JsonObject
@@ -134,6 +136,8 @@ class RouterDef(Frozen):
 
 
 class SupervisorDef(Frozen):
+    """The limits on a supervisor's tasks, and what happens to the others when one fails."""
+
     max_concurrent: int = 8
     max_tasks: int = 100
     max_depth: int = 3
@@ -188,7 +192,10 @@ class AgentDef(Frozen):
     """With `turn`, one decision covers every call of a turn, and a rejection ends the run."""
 
     on_max_turns: Literal["fail", "finish"] | None = None
-    """How a group chat ends if it runs out of turns before `termination` holds. Conductor's finish."""
+    """How a group chat ends if it runs out of turns before `termination` holds.
+
+    Definitions translated from Conductor use `finish`.
+    """
     memory: tuple[Message, ...] = ()
     """Earlier messages, which come before the prompt unless the run continues a conversation."""
     first_calls: tuple[ToolCall, ...] = ()
@@ -204,7 +211,7 @@ class AgentDef(Frozen):
     handoffs: tuple[HandoffRule, ...] = ()
     allowed_transitions: dict[str, tuple[str, ...]] = {}
     introduction: str = ""
-    """A line that opens a shared discussion in which this agent takes part."""
+    """A message from this agent that is added at the start of a group chat."""
     gate: Condition | None = None
     """In a sequential team: end after this member when the condition holds."""
     synthesize: bool = True
@@ -225,11 +232,16 @@ class AgentDef(Frozen):
 
     @property
     def traits(self) -> Traits:
+        """What an agent of this shape does."""
         return TRAITS[self.shape]
 
     @property
     def finishes_at_max_turns(self) -> bool:
-        """`on_max_turns`, also for definitions stored without it: Conductor's then approved by the turn."""
+        """Whether a group chat that runs out of turns ends successfully.
+
+        A stored definition may lack `on_max_turns`. Those from Conductor, which finish, are then
+        recognised by their `approval_scope`.
+        """
         return self.on_max_turns == "finish" if self.on_max_turns else self.approval_scope == "turn"
 
     def guardrails_on(self, position: Position) -> tuple[GuardrailDef, ...]:
@@ -237,7 +249,7 @@ class AgentDef(Frozen):
 
     @property
     def takes_value(self) -> bool:
-        """Whether code in this agent, or in a member, reads the request itself and not as messages."""
+        """Whether this agent or a member needs the request as a value (`RunInput.value`)."""
         return (
             self.traits.reads_value
             or bool(self.guardrails_on("input") or self.memory or not self.sees_conversation)
@@ -274,6 +286,7 @@ def with_functions(part: Part, change: Callable[[FunctionDef], FunctionDef]) -> 
 
 
 def functions_in(part: Frozen) -> list[FunctionDef]:
+    """Every function that a definition, or part of one, refers to."""
     found: list[FunctionDef] = []
 
     def keep(function: FunctionDef) -> FunctionDef:
@@ -285,12 +298,15 @@ def functions_in(part: Frozen) -> list[FunctionDef]:
 
 
 def on_queue(part: Part, queue: str) -> Part:
-    """A served agent or tool for use elsewhere: its functions still run on the workers of `queue`."""
+    """Pin a served agent's or tool's functions to `queue`, so that it can be used from another queue.
+
+    Built-in functions, and those that already name a queue, are left alone.
+    """
     return with_functions(
         part, lambda f: f if f.task_queue or f.kind == "builtin" else f.replace(task_queue=queue)
     )
 
 
 def portable(part: Part) -> Part:
-    """The definition for workers elsewhere, which may hold any version of its functions."""
+    """Drop the functions' fingerprints, so that a worker elsewhere may run any version of them."""
     return with_functions(part, lambda function: function.replace(variant=""))

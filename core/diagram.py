@@ -22,6 +22,8 @@ _NOT_PLAIN = re.compile(r"[^\w ,.\-/·]|(?<![^\W_])_|_(?![^\W_])")
 
 
 class Node(Frozen):
+    """An agent, tool, toolset, person, step or guardrail in the diagram."""
+
     id: str
     kind: NodeKind
     label: str
@@ -32,22 +34,24 @@ class Node(Frozen):
 
 
 class Edge(Frozen):
+    """An arrow between two nodes, by their ids."""
+
     source: str
     target: str
     kind: Literal["holds", "passes"] = "holds"
-    """The `holds` edges form a tree. A `passes` edge says that one member may give another the word."""
+    """The `holds` edges form a tree. A `passes` edge is an allowed transition between two members."""
     label: str = ""
 
 
 class Outline(Frozen):
-    """The first node is the root, and each node comes before those that it holds."""
+    """An agent's diagram. The first node is the root, and each node comes before its children."""
 
     nodes: tuple[Node, ...]
     edges: tuple[Edge, ...]
 
 
 def outline(agent: AgentDef) -> Outline:
-    """An agent that appears in several places gets a node in each."""
+    """Build an agent's diagram. An agent that appears in several places gets a node in each."""
     drawing = _Drawing()
     drawing.agent(agent)
     return Outline(nodes=tuple(drawing.nodes), edges=tuple(drawing.edges))
@@ -68,6 +72,8 @@ def mermaid(picture: Outline) -> str:
 
 
 class _Drawing:
+    """Collects nodes and edges during a walk of a definition."""
+
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.edges: list[Edge] = []

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 
 class PerdureError(Exception):
-    """The base of every error below. Its message names the cause and the way out."""
+    """The base class of Perdure's errors. The message names the cause and how to fix it."""
 
 
 class DefinitionError(PerdureError, ValueError):

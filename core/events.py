@@ -1,4 +1,4 @@
-"""What a caller sees of a run as it goes."""
+"""The events that a caller reads while following a run."""
 
 from datetime import datetime
 from enum import StrEnum
@@ -11,40 +11,60 @@ from perdure.core.usage import Usage
 
 
 class EventType(StrEnum):
+    """The kinds of `Event`. Each member equals its lower-case name as a string."""
+
     THINKING = "thinking"
+    """A model call began. `name` is the model."""
     TEXT_DELTA = "text_delta"
+    """A piece of a streamed reply, in `content`."""
     RESET = "reset"
+    """Discard the current turn's deltas. Its text starts again."""
     MESSAGE = "message"
+    """A model's complete reply was recorded."""
     TOOL_CALL = "tool_call"
     TOOL_RESULT = "tool_result"
     HANDOFF = "handoff"
+    """A sub-agent was started. See `target` and `child_id`."""
     AGENT_DONE = "agent_done"
+    """A sub-agent ended."""
     WAITING = "waiting"
+    """The run needs a person's decision. See `approval`."""
     APPROVED = "approved"
     REJECTED = "rejected"
     EXPIRED = "expired"
+    """An approval timed out before anyone decided it."""
     USER_MESSAGE = "user_message"
+    """A message was sent to the run."""
     PAUSED = "paused"
     RESUMED = "resumed"
     GUARDRAIL_PASS = "guardrail_pass"
     GUARDRAIL_FAIL = "guardrail_fail"
     ROUTE = "route"
+    """A router chose `target`. `name` says how, and `result` is its confidence."""
     STEP = "step"
+    """A pipeline step ended or was rolled back. `content` is its status."""
     COMPACTION = "compaction"
+    """Older messages were summarised to fit the context window."""
     FALLBACK = "fallback"
+    """A model failed with the error in `content`, and the model in `name` takes over."""
     ERROR = "error"
+    """The run failed or timed out. `DONE` follows."""
     DONE = "done"
+    """The run ended. This is always the last event."""
 
 
 class Event(Frozen):
-    """One happening. Fields that do not apply to its `type` keep their defaults."""
+    """Something that happened in a run. Fields that do not apply to its `type` keep their defaults."""
 
     type: EventType
     content: str = ""
+    """The event's text, such as a reply, a delta, a question or a reason."""
     tool_name: str = ""
     call_id: str = ""
+    """The tool call concerned. It links a `tool_call` to its approval and its `tool_result`."""
     args: JsonObject | None = None
     result: Json = None
+    """On a `tool_result`: the tool's value, or the error text if `is_error` is set."""
     is_error: bool = False
     not_run: NotRun | None = None
     """On a `tool_result`: why the tool was never started."""
@@ -53,12 +73,16 @@ class Event(Frozen):
     target: str = ""
     """The agent that is handed the work."""
     child_id: str = ""
+    """On `handoff` and `agent_done`: the id of the sub-agent's run."""
     approval: Approval | None = None
     approval_id: str = ""
     by: str = ""
+    """On `approved` and `rejected`: who decided."""
     attempt: int = 1
+    """Which attempt of the model call produced the text, from 1."""
     usage: Usage | None = None
     output: Json = None
+    """On `done` and `agent_done`: the run's answer."""
     status: Status | None = None
     stop_reason: StopReason | None = None
     error: str = ""
@@ -69,8 +93,9 @@ class Event(Frozen):
     parent_id: str | None = None
     root_id: str = ""
     depth: int = 0
+    """How many agents are above the one in which it happened."""
     seq: int = 0
     """Its number within that run, from 1. Token deltas and resets have none."""
     time: datetime | None = None
     cursor: str = ""
-    """Pass it to `events(after=...)` to go on from here."""
+    """Pass it to `events(after=...)` to resume after this event."""

@@ -23,14 +23,14 @@ def map_leaves(value: Json, change: Callable[[Json], Json]) -> Json:
 
 
 def storable(value: Json) -> Json:
-    """A copy with halves of characters replaced. Raises `ValueError` for NaN, infinity and deep nesting."""
+    """A copy with lone surrogates replaced. Raises `ValueError` for NaN, infinity and deep nesting."""
     if too_deep(value):
         raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} levels deep")
     return map_leaves(value, _strict)
 
 
 def mended(value: Json) -> Json:
-    """As `storable`, for a value that cannot be refused: NaN and infinity become null."""
+    """Like `storable`, but NaN and infinity become null and the depth is not checked."""
     return map_leaves(value, lambda leaf: _strict(leaf) if _is_finite(leaf) else None)
 
 

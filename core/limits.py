@@ -16,7 +16,7 @@ MAX_CONTEXT_BYTES = 16 * 1024
 """A run's `context` travels with every call, so it is for ids, not documents."""
 MAX_RESULT_BYTES = 256 * 1024 * 1024
 MAX_BACKLOG_BYTES, MAX_BACKLOG_EVENTS = 24 * 1024 * 1024, 24_000
-"""History past which a run takes no message until its turn ends. Temporal ends it at about twice these."""
+"""Past this much history a run takes no message until its turn ends. Temporal's limits are about double."""
 
 EXTERNAL_PAYLOAD_BYTES = 32 * 1024
 """Payloads of this size or more go to the payload store and leave a reference in history."""

@@ -1,15 +1,15 @@
-"""The transcript, in a form that belongs to no provider."""
+"""Messages and transcripts, in a provider-neutral form."""
 
 from typing import Literal
 
 from perdure.core.base import Frozen, JsonObject
 
 NotRun = Literal["refused", "run_ended"]
-"""A call is `refused` by a check, a limit or a person, or else the run ends before it can start."""
+"""Why a call never started: a check, a limit or a person `refused` it, or the run ended first."""
 
 
 class BlobRef(Frozen):
-    """Bytes in the payload store. The key ends in their hash, so they never change."""
+    """A reference to bytes in the payload store. The key ends in their hash, so they never change."""
 
     key: str
     size: int
@@ -19,21 +19,24 @@ class Attachment(Frozen):
     """An image or a file for the model: a `url` that the provider fetches, or base64 `data`."""
 
     media_type: str
+    """The MIME type, such as `image/png`."""
     url: str = ""
     data: str = ""
     name: str = ""
+    """The file name that the model is shown."""
 
 
 class ToolCall(Frozen):
     """The model's request to run a tool."""
 
     id: str
+    """Unique within the transcript. The result's `Message.call_id` repeats it."""
     name: str
     args: JsonObject = {}
     problem: str = ""
     """Why the call cannot run (cut off, or not a JSON object). `args` is then empty."""
     native: dict[str, JsonObject] = {}
-    """Opaque state, by provider, that goes back with this call to that provider only."""
+    """Opaque data, such as a thought signature, by provider. Only that provider is sent it again."""
 
 
 class Message(Frozen):
@@ -45,22 +48,24 @@ class Message(Frozen):
     agent: str = ""
     """The agent that wrote it. Empty for what a user said, and for tool results."""
     calls: tuple[ToolCall, ...] = ()
+    """On an assistant message: the tool calls that the model asked for."""
     native: dict[str, JsonObject] = {}
     """Opaque state, such as reasoning, by provider. It never repeats `content` or `calls`."""
     blocked: bool = False
-    """A draft that a guardrail refused. The model sees it when it retries; callers never do."""
+    """Text that has not passed an output guardrail. The model sees it on a retry; callers never do."""
 
     call_id: str = ""
     """On a tool message: the call it answers."""
     name: str = ""
     """On a tool message: the tool."""
     is_error: bool = False
+    """On a tool message: the call failed or was not run, and `content` says why."""
     not_run: NotRun | None = None
     """On a tool message: why the tool was never started."""
     is_json: bool = False
     """`content` is the JSON of a result that was not text."""
     stored: BlobRef | None = None
-    """The whole content, when `content` holds only its beginning."""
+    """Where the payload store has the whole content, when `content` holds only its beginning."""
     ran_with: JsonObject | None = None
     """On a tool message: the arguments, if an approver or a guardrail changed the model's."""
     child: str = ""
@@ -70,7 +75,7 @@ class Message(Frozen):
 
 
 class SegmentRef(Frozen):
-    """A stored segment and, through it, all before it."""
+    """A reference to a stored segment and, through its `previous` link, to all earlier ones."""
 
     blob: BlobRef
     length: int
@@ -102,6 +107,7 @@ class Transcript(Frozen):
 
     @property
     def length(self) -> int:
+        """The number of messages, stored ones included."""
         return (self.head.length if self.head else 0) + len(self.tail)
 
 
@@ -110,5 +116,5 @@ def user(text: str) -> Message:
 
 
 def spoken_by(agent: str, text: str) -> Message:
-    """What one agent tells another. It has the user's role, and `agent` tells it from a real user's."""
+    """A message from one agent to another. It has the user role; `agent` marks it as not a real user's."""
     return Message(role="user", agent=agent, content=f"[{agent}]: {text}")

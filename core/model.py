@@ -1,4 +1,4 @@
-"""The seam between the engine and a model: one request, one reply or one classified failure."""
+"""The interface between the engine and a model: one request, then one reply or one classified failure."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,15 +15,17 @@ class ToolSpec(Frozen):
     name: str
     description: str = ""
     input_schema: JsonObject = {}
+    """The JSON Schema of its arguments."""
 
 
 class RequestConfig(Frozen):
     """The part of a request that stays the same from turn to turn."""
 
     system: str = ""
+    """The system prompt."""
     tools: tuple[ToolSpec, ...] = ()
     output_schema: JsonObject | None = None
-    """Sent where the server can enforce it. `system` already asks for it in words."""
+    """The JSON Schema of the answer, for servers that can enforce it. `system` also asks for it."""
     temperature: float | None = None
     max_tokens: int | None = None
     reasoning_effort: str | None = None
@@ -31,23 +33,28 @@ class RequestConfig(Frozen):
 
 @dataclass(frozen=True)
 class ModelRequest:
-    """One model turn.
+    """What `Model.complete` is given for one turn.
 
-    Messages are whole, and every call has exactly one result. Within a run on one worker the
-    same `RequestConfig` and `Message` objects come back each turn, so their encoding can be kept.
+    Messages are ready to send, and every tool call has exactly one result. Within a run on one worker,
+    the same `RequestConfig` and `Message` objects are passed each turn, so a model may cache their
+    encoding.
     """
 
     frame: RequestConfig
+    """The system prompt, the tools and the sampling settings."""
     messages: Sequence[Message]
     agent: str = ""
+    """The name of the agent that is asking."""
     run_id: str = ""
 
 
 class ModelReply(Frozen):
-    """A complete answer. The engine gives calls with an empty or repeated id a new one."""
+    """What `Model.complete` returns. The engine replaces tool call ids that are empty or repeated."""
 
     message: Message
+    """The assistant message, with its text and tool calls."""
     finish: Literal["stop", "length", "content_filter"] = "stop"
+    """Why generation ended. A reply that calls tools also ends with `stop`."""
     usage: Usage = Usage()
 
 
@@ -64,7 +71,16 @@ FailureKind = Literal[
 
 
 class ModelFailure(Exception):
-    """A model call that gave no answer. The message is safe to record: it holds no secret."""
+    """Raise this from `Model.complete` when a call gives no reply.
+
+    The message is recorded in history, so it must hold no secret.
+
+    Args:
+        kind: Decides whether the call is retried, and becomes the run's stop reason if it is final.
+        message: What went wrong.
+        retry_after: The seconds that the provider asked to wait before the next attempt.
+        usage: What the failed attempt used, if the provider reported it.
+    """
 
     def __init__(
         self, kind: FailureKind, message: str, *, retry_after: float | None = None, usage: Usage | None = None
@@ -77,16 +93,17 @@ class ModelFailure(Exception):
 
     @property
     def retryable(self) -> bool:
+        """Whether the engine tries again: for `rate_limit`, `unavailable` and `model_mistake`."""
         return self.kind in ("rate_limit", "unavailable", "model_mistake")
 
 
 @runtime_checkable
 class Model(Protocol):
-    """Anything that can take a turn. It makes one attempt; Temporal does the retrying."""
+    """The protocol for a custom model. `complete` makes one attempt, and Temporal does the retrying."""
 
     @property
     def name(self) -> str:
         """The model as `provider/model`."""
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelReply:
-        """Answer, passing each piece of answer text to `on_text`, or raise `ModelFailure`."""
+        """Return the reply, or raise `ModelFailure`. Pass each piece of text to `on_text` as it arrives."""

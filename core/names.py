@@ -61,6 +61,7 @@ READ_RESULT_TOOL = "read_result"
 
 
 def queue_for(agent: str) -> str:
+    """An agent's default task queue."""
     return f"perdure-{slug(agent)}"
 
 
@@ -73,20 +74,23 @@ def conversation_id(agent: str, tenant: str, session_id: str) -> str:
 
 
 def catalog_id(source: str, agent: str) -> str:
+    """The id of the workflow that holds an agent's catalog entry."""
     return f"perdure-{source}-{slug(agent)}"
 
 
 def child_id(parent_id: str, number: int, agent: str) -> str:
-    """`desk-1f2e.2.1-billing` is the first child of the root's second child."""
+    """A child's workflow id. `support-1f2e.2.1-billing` is the first child of the root's second child."""
     root, *path = parent_id.split(".")
     return ".".join([root, *(step.partition("-")[0] for step in path), f"{number}-{slug(agent)}"])
 
 
 def launch_number(child_id: str) -> int:
+    """A child's place in the order in which its parent started children, from 1."""
     return int(child_id.rpartition(".")[2].partition("-")[0])
 
 
 def root_of(run_id: str) -> str:
+    """The id of the root run above this one, or its own if it is a root."""
     return run_id.partition(".")[0]
 
 
@@ -106,4 +110,5 @@ def run_of(approval_id: str) -> str:
 
 
 def transfer_tool(agent: str) -> str:
+    """The name of the tool that hands off to an agent."""
     return f"transfer_to_{slug(agent)}"

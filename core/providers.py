@@ -20,17 +20,19 @@ class Dialect:
     cap: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     """The name under which Chat Completions honours an output cap."""
     stream_options: bool = True
-    """Usage must be asked for. False where it comes anyway and the field is refused."""
+    """Whether to ask for usage in `stream_options`. False where usage comes anyway and that is refused."""
     schema: Literal["always", "without_tools", "never"] = "without_tools"
-    """When an output schema is enforced and leaves the model free to call tools."""
+    """When to send the output schema. With some servers, enforcing it would prevent tool calls."""
     effort: Effort = "reasoning_effort"
-    """How reasoning effort is put. Anthropic ignores the usual field and has two of its own, and
-    DeepSeek has a switch for `none`."""
+    """Which request field carries the reasoning effort.
+
+    Anthropic ignores the usual field and has two of its own, and DeepSeek has a switch for `none`.
+    """
     order: Literal["free", "alternating", "strict"] = "free"
     """`alternating`: system text only at the start, then user and assistant in turn.
     `strict`: also, only the assistant may follow a tool result."""
     prefills: bool = True
-    """A final assistant message is continued or refused, not answered."""
+    """The server treats a final assistant message as a prefill, or refuses it, instead of answering."""
     call_id: str = r".+"
     """The pattern of the call ids it accepts."""
     keeps: tuple[str, ...] = ()
@@ -40,7 +42,7 @@ class Dialect:
     needs_signature: bool = False
     """The first call of every message needs a thought signature."""
     calls_need_tools: bool = False
-    """Earlier calls are refused in a request that offers no tools."""
+    """The server refuses a transcript with tool calls if the request offers no tools."""
     documents: Literal["file", "file_or_url", "document_url", "image_url", "none"] = "file"
     """The content part that carries a file which is neither text, an image nor audio."""
     encrypted_reasoning: bool = True
@@ -49,7 +51,7 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Profile:
-    """One provider: where it is, how it is unlocked and what it accepts."""
+    """One provider: its base URL, how it authenticates and what its API accepts."""
 
     name: str
     base_url: str
@@ -67,6 +69,7 @@ class Profile:
 
     @property
     def url_variables(self) -> tuple[str, ...]:
+        """The environment variables that override `base_url`, in order of precedence."""
         return (f"{self.name.upper()}_BASE_URL", *self.other_url_variables)
 
 
@@ -152,12 +155,12 @@ def parse_model(name: str) -> tuple[Profile, str]:
 
 
 def hosted_at(url: str) -> Profile | None:
-    """The provider whose own service this address belongs to."""
+    """The provider whose official API is at this URL's host, if any."""
     return _HOSTS.get(urlsplit(url).hostname)
 
 
 def dialect_for(profile: Profile, model: str, base_url: str | None) -> Dialect:
-    """How to speak to a model. `base_url` is an address that replaces the provider's own."""
+    """The dialect to use for a model. `base_url` is set if it overrides the provider's default."""
     dialect = profile.dialect
     if profile.name == "openai" and base_url:
         if host := hosted_at(base_url):

@@ -17,6 +17,8 @@ MAX_RESPONSE_BYTES = 16 * 1024 * 1024
 
 
 class RemoteSpec(Frozen):
+    """The settings that HTTP tools and MCP servers share."""
+
     headers: dict[str, str] = Field(default={})
     """Values may refer to the worker's environment as `${NAME}`."""
     held_headers: tuple[str, ...] = ()
@@ -26,10 +28,13 @@ class RemoteSpec(Frozen):
 
     @property
     def config(self) -> JsonObject:
+        """This spec as a `FunctionDef.config`."""
         return self.model_dump(mode="json", exclude_defaults=True)
 
 
 class HttpSpec(RemoteSpec):
+    """The request that an HTTP tool sends."""
+
     url: str
     """May hold `{argument}` slots and `${NAME}` references."""
     method: str = "GET"
@@ -57,6 +62,8 @@ class HttpSpec(RemoteSpec):
 
 
 class McpSpec(RemoteSpec):
+    """An MCP server's address, and which of its tools are offered or need approval."""
+
     server_url: str = ""
     """Empty for a server that the worker starts. Its command is never part of a definition."""
     tool_names: tuple[str, ...] | None = None

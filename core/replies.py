@@ -1,4 +1,4 @@
-"""Read a model's text: find the JSON in it, and keep a refused answer out of what is said about it."""
+"""Find the JSON in a model's reply, and mask quotations of a refused answer."""
 
 import json
 import re
@@ -18,7 +18,10 @@ _DECODER = json.JSONDecoder()
 
 
 def without_quotes(remark: str, text: str, public: str = "") -> str:
-    """A remark about `text` with that text's words masked, but for those that `public` has too."""
+    """Mask the words of `text` in `remark`, so that a message about refused text does not leak it.
+
+    Words that also occur in `public` are kept, and so are short filler words.
+    """
     private = set(_WORD.findall(text.casefold())) - set(_WORD.findall(public.casefold()))
 
     def masked(found: re.Match[str]) -> str:

@@ -8,6 +8,7 @@ from perdure.core.turns import as_peer
 
 
 def routing_config(agent: AgentDef, instructions: str) -> RequestConfig:
+    """The system prompt and output schema that ask a model to choose one of the agent's members."""
     members = "\n".join(f"- {peer.name}: {peer.description}" for peer in map(as_peer, agent.agents))
     system = (
         f"{instructions}\n\nChoose the one agent best suited to the user's latest request.\n{members}\n\n"
@@ -33,7 +34,7 @@ def routing_config(agent: AgentDef, instructions: str) -> RequestConfig:
 
 
 def member_named(agent: AgentDef, name: object) -> str:
-    """The member that a name means, forgiving case, quotes and a full stop. Empty if none."""
+    """The member with this name, ignoring case, quotes and a full stop. Empty if there is none."""
     members = [member.name for member in agent.agents]
     if name in members:
         return str(name)
@@ -42,7 +43,7 @@ def member_named(agent: AgentDef, name: object) -> str:
 
 
 def read_route(agent: AgentDef, text: str) -> Route:
-    """Read the model's choice, or raise ValueError saying what to mend. A bare name has no confidence."""
+    """Parse the model's choice, or raise `ValueError` with feedback. A bare name has no confidence."""
     if bare := member_named(agent, text):
         return Route(agent=bare, source="model")
     reply = json_in(text)

@@ -15,31 +15,42 @@ FORMAT = 1
 
 
 class Status(StrEnum):
+    """Whether a run is in progress, or how it ended. `StopReason` gives the detail."""
+
     RUNNING = "RUNNING"
+    """In progress, which includes waiting for an approval."""
     PAUSED = "PAUSED"
     COMPLETED = "COMPLETED"
     FAILED = "FAILED"
     CANCELLED = "CANCELLED"
+    """Cancelled, stopped or terminated."""
     TIMED_OUT = "TIMED_OUT"
 
 
 class StopReason(StrEnum):
-    """Why a run ended. Only the first two are successes."""
+    """Why a run ended. Only `END_TURN` and `TERMINATION` are successes."""
 
     END_TURN = "end_turn"
+    """The agent gave its answer."""
     TERMINATION = "termination"
+    """A termination condition or a gate was met, or a person ended a manual group chat."""
 
     MAX_TURNS = "max_turns"
     MAX_TOKENS = "max_tokens"
+    """The answer was cut off at the model's output limit."""
     TOKEN_BUDGET = "token_budget"
     COST_LIMIT = "cost_limit"
     COST_UNMEASURABLE = "cost_unmeasurable"
+    """The run has a cost budget, but a model's price is unknown."""
     TIMEOUT = "timeout"
 
     CANCELLED = "cancelled"
     STOPPED = "stopped"
+    """The run was asked to stop, and did so before its next turn."""
     TERMINATED = "terminated"
+    """The workflow was terminated in Temporal, with no chance to clean up."""
     REJECTED = "rejected"
+    """An approval for a step, or for a whole turn, was rejected or expired."""
 
     AUTHENTICATION = "authentication"
     BILLING = "billing"
@@ -48,22 +59,29 @@ class StopReason(StrEnum):
     CONTENT_FILTER = "content_filter"
     RATE_LIMIT = "rate_limit"
     UNAVAILABLE = "unavailable"
+    """The model's provider could not be reached, or kept failing."""
     MODEL_MISTAKE = "model_mistake"
+    """The model gave unusable replies, such as empty ones or malformed tool calls."""
 
     INPUT_GUARDRAIL = "input_guardrail"
     OUTPUT_GUARDRAIL = "output_guardrail"
     TOOL_GUARDRAIL = "tool_guardrail"
     INVALID_OUTPUT = "invalid_output"
+    """The answer does not fit `output_type`."""
     NO_ROUTE = "no_route"
+    """A router chose no agent and has no fallback."""
     STEP_FAILED = "step_failed"
     ERROR = "error"
+    """Any other failure. The run's `error` describes it."""
 
     @property
     def is_success(self) -> bool:
+        """Whether a run that ends for this reason is `COMPLETED`."""
         return self.status is Status.COMPLETED
 
     @property
     def status(self) -> Status:
+        """The status of a run that ends for this reason."""
         match self:
             case StopReason.END_TURN | StopReason.TERMINATION:
                 return Status.COMPLETED
@@ -75,12 +93,12 @@ class StopReason(StrEnum):
 
 
 class Value(Frozen):
-    """What a function or an agent gave: text, or the JSON of anything else."""
+    """The result of a function or an agent: text, or the JSON of anything else."""
 
     text: str = ""
     is_json: bool = False
     stored: BlobRef | None = None
-    """The whole, when `text` holds only its beginning."""
+    """Where the payload store has the whole value, when `text` holds only its beginning."""
 
     @classmethod
     def of(cls, value: Json) -> "Value":
@@ -90,6 +108,7 @@ class Value(Frozen):
 
     @property
     def parsed(self) -> Json:
+        """The Python value. For a `stored` one this is only the beginning of its text."""
         return json.loads(self.text) if self.is_json and not self.stored else self.text
 
 
@@ -97,8 +116,9 @@ class Lineage(Frozen):
     """What a run hands to every call and sub-agent below it. None of it reaches a model."""
 
     scope: str = ""
-    """Where in the payload store the tree files things, if not under the root's id."""
+    """The payload store scope of this tree of runs. Empty means the root run's id."""
     parents: tuple[str, ...] = ()
+    """The names of the agents above this one, root first."""
     context: JsonObject = {}
     session_id: str | None = None
 
@@ -119,6 +139,8 @@ class RunOptions(Frozen):
 
 
 class StepResult(Frozen):
+    """How one step of a pipeline went. A step that was not reached is `skipped`."""
+
     name: str
     status: Literal["completed", "failed", "skipped", "rolled_back", "rollback_failed"]
     value: Value | None = None
@@ -136,9 +158,13 @@ class Route(Frozen):
     """A router's decision."""
 
     agent: str
+    """The member that was chosen."""
     source: Literal["model", "function", "pattern", "fallback"]
+    """What chose it."""
     confidence: float | None = None
+    """From 0 to 1, if a model chose and stated one."""
     reasoning: str = ""
+    """The model's explanation, or why the router fell back to a pattern or to `fallback`."""
 
 
 class Task(Frozen):
@@ -169,16 +195,17 @@ class RunOutcome(Frozen):
     steps: tuple[StepResult, ...] = ()
     route: Route | None = None
     transfer_to: str = ""
+    """In a swarm: the member that this run named as the next speaker."""
     results: tuple[Message, ...] = ()
-    """In a discussion: the tool results that its rules ask about."""
+    """The tool results that the conditions of runs above ask about. See `RunInput.watched`."""
     unread: tuple[str, ...] = ()
     """Messages that were sent to the run too late for any model to read."""
     summary: Summary | None = None
     """A sub-agent's summary of the conversation that it was handed, for its team to keep."""
     guarded: bool = False
-    """The agent has an output guardrail, which nothing but `output` has passed."""
+    """The agent has an output guardrail. Only `output` has passed it, not the transcript."""
     refused: bool = False
-    """That guardrail refused or changed an answer, so what led up to it may hold the same text."""
+    """That guardrail refused or changed an answer, so earlier messages may hold the refused text."""
 
     @property
     def is_success(self) -> bool:
@@ -190,20 +217,24 @@ class RunOutcome(Frozen):
 
 
 class RunState(Frozen):
-    """All that a run remembers between turns, other than its transcript."""
+    """What a run carries between turns and across continue-as-new, other than its transcript."""
 
     start: int = 0
+    """Where this run's own messages begin in the transcript."""
     turns: int = 0
     usage: Usage = Usage()
     calls: int = 0
     """Function calls so far. The count makes each idempotency key."""
     launched: int = 0
+    """Child runs started so far. The count makes each child's id."""
     children: tuple[RunOutcome, ...] = ()
     inbox: tuple[str, ...] = ()
+    """Messages that were sent to the run and are not in the transcript yet."""
     paused: bool = False
     instructions: str | None = None
     """The instructions as they were worked out when the run began."""
     discovered: tuple[ToolDef, ...] = ()
+    """The tools that the agent's toolsets listed when the run began."""
     slow: tuple[str, ...] = ()
     """Functions that overran a local activity once, and now skip it."""
     has_first_calls: bool = False
@@ -213,8 +244,10 @@ class RunState(Frozen):
     retries: dict[str, int] = {}
     """Repair turns spent, by guardrail."""
     repairing: bool = False
+    """The model is correcting its answer's format, so it is offered no tools."""
     refused: bool = False
     mistakes: int = 0
+    """Consecutive replies that broke the step protocol."""
     context_tokens: int = 0
     """The size of the latest request."""
     speaker: str = ""
@@ -232,7 +265,7 @@ class Peer(Frozen):
 
 
 class Fork(Frozen):
-    """What a run keeps of the one that it was forked from. None of it is done again."""
+    """What a forked run copies from the original. None of that work is done again."""
 
     run_id: str
     turn: int = 1
@@ -251,8 +284,11 @@ class RunInput(Frozen):
     transcript: Transcript = Transcript()
     """What was said before `prompt`."""
     value: Value | None = None
-    """The request as code takes it: an earlier stage's typed output, or what the user last said
-    in a conversation that was handed over. None means the text of `prompt`."""
+    """The request as a value, for steps, routers and custom agents.
+
+    It is an earlier stage's typed output, or what the user last said in a conversation that was handed
+    over. None means the text of `prompt`.
+    """
     lineage: Lineage = Lineage()
     options: RunOptions = RunOptions()
     budget: Budget = Budget()
@@ -273,6 +309,7 @@ class RunInput(Frozen):
 
     @property
     def is_guarded(self) -> bool:
+        """Whether this run's own agent has an output guardrail."""
         return bool(self.agent.guardrails_on("output"))
 
 

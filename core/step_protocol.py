@@ -14,7 +14,7 @@ from perdure.core.model import ModelReply, RequestConfig, ToolSpec
 from perdure.core.replies import json_in
 
 _NATIVE = "steps"
-_MUSING = ("INITAL", "INITIAL", "THINK", "ANALYSE", "ANALYZE")
+_REASONING_STEPS = ("INITAL", "INITIAL", "THINK", "ANALYSE", "ANALYZE")
 _RULES = """You work in steps. Each reply is exactly one JSON object, with nothing around it:
 
 {"step": "INITAL", "text": "<what the user wants>"}
@@ -39,7 +39,8 @@ def _json(value: Json) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def system_prompt(frame: RequestConfig) -> str:
+def system_prompt(config: RequestConfig) -> str:
+    """The protocol's rules, then the agent's own instructions, then its tools."""
     lines = (
         _json(
             {
@@ -48,14 +49,15 @@ def system_prompt(frame: RequestConfig) -> str:
                 "input": {"type": "string"} if _only_parameter(tool) else tool.input_schema,
             }
         )
-        for tool in frame.tools
+        for tool in config.tools
     )
-    tools = "Tools:\n" + "\n".join(lines) if frame.tools else "There are no tools."
-    return "\n\n".join(part for part in (_RULES, frame.system, tools) if part)
+    tools = "Tools:\n" + "\n".join(lines) if config.tools else "There are no tools."
+    return "\n\n".join(part for part in (_RULES, config.system, tools) if part)
 
 
-def plain_frame(frame: RequestConfig) -> RequestConfig:
-    return frame.replace(system=system_prompt(frame), tools=(), output_schema=None)
+def plain_frame(config: RequestConfig) -> RequestConfig:
+    """The config to send: the protocol in the system prompt, and no native tools or output schema."""
+    return config.replace(system=system_prompt(config), tools=(), output_schema=None)
 
 
 def as_written(message: Message) -> str | None:
@@ -65,7 +67,7 @@ def as_written(message: Message) -> str | None:
 
 
 def step_text(message: Message) -> str:
-    """An assistant message as the step it was, or would have been."""
+    """An assistant message as step JSON: the model's own text if there is one, else an equivalent."""
     if written := as_written(message):
         return written
     steps = [
@@ -75,6 +77,7 @@ def step_text(message: Message) -> str:
 
 
 def result_text(call: ToolCall, result: str) -> str:
+    """A tool result as the JSON that the model is shown."""
     given = next(iter(call.args.values())) if len(call.args) == 1 else call.args
     return _json({"functionName": call.name, "input": given, "toolResult": result})
 
@@ -100,8 +103,8 @@ def plain_messages(messages: Sequence[Message]) -> list[Message]:
     return [*plain, user("Next step.")] if plain and plain[-1].role == "assistant" else plain
 
 
-def read_step(reply: ModelReply, frame: RequestConfig) -> Turn:
-    """Turn a step into an answer, a tool call, a thought, or a mistake to mend."""
+def read_step(reply: ModelReply, config: RequestConfig) -> Turn:
+    """Parse a reply as an answer, a tool call or a reasoning step. A malformed one sets `Turn.mistake`."""
     written = reply.message.content
     message = Message(role="assistant", native={_NATIVE: {"text": written}})
     turn = Turn(message=message, finish=reply.finish, usage=reply.usage)
@@ -109,8 +112,8 @@ def read_step(reply: ModelReply, frame: RequestConfig) -> Turn:
         step = json_in(written)
         kind = str(step.get("step", "")).upper() if isinstance(step, dict) else ""
         if kind == "TOOL_REQUEST":
-            return turn.replace(message=message.replace(calls=(_call(step, frame),)))
-        if kind not in (*_MUSING, "OUTPUT") or (kind == "OUTPUT" and "text" not in step):
+            return turn.replace(message=message.replace(calls=(_call(step, config),)))
+        if kind not in (*_REASONING_STEPS, "OUTPUT") or (kind == "OUTPUT" and "text" not in step):
             raise ValueError('it needs a known "step" and its "text"')
     except ValueError as error:
         mend = f"That reply could not be read: {error}. Reply with exactly one JSON step."
@@ -120,17 +123,17 @@ def read_step(reply: ModelReply, frame: RequestConfig) -> Turn:
     return turn.replace(message=message.replace(content=content), unfinished=kind != "OUTPUT")
 
 
-def _call(step: dict[str, Json], frame: RequestConfig) -> ToolCall:
+def _call(step: dict[str, Json], config: RequestConfig) -> ToolCall:
     name, given = step.get("functionName"), step.get("input")
     if not isinstance(name, str):
         raise ValueError('a TOOL_REQUEST needs a "functionName"')
-    parameter = next((_only_parameter(tool) for tool in frame.tools if tool.name == name), None)
+    parameter = next((_only_parameter(tool) for tool in config.tools if tool.name == name), None)
     if parameter and not (isinstance(given, dict) and parameter in given):
         text = given if isinstance(given, str) else _json(given)
         return ToolCall(id="", name=name, args={} if given is None else {parameter: text})
     if isinstance(given, str) and given.lstrip().startswith("{"):
         given = json_in(given)
-    if given and not isinstance(given, dict) and any(tool.name == name for tool in frame.tools):
+    if given and not isinstance(given, dict) and any(tool.name == name for tool in config.tools):
         return ToolCall(
             id="", name=name, problem="the input must be a JSON object that fits the tool's schema."
         )

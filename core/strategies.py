@@ -14,7 +14,7 @@ Shape = Literal[Strategy, "loop", "pipeline", "custom"]
 
 @dataclass(frozen=True)
 class Traits:
-    """One row of the table."""
+    """How agents of one shape behave."""
 
     turn: Literal["model_call", "speaker", "member", "step"] | None
     """What counts as one turn for `termination` and for forks. None if the run is all one turn."""

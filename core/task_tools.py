@@ -12,6 +12,8 @@ TaskStatus = Literal["running", "completed", "failed", "cancelled", "timed_out"]
 
 
 class CreateTask(Frozen):
+    """The arguments of `create_task`."""
+
     agent: str
     prompt: str = Field(min_length=1)
     description: str = ""
@@ -19,14 +21,20 @@ class CreateTask(Frozen):
 
 
 class ListTasks(Frozen):
+    """The arguments of `list_tasks`."""
+
     status: TaskStatus | None = None
 
 
 class NamedTask(Frozen):
+    """The arguments of `wait_for_task` and `cancel_task`."""
+
     task_id: str
 
 
 class MessageTask(NamedTask):
+    """The arguments of `message_task`."""
+
     message: str = Field(min_length=1)
 
 
@@ -39,6 +47,7 @@ def _tool(name: str, description: str, required: list[str], /, **properties: Jso
 
 
 def task_tools(agent: AgentDef) -> tuple[ToolDef, ...]:
+    """The tools for one supervisor, with its members listed in the description of `create_task`."""
     text = {"type": "string"}
     members = "\n".join(f"- {peer.name}: {peer.description}" for peer in map(as_peer, agent.agents))
     return (

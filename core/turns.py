@@ -22,7 +22,7 @@ from perdure.core.usage import Budget, Usage
 
 @dataclass(frozen=True)
 class Stop:
-    """The end of a run."""
+    """A decision to end the run, with its reason and any output."""
 
     reason: StopReason = StopReason.END_TURN
     error: str = ""
@@ -31,18 +31,24 @@ class Stop:
 
 @dataclass(frozen=True)
 class Refuse:
+    """Do not run the call, and tell the model `why`."""
+
     call: ToolCall
     why: str
 
 
 @dataclass(frozen=True)
 class Use:
+    """Run the call with this tool."""
+
     call: ToolCall
     tool: ToolDef
 
 
 @dataclass(frozen=True)
 class Transfer:
+    """Hand off to the agent named `target`."""
+
     call: ToolCall
     target: str
 
@@ -72,7 +78,7 @@ _TRANSFER_SCHEMA = {
 
 
 def out_of_budget(budget: Budget, usage: Usage, *, needs_more: bool) -> Stop | None:
-    """Stop a run that has passed its budget, or has reached it and `needs_more`."""
+    """A `Stop` if usage exceeds the budget. With `needs_more`, reaching the budget is enough."""
 
     def passed(spent: float, limit: float) -> bool:
         return spent >= limit if needs_more else spent > limit
@@ -112,6 +118,7 @@ def as_peer(agent: AgentDef) -> Peer:
 def request_config(
     agent: AgentDef, instructions: str, tools: Iterable[ToolDef], peers: Iterable[Peer]
 ) -> RequestConfig:
+    """An agent's system prompt, tools and settings, with a transfer tool for each of `peers`."""
     transfers = (
         ToolSpec(
             name=names.transfer_tool(peer.name),
@@ -201,6 +208,7 @@ def counts_after(agent: AgentDef, messages: Sequence[Message]) -> dict[str, int]
 
 
 def result_for(call: ToolCall, value: Value, *, is_error: bool = False, child: str = "") -> Message:
+    """The tool message that answers a call."""
     return Message(
         role="tool",
         call_id=call.id,
@@ -227,7 +235,7 @@ def whole_turn(reply: Message, results: Mapping[str, Message]) -> list[Message]:
 
 
 def turn_for_member(reply: Message, results: Mapping[str, Message], transfer: Transfer) -> list[Message]:
-    """The current turn as the member sees it: finished calls, and any note from the handoff."""
+    """The part of the current turn that a handoff's target sees: finished calls, and the handoff's note."""
     finished = tuple(call for call in reply.calls if call.id in results and not results[call.id].is_handoff)
     turn = whole_turn(reply.replace(calls=finished), results) if finished else []
     note = transfer.call.args.get("message")

@@ -8,21 +8,25 @@ from perdure.core.base import Frozen, JsonObject
 
 
 class Usage(Frozen):
-    """Tokens and money spent on model calls."""
+    """Tokens and money spent on model calls. Add two together with `+`."""
 
     input_tokens: int = 0
     """All prompt tokens, cached ones included."""
     output_tokens: int = 0
     """All completion tokens, reasoning included."""
     cached_tokens: int = 0
+    """The part of `input_tokens` that was read from the provider's prompt cache."""
     reasoning_tokens: int = 0
+    """The part of `output_tokens` that was spent on reasoning."""
     requests: int = 0
     priced_usd: float = 0.0
     """The cost of the requests whose price is known."""
     unpriced_requests: int = 0
+    """The number of requests whose price is unknown."""
 
     @property
     def total_tokens(self) -> int:
+        """Input and output tokens together."""
         return self.input_tokens + self.output_tokens
 
     @property
@@ -31,6 +35,7 @@ class Usage(Frozen):
         return None if self.unpriced_requests else self.priced_usd
 
     def to_dict(self) -> JsonObject:
+        """The token and request counts, with `total_tokens` and `cost_usd`, as a JSON object."""
         counts = self.model_dump(exclude={"priced_usd", "unpriced_requests"})
         return {**counts, "total_tokens": self.total_tokens, "cost_usd": self.cost_usd}
 
@@ -39,13 +44,19 @@ class Usage(Frozen):
 
 
 class Budget(Frozen):
-    """Limits for a run and all its sub-agents together. None is no limit."""
+    """Limits for a run and all its sub-agents together. None means no limit.
+
+    Tokens and cost are checked between model calls, so the last call may go over.
+    """
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     tokens: int | None = Field(default=None, ge=0)
+    """Input and output tokens together."""
     cost_usd: float | None = Field(default=None, ge=0)
+    """US dollars. The run stops with `cost_unmeasurable` if a model's price is unknown."""
     seconds: float | None = Field(default=None, gt=0, le=10 * 365 * 86_400)
+    """Wall-clock time from the run's start, pauses and waits for approval included."""
 
     def less(self, tokens: int, cost_usd: float) -> Self:
         """What remains after spending or reserving this much."""

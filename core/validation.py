@@ -34,6 +34,7 @@ def validate(root: AgentDef) -> None:
 
 
 def too_deeply_nested(name: str) -> DefinitionError:
+    """The error for an agent that is more than `MAX_DEPTH` levels below the root."""
     return DefinitionError(
         f"Agent {name!r} is more than {limits.MAX_DEPTH} levels deep in `agents`. Flatten the team."
     )

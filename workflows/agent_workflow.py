@@ -36,6 +36,11 @@ from perdure.workflows.transcript import TranscriptBuffer
 # No user code runs here, so the sandbox would only cost time.
 @workflow.defn(name=names.RUN_WORKFLOW, sandboxed=False)
 class AgentWorkflow:
+    """One run of an agent. A run that does not succeed still records its `RunOutcome`.
+
+    The outcome is in the details of the `ApplicationError`, or in the memo of a cancelled root run.
+    """
+
     @workflow.init
     def __init__(self, given: RunInput) -> None:
         self._run = Run(given)
@@ -58,7 +63,7 @@ class AgentWorkflow:
                 "progress": run.state,
                 "deadline": run.deadline,
             }
-            # By default the next Temporal run gets the memo as this one began with it.
+            # By default continue-as-new would pass on the initial memo, without the upserts.
             memo = {key: value for key, value in workflow.memo().items() if key != names.EVENT_MEMO}
             memo.setdefault(names.STARTED_MEMO, workflow.info().workflow_start_time.isoformat())
             workflow.continue_as_new(given.replace(prompt=(), fork=None, **carried), memo=memo)
@@ -104,7 +109,7 @@ class AgentWorkflow:
         return body.result()
 
     async def _work(self) -> Stop | None:
-        """Do the run and tidy up after it. None means that it goes on in a new Temporal run."""
+        """Run the agent, then clean up. Returns None if the run must continue as new."""
         run = self._run
         stages = pipeline.Pipeline(run, self._approvals) if run.agent.traits.turn == "step" else None
         try:
@@ -140,6 +145,7 @@ class AgentWorkflow:
         return stop
 
     async def _begin(self) -> None:
+        """Wait for the conversation's turn, check the input, and build the opening transcript."""
         run = self._run
         if run.input.conversation:
             await wait_for_turn(run, lambda: self._has_turn)
@@ -193,7 +199,7 @@ class AgentWorkflow:
         if run.input.conversation and self._has_turn:
             # Messages that came too late for this run are read by the next.
             run.transcript.add(run.take_inbox())
-            # A team with no model of its own keeps what its members made of the conversation.
+            # A team with no model of its own keeps its members' summary of the conversation.
             for made in filter(None, (child.summary for child in run.state.children)):
                 if (
                     (run.transcript.summary.upto if run.transcript.summary else 0)
@@ -254,6 +260,7 @@ class AgentWorkflow:
 
     @workflow.signal(name=names.DECIDE_SIGNAL)
     def decide(self, payload: Any = None, *_: Any) -> None:
+        """Apply a decision on an approval, or forward it to the descendant that asked."""
         try:
             decision = Decision.model_validate(payload)
         except ValidationError:
@@ -267,16 +274,17 @@ class AgentWorkflow:
 
     @workflow.signal(name=names.SEND_SIGNAL)
     def send(self, text: Any = None, *_: Any) -> None:
+        """Take a user's message. It goes through the input guardrails before any model reads it."""
         if not isinstance(text, str):
             workflow.logger.warning("Ignored a message that is not text.")
         elif self._run.agent.guardrails_on("input"):
             self._run.unchecked.append(text)
             if len(self._run.unchecked) == 1:
-                self._in_background(self._admit())
+                self._in_background(self._check_sent_messages())
         else:
             self._deliver(text)
 
-    async def _admit(self) -> None:
+    async def _check_sent_messages(self) -> None:
         """Take sent messages through the input guardrails, in the order they came."""
         unchecked = self._run.unchecked
         with suppress(Halted):
@@ -306,16 +314,18 @@ class AgentWorkflow:
 
     @workflow.signal(name=names.STOP_SIGNAL)
     def stop(self, *_: Any) -> None:
+        """End this run and its children before their next turn, letting work in flight finish."""
         self._run.stop_requested = True
         self._signal_children(names.STOP_SIGNAL)
 
     @workflow.signal(name=names.REASON_SIGNAL)
     def reason(self, text: Any = None, *_: Any) -> None:
-        """Why the run is about to be cancelled, as a payload so that it is encrypted."""
+        """Record why the run is about to be cancelled. Unlike a cancel reason, a payload is encrypted."""
         self._reason = text if isinstance(text, str) else ""
 
     @workflow.signal(name=names.TURN_SIGNAL)
     def turn(self, snapshot: ConversationSnapshot) -> None:
+        """Sent by the conversation when this run may start, with the transcript so far."""
         if self._run.input.conversation and not self._has_turn:
             self._has_turn = True
             self._run.transcript = TranscriptBuffer(snapshot.transcript)
@@ -323,8 +333,10 @@ class AgentWorkflow:
 
     @workflow.query(name=names.REQUEST_CONFIG_QUERY)
     def frame(self) -> RequestConfig:
+        """The run's request config, for a worker that has not cached it."""
         return self._run.request_config
 
     @workflow.query(name=names.MESSAGES_QUERY)
     def messages(self, start: int, end: int) -> MessagePage:
+        """A page of this Temporal run's messages, for a worker that has not cached them."""
         return self._run.transcript.page(start, end)

@@ -21,6 +21,8 @@ _WAITING = SearchAttributeKey.for_bool(names.WAITING_ATTRIBUTE)
 
 
 class PendingApprovals:
+    """The approvals that one run is waiting for."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._pending: dict[str, Approval] = {}
@@ -29,13 +31,14 @@ class PendingApprovals:
         self._open = 0
 
     def receive(self, decision: Decision) -> None:
+        """Accept a decision. One that is invalid, or whose approval is not pending, is ignored."""
         approval = self._pending.get(decision.id)
         if approval and not decision_error(approval, decision, workflow.now()):
             del self._pending[decision.id]
             self._decided[decision.id] = decision
 
     async def ask(self, timeout_seconds: float | None = None, **request: Any) -> Decision:
-        """Wait for a decision. Expiry comes back as a rejection by nobody."""
+        """Post an approval with the fields in `request`, and wait. Expiry is returned as a rejection."""
         run = self._run
         approval_id = names.approval_id(run.id, workflow.uuid4().hex[:10])
         approval = Approval(id=approval_id, agent=run.agent.name, requested_at=workflow.now(), **request)

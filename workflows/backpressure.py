@@ -12,7 +12,7 @@ _OVERHEAD = 600
 
 
 class ByteSemaphore:
-    """Admits work in order, up to `WINDOW_BYTES` of it at once."""
+    """A first-in, first-out semaphore that admits up to `WINDOW_BYTES` of payloads at once."""
 
     def __init__(self) -> None:
         self._free = limits.WINDOW_BYTES
@@ -20,8 +20,9 @@ class ByteSemaphore:
 
     @asynccontextmanager
     async def holding(self, payload: Frozen | str) -> AsyncIterator[None]:
+        """Wait until the payload fits, and count its size for the duration of the block."""
         size = len(payload.encode() if isinstance(payload, str) else payload.encoded())
-        # A payload near the threshold may or may not be moved out, so each counts as if it stayed.
+        # A payload near the threshold may or may not go to the payload store, so count it as inline.
         weight = min(size, limits.EXTERNAL_PAYLOAD_BYTES) + _OVERHEAD
         if self._queue or weight > self._free:
             admitted: asyncio.Future[None] = asyncio.get_running_loop().create_future()

@@ -30,11 +30,12 @@ async def start_child(
     rules: Iterable[Condition | None] = (),
     **fields: Any,
 ) -> "tuple[str, asyncio.Task[RunOutcome]]":
-    """Start a child with one of `ways` shares of what is left of the budget.
+    """Start a child workflow, and return its id and a task that gives its outcome.
 
-    It gets a `prompt`, or else this run's own request and the `transcript` that holds it.
-    A child that `listens` gets the messages sent to this run while it works. Its outcome holds
-    the tool results that `rules` ask about, from any depth.
+    The child gets one of `ways` equal shares of the remaining budget. Its input is `prompt`, or else
+    this run's own request and the `transcript` that holds it. A child that `listens` gets the messages
+    sent to this run while it works. Its outcome holds the tool results that `rules` ask about, from any
+    depth.
     """
     await run.ready()
     halt_if_overspent(run)
@@ -94,12 +95,13 @@ def calls_a_model(root: AgentDef) -> bool:
 
 
 async def run_child(run: Run, agent: AgentDef, *args: Any, **options: Any) -> RunOutcome:
-    """Start a child and wait for it. It takes the arguments of `launch`."""
+    """Start a child and wait for its outcome. It takes the arguments of `start_child`."""
     _, ending = await start_child(run, agent, *args, **options)
     return await ending
 
 
 async def _collect(run: Run, child_id: str, agent: AgentDef) -> RunOutcome:
+    """Wait for a child to end, release its share of the budget, and record its outcome and usage."""
     try:
         outcome: RunOutcome = await run.settle(run.children[child_id], shielded=True)
     except (ChildWorkflowError, Halted) as error:
@@ -150,7 +152,7 @@ async def signal(run: Run, run_id: str, name: str, *payload: Any) -> bool:
 
 
 async def forward_message(run: Run, text: str) -> None:
-    """Give a user's message to the children that hold the conversation, else keep it."""
+    """Send a user's message to the listening children, or put it in the inbox if none takes it."""
     if run.listeners and any(
         await asyncio.gather(*(signal(run, c, names.SEND_SIGNAL, text) for c in run.listeners))
     ):
@@ -160,4 +162,5 @@ async def forward_message(run: Run, text: str) -> None:
 
 
 def failure_of(outcome: RunOutcome) -> str:
+    """Describe a child's failure, for a model or for the parent's error."""
     return f"{outcome.agent} stopped ({outcome.stop_reason}): {outcome.error}"

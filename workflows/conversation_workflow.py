@@ -25,6 +25,8 @@ _HISTORY_EVENTS = 1_000
 
 @workflow.defn(name=names.CONVERSATION_WORKFLOW, sandboxed=False)
 class ConversationWorkflow:
+    """Gives queued runs their turn one at a time, passing each the snapshot that the last one left."""
+
     @workflow.init
     def __init__(self, state: ConversationState) -> None:
         self._state = state
@@ -60,21 +62,27 @@ class ConversationWorkflow:
             retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=10)),
         )
         await workflow.wait_condition(lambda: self._heard or watch.done())
-        await _called_off(watch)
+        await _cancel_and_wait(watch)
 
     @workflow.signal(name=names.ENQUEUE_SIGNAL)
     def enqueue(self, run_id: str) -> None:
+        """Add a run to the queue. If it already has the turn, it is sent the turn signal again."""
         self._heard |= run_id in self._state.waiting[:1]
         self._state = self._state.joined_by(run_id)
 
     @workflow.signal(name=names.LEAVE_SIGNAL)
     def leave(self, snapshot: ConversationSnapshot) -> None:
+        """Take a finished run off the queue, and keep its snapshot."""
         self._heard |= snapshot.run_id in self._state.waiting[:1]
         self._state = self._state.left_by(snapshot)
 
 
 async def wait_for_turn(run: Run, has_turn: Callable[[], bool]) -> None:
-    """A run's side of it. Whoever starts a run puts it in line, but may die before doing so."""
+    """In an agent's workflow: wait until its conversation gives it the turn.
+
+    The client that starts a run also enqueues it, but may die in between. So after a short wait the run
+    enqueues itself, through an activity.
+    """
     if has_turn():
         return
     conversation = run.input.conversation
@@ -87,15 +95,15 @@ async def wait_for_turn(run: Run, has_turn: Callable[[], bool]) -> None:
         start_to_close_timeout=NO_TIMEOUT,
         heartbeat_timeout=HEARTBEAT_TIMEOUT,
         retry_policy=RETRY,
-        # It may be moving the conversation, which must not change meanwhile.
+        # The activity may be moving the conversation to this queue, and it must not change meanwhile.
         cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
     )
     await workflow.wait_condition(lambda: has_turn() or run.halted is not None)
-    await _called_off(joining)
+    await _cancel_and_wait(joining)
     workflow.upsert_memo({names.WAITING_MEMO: None})
     run.check()
 
 
-async def _called_off(activity: "workflow.ActivityHandle[None]") -> None:
+async def _cancel_and_wait(activity: "workflow.ActivityHandle[None]") -> None:
     activity.cancel()
     await asyncio.gather(activity, return_exceptions=True)

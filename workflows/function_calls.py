@@ -24,12 +24,13 @@ _ONCE = RetryPolicy(
     maximum_interval=RETRY.maximum_interval,
     non_retryable_error_types=["TemporalTimeout:Heartbeat", "TemporalTimeout:StartToClose"],
 )
-"""Only a worker that declines leads to another attempt. The activity checks that again itself."""
+"""The retry policy of a `once` call: only a declined attempt is retried. The activity checks that too."""
 _REMOTE_LEASE = timedelta(seconds=REMOTE_LEASE_SECONDS)
 _STRICTER: dict[Effect, Effect] = {"read": "write", "write": "once", "once": "once"}
 
 
 def new_call(run: Run, function: FunctionDef, role: Role, **fields: Any) -> Call:
+    """Build a call with the run's next idempotency key."""
     run.update(calls=run.state.calls + 1)
     key = f"{workflow.info().first_execution_run_id}-{run.state.calls}"
     fields["issued"] = workflow.time()
@@ -39,16 +40,20 @@ def new_call(run: Run, function: FunctionDef, role: Role, **fields: Any) -> Call
 
 
 async def dispatch(run: Run, call: Call, *, shielded: bool = False) -> CallResult:
-    """Take a call to a final outcome, or to `needs_approval`."""
+    """Run a call until its result is final or `needs_approval`.
+
+    A `read` call is first tried as a local activity, where possible. A `shielded` call runs even if the
+    run is halted.
+    """
     local = True
     while True:
         if not shielded:
             run.check()
         function = call.function
         if local and _fits_local(run, call):
-            outcome = await _locally(run, call)
+            outcome = await _as_local_activity(run, call)
         else:
-            outcome = await _regularly(run, call, shielded)
+            outcome = await _as_regular_activity(run, call, shielded)
         if outcome.is_final or outcome.status == "needs_approval":
             return outcome
         local = False
@@ -71,7 +76,7 @@ def _fits_local(run: Run, call: Call) -> bool:
     )
 
 
-async def _locally(run: Run, call: Call) -> CallResult:
+async def _as_local_activity(run: Run, call: Call) -> CallResult:
     handle = workflow.start_local_activity(
         names.CALL_ACTIVITY,
         call,
@@ -87,7 +92,7 @@ async def _locally(run: Run, call: Call) -> CallResult:
     return outcome
 
 
-async def _regularly(run: Run, call: Call, shielded: bool) -> CallResult:
+async def _as_regular_activity(run: Run, call: Call, shielded: bool) -> CallResult:
     function = call.function
     options: dict[str, Any] = {
         "summary": call.tool_name or function.name,
@@ -121,7 +126,7 @@ async def _regularly(run: Run, call: Call, shielded: bool) -> CallResult:
 
 
 async def call_required(run: Run, function: FunctionDef, role: Role, **fields: Any) -> Json:
-    """Call a function that the run cannot do without, and return its value."""
+    """Call a function and return its value. If the function fails, the run halts."""
     outcome = await dispatch(run, new_call(run, function, role, **fields))
     if outcome.status != "ok":
         problem = outcome.value.text or "it needs approval, which only a tool can ask for"
@@ -144,6 +149,7 @@ async def run_callbacks(run: Run, moment: Moment, text: str | None = None) -> No
 
 
 def builtin(name: str, **config: Json) -> FunctionDef:
+    """The definition of one of the functions that every worker has."""
     return FunctionDef(name=name, kind="builtin", effect="read", config=config)
 
 
@@ -156,6 +162,7 @@ async def load_value(run: Run, value: Value) -> Value:
 
 
 async def condition_holds(run: Run, condition: Condition | None, facts: TurnFacts) -> bool:
+    """Evaluate a condition, first running any functions in it. A condition of None never holds."""
     if condition is None:
         return False
     args = {"value": facts.text, "turn": run.state.turns}

@@ -33,14 +33,15 @@ class _Unchecked(Exception):
 
 @dataclass(frozen=True)
 class RetryFeedback:
-    """The model must try again, and is told this."""
+    """A failed check that sends the model `feedback` and lets it try again."""
 
     feedback: str
     only_format: bool = False
+    """Only the answer's format was wrong, so the next turn needs no tools."""
 
 
 async def check_input(run: Run, approvals: PendingApprovals) -> None:
-    """Check, and perhaps mend, each user message of the prompt before it joins the transcript."""
+    """Run the input guardrails on the prompt's user messages, and apply any fixes to `run.prompt`."""
     if not run.agent.guardrails_on("input"):
         return
     # A member that was handed a conversation has no prompt of its own, so it checks the request.
@@ -51,13 +52,13 @@ async def check_input(run: Run, approvals: PendingApprovals) -> None:
     if run.prompt and tuple(prompt) != run.prompt:
         run.prompt, run.value = tuple(prompt), None
     elif not run.prompt and prompt[0].content != run.request.text:
-        # The conversation holds the text that had to be mended, so the member starts without it.
+        # The conversation holds the text from before the fix, so the member starts without it.
         run.prompt, run.value, run.transcript = tuple(prompt), None, TranscriptBuffer(Transcript())
         run.update(start=0)
 
 
 async def check_message(run: Run, approvals: PendingApprovals, text: str) -> str:
-    """Return something that a user said, perhaps mended. Halts if it cannot pass."""
+    """Run the input guardrails on a message, and return it with any fixes. Halts if it cannot pass."""
     for rail in run.agent.guardrails_on("input"):
         checked = await _enforce(run, approvals, rail, text)
         assert isinstance(checked, str)
@@ -68,7 +69,7 @@ async def check_message(run: Run, approvals: PendingApprovals, text: str) -> str
 async def check_output(
     run: Run, approvals: PendingApprovals, answer: Value, *, may_retry: bool, typed: bool = True
 ) -> Value | RetryFeedback:
-    """Return the answer, mended and typed, or what to tell the model. Halts if it cannot pass.
+    """Return the answer, fixed and typed, or feedback for the model. Halts if it cannot pass.
 
     The type is checked first, so guardrails judge the JSON that the caller will get.
     """
@@ -120,7 +121,7 @@ async def check_call(
         try:
             verdict = await _verdict(run, rail, args, tool.name)
         except _Unchecked as problem:
-            # These arguments have met no schema yet, so the fault is as likely the model's.
+            # The arguments are not validated yet, so the model may be what made the guardrail fail.
             if _spend_retry(run, _key(rail), rail.max_retries):
                 return RetryFeedback(str(problem))
             raise run.halt(Stop(StopReason.ERROR, str(problem))) from None
@@ -181,7 +182,7 @@ async def _verdict(run: Run, rail: GuardrailDef, subject: Json, tool_name: str =
 
 
 async def _model_verdict(run: Run, rail: GuardrailDef, text: str, tool_name: str) -> GuardrailResult:
-    """Anything but a clear pass is a failure."""
+    """Ask the guardrail's model to judge the text. Anything but a clear pass is a failure."""
     assert rail.model
     system = _JUDGE.format(policy=rail.policy, fix=_FIX if rail.on_fail == "fix" else "")
     if tool_name:
@@ -205,7 +206,7 @@ async def _model_verdict(run: Run, rail: GuardrailDef, text: str, tool_name: str
 
 
 def _key(rail: GuardrailDef) -> str:
-    """Guardrails may share a name, but not their retries."""
+    """The key of a guardrail's retry count. It includes a hash, since guardrails may share a name."""
     return f"{rail.name}:{digest(rail.encoded().decode(), length=8)}"
 
 

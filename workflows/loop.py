@@ -25,6 +25,8 @@ _MISTAKES_IN_A_ROW = 2
 
 
 class Loop:
+    """Runs one agent's model turns and tool calls."""
+
     def __init__(self, run: Run, approvals: PendingApprovals) -> None:
         self._run, self._approvals = run, approvals
         self._supervisor = Supervisor(run) if run.agent.traits.manages_tasks else None
@@ -32,6 +34,7 @@ class Loop:
         self._tools: dict[str, ToolDef] = {}
 
     async def run(self) -> Stop:
+        """Take turns until the run ends. Raises `Halted` on a halt, and `HistoryFull` to continue as new."""
         run = self._run
         await self._prepare()
         if run.is_fresh and run.agent.first_calls and not run.state.has_first_calls:
@@ -55,6 +58,7 @@ class Loop:
             await run.continue_as_new_if_due()
 
     async def _prepare(self) -> None:
+        """List the toolsets' tools, and build the request config."""
         run, agent = self._run, self._run.agent
         own = (*agent.tools, *(task_tools(agent) if self._supervisor else ()))
         if run.is_fresh and agent.toolsets:
@@ -73,6 +77,7 @@ class Loop:
         return [ToolDef.model_validate(tool).replace(guardrails=toolset.guardrails) for tool in listing]
 
     async def _act(self, reply: Message) -> Stop | None:
+        """Run a reply's tool calls and handoff, and add the whole turn to the transcript."""
         run = self._run
         turn = ToolTurn(run, self._approvals, self._supervisor)
         try:
@@ -120,7 +125,7 @@ class Loop:
         )
 
     async def _conclude(self, turn: Turn) -> Stop | None:
-        """Deal with a reply that calls nothing. It is the answer unless something sends it back."""
+        """Handle a reply with no tool calls. It is the answer, unless this returns None for another turn."""
         run, reply = self._run, turn.message
         unchecked = reply.replace(blocked=run.input.withholds_text)
         if turn.finish != "stop":

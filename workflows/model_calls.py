@@ -1,4 +1,4 @@
-"""Ask a model: through its fallbacks, and again after compaction when the context is full."""
+"""Call a model, moving on to its fallbacks on failure and compacting when the context is full."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -22,6 +22,8 @@ _COMPACTIONS_IN_A_ROW = 3
 
 
 class NoReply(Exception):
+    """No model gave a reply. `stop` is how the run ends if the caller has no alternative."""
+
     def __init__(self, stop: Stop) -> None:
         self.stop = stop
 
@@ -31,12 +33,12 @@ async def take_turn(run: Run) -> Turn:
     agent = run.agent
 
     def call(model: ModelDef, has_fallback: bool) -> ModelCall:
-        frame, run.request_config_sent = None if run.request_config_sent else run.request_config, True
+        config, run.request_config_sent = None if run.request_config_sent else run.request_config, True
         return ModelCall(
             model=model,
             agent=agent.name,
             view=run.transcript.delta(),
-            frame=frame,
+            frame=config,
             has_fallback=has_fallback,
             stream=run.input.options.stream,
             withhold=run.input.withholds_text,
@@ -71,23 +73,26 @@ async def take_turn(run: Run) -> Turn:
 
 
 async def ask_model(
-    run: Run, models: Sequence[ModelDef], frame: RequestConfig, transcript: Transcript
+    run: Run, models: Sequence[ModelDef], config: RequestConfig, transcript: Transcript
 ) -> Turn:
-    """A question outside the transcript, such as a router's or a guardrail's. Raises `NoReply`."""
+    """Make a one-off model call, such as a router's or a guardrail's. Raises `NoReply`.
+
+    Its usage counts against the budget, but nothing is added to the run's transcript.
+    """
     await run.check_budget()
-    view = TranscriptDelta(base=transcript.head, new=transcript.tail, summary=transcript.summary)
+    delta = TranscriptDelta(base=transcript.head, new=transcript.tail, summary=transcript.summary)
 
     def call(model: ModelDef, has_fallback: bool) -> ModelCall:
         return ModelCall(
             model=model,
             agent=run.agent.name,
-            view=view,
-            frame=frame,
+            view=delta,
+            frame=config,
             has_fallback=has_fallback,
             scope=run.input.lineage.scope,
         )
 
-    async with run.calls.holding(view):
+    async with run.calls.holding(delta):
         return await _first_reply(run, names.ASK_MODEL_ACTIVITY, models, call, Turn)
 
 
@@ -105,6 +110,7 @@ async def _first_reply(
     result: type[Reply],
     earlier: str = "",
 ) -> Reply:
+    """Try the models in order, and return the first reply. `earlier` holds the errors so far."""
     model, *fallbacks = models
     run.check()
     try:

@@ -1,8 +1,8 @@
-"""One run's state, and the few moves that every shape is built from.
+"""One run's state, and the operations that every strategy is built from.
 
 Halting is cooperative. Cancellation, a deadline or a fatal guardrail sets `halted`, and the
 activities and children in flight are asked to stop. Their results are still collected, so the
-transcript stays true, and the next attempt to start anything raises `Halted`.
+transcript stays accurate, and the next attempt to start anything raises `Halted`.
 """
 
 import asyncio
@@ -34,7 +34,7 @@ NO_TIMEOUT = timedelta(days=3660)
 RETRY = RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_interval=timedelta(seconds=2))
 """Activities also count their own attempts, so that a worker can decline one without spending it."""
 
-_NOTE_CHARS = 1_000
+_EVENT_FIELD_CHARS = 1_000
 _LOCAL_CALLS = 32
 
 
@@ -47,6 +47,11 @@ class HistoryFull(Exception):
 
 
 class Run:
+    """The mutable state of one run inside its workflow.
+
+    Continue-as-new carries over only `input`, `state`, `transcript` and `deadline`.
+    """
+
     def __init__(self, given: RunInput) -> None:
         info = workflow.info()
         self.input = given
@@ -54,6 +59,7 @@ class Run:
         self.id = info.workflow_id
         self.is_root = not given.lineage.parents
         self.is_fresh = given.progress is None
+        """False once the run has continued as new."""
         kept = given.fork.progress if given.fork else RunState()
         self.state = given.progress or kept.replace(start=given.transcript.length)
         self.transcript = TranscriptBuffer(given.transcript)
@@ -65,12 +71,14 @@ class Run:
         self.halted: Stop | None = None
         self.stop_requested = False
         self.in_flight: dict[asyncio.Task[Any], None] = {}
+        """The operations that a halt cancels. A dict, because its order is deterministic."""
         self.children: dict[str, workflow.ChildWorkflowHandle[Any, Any]] = {}
         self.listeners: list[str] = []
         """Children that hold the conversation for now, so messages sent to this run go to them."""
         self.unchecked: list[str] = []
         """Sent messages that have yet to pass the input guardrails."""
         self.reserved: dict[str, Budget] = {}
+        """The share of the budget that each running child holds, by its id."""
         self.calls, self.messages_out = ByteSemaphore(), ByteSemaphore()
         self._local_calls = 0
 
@@ -85,32 +93,38 @@ class Run:
         return self.value or Value(text="\n".join(asked) or self.state.request)
 
     def update(self, **changes: Any) -> None:
+        """Replace fields of `state`."""
         self.state = self.state.replace(**changes)
 
     def spend(self, usage: Usage) -> None:
         self.update(usage=self.state.usage + usage)
 
     def halt(self, stop: Stop) -> Halted:
-        """End the run. The first reason stands."""
+        """Mark the run as ending, and return a `Halted` to raise. The first reason given is kept."""
         self.halted = self.halted or stop
         return Halted()
 
     def check(self) -> None:
+        """Raise `Halted` if the run is ending."""
         if self.halted:
             raise Halted
 
     async def until(self, condition: Callable[[], bool], timeout: float | None = None) -> None:
-        """Wait for a condition, unless the run is halted first."""
+        """Wait for a condition. Raises `Halted` if the run halts first, or `TimeoutError`."""
         if not condition():
             await workflow.wait_condition(lambda: self.halted is not None or condition(), timeout=timeout)
         self.check()
 
     async def ready(self) -> None:
-        """Wait out a pause. Every step starts here."""
+        """Wait while the run is paused."""
         await self.until(lambda: not self.state.paused)
 
     async def next_step(self) -> None:
-        """The boundary before a model turn, a member or a stage, where limits are enforced."""
+        """Call before a model turn, a member or a step.
+
+        Waits while the run is paused or sent messages are being checked, and halts if a stop was
+        requested.
+        """
         await self.until(lambda: not (self.state.paused or self.unchecked) or self.stop_requested)
         if self.stop_requested:
             raise self.halt(Stop(StopReason.STOPPED, "The run was asked to stop."))
@@ -133,12 +147,19 @@ class Run:
         )
 
     def may_run_locally(self) -> bool:
-        """Count a local activity. Their results share one workflow task, so a step gets only so many."""
+        """Count one local activity, and say whether this step may still run it.
+
+        Their results share one workflow task, so each step gets a limited number.
+        """
         self._local_calls += 1
         return self._local_calls <= _LOCAL_CALLS
 
     async def continue_as_new_if_due(self) -> None:
-        """At a turn boundary: continue as new when due, and when no child would be lost by it."""
+        """At a turn boundary: raise `HistoryFull` if history is long enough to continue as new.
+
+        Running children would be lost, so they postpone it. Once history is far over the threshold,
+        this waits for them to end.
+        """
         info = workflow.info()
         events, room = info.get_current_history_length(), self.input.options.history_events
         if events < room and not info.is_continue_as_new_suggested():
@@ -149,13 +170,14 @@ class Run:
         raise HistoryFull
 
     def take_inbox(self) -> list[Message]:
+        """Empty the inbox, and return its contents as user messages."""
         messages = [user(text) for text in self.state.inbox]
         if messages:
             self.update(inbox=())
         return messages
 
     def emit_event(self, kind: EventType, **fields: Any) -> None:
-        """Record an event that no activity or signal shows. It rides on the current workflow task."""
+        """Record an event that no activity or signal shows, as a memo upsert in this workflow task."""
         clipped = {name: _clipped(value) for name, value in fields.items()}
         workflow.upsert_memo({names.EVENT_MEMO: Event(type=kind, **clipped)})
 
@@ -174,6 +196,7 @@ class Run:
     async def activity(
         self, name: str, argument: Frozen, result: type[T], *, shielded: bool = False, **options: Any
     ) -> T:
+        """Run a heartbeating activity and return its result. A halt cancels it unless it is `shielded`."""
         if not shielded:
             self.check()
         handle = workflow.start_activity(
@@ -218,4 +241,8 @@ def _deadline(given: RunInput, started: datetime) -> datetime | None:
 
 
 def _clipped(value: Any) -> Any:
-    return f"{value[:_NOTE_CHARS]}…" if isinstance(value, str) and len(value) > _NOTE_CHARS else value
+    return (
+        f"{value[:_EVENT_FIELD_CHARS]}…"
+        if isinstance(value, str) and len(value) > _EVENT_FIELD_CHARS
+        else value
+    )

@@ -27,6 +27,8 @@ def _number(task: Task) -> int:
 
 
 class Supervisor:
+    """Carries out the task tools for one run, within the limits of its `SupervisorDef`."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._rules = run.agent.supervisor or SupervisorDef()
@@ -40,6 +42,7 @@ class Supervisor:
         self._warn = False
 
     async def handle(self, call: ToolCall, ways: int) -> Message:
+        """Run one task tool call and return its result. A new task gets one of `ways` budget shares."""
         try:
             match call.name:
                 case "create_task":
@@ -66,16 +69,16 @@ class Supervisor:
             return not_run(call, str(refused))
 
     def notices(self) -> list[Message]:
-        """What the model has yet to hear of its background tasks."""
-        unheard = [task for task in self._run.state.tasks if not task.reported]
+        """Messages for the model about background tasks that have ended, or that an answer would cancel."""
+        unreported = [task for task in self._run.state.tasks if not task.reported]
         notices = [
             user(f"A background task ended: {json.dumps(self._report(task), ensure_ascii=False)}").replace(
                 child=task.run_id
             )
-            for task in unheard
+            for task in unreported
             if self._outcome(task)
         ]
-        if self._warn and (running := [task.id for task in unheard if not self._outcome(task)]):
+        if self._warn and (running := [task.id for task in unreported if not self._outcome(task)]):
             self._warned.update(running)
             warning = (
                 f"Still running: {', '.join(running)}. Call wait_for_task for any whose work is needed. "
@@ -86,7 +89,10 @@ class Supervisor:
         return notices
 
     def holds_answer(self) -> bool:
-        """Whether an answer would drop a task's work unawares. The next `notices` then say so, once."""
+        """Whether to postpone the model's answer because it would discard a task's work.
+
+        If so, the next `notices` tell the model. It is warned only once about each running task.
+        """
         self._warn = any(
             not task.reported and (task.id not in self._warned or self._outcome(task) is not None)
             for task in self._run.state.tasks
@@ -132,10 +138,10 @@ class Supervisor:
 
     async def _watch(self, ending: "asyncio.Task[RunOutcome]") -> None:
         failed = (await ending).stop_reason.status in (Status.FAILED, Status.TIMED_OUT)
-        spoils = failed and self._rules.on_failure == "cancel_siblings"
-        self._failures += spoils
+        cancels_siblings = failed and self._rules.on_failure == "cancel_siblings"
+        self._failures += cancels_siblings
         self._slots.release()
-        if spoils:
+        if cancels_siblings:
             await cancel_all(self._run)
 
     async def _wait(self, call: ToolCall, task: Task) -> Message:
@@ -170,7 +176,7 @@ class Supervisor:
         }
 
     def _report(self, task: Task) -> JsonObject:
-        """A task's ending, with its answer marked as data rather than instructions."""
+        """Mark an ended task as reported, and describe it, with its answer labelled as untrusted data."""
         tasks = self._run.state.tasks
         self._run.update(tasks=tuple(t.replace(reported=True) if t.id == task.id else t for t in tasks))
         outcome = self._outcome(task)

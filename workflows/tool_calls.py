@@ -25,6 +25,8 @@ from perdure.workflows.supervisor import Supervisor
 
 
 class ToolTurn:
+    """The tool calls of one model reply, and their results."""
+
     def __init__(self, run: Run, approvals: PendingApprovals, supervisor: Supervisor | None) -> None:
         self._run, self._approvals, self._supervisor = run, approvals, supervisor
         self._launches = 0
@@ -34,18 +36,19 @@ class ToolTurn:
         """What approvers said or changed, for the model to read after the results."""
 
     async def carry_out(self, actions: Sequence[Action]) -> None:
+        """Record the refused calls and run the others concurrently. Handoffs are left to the caller."""
         for action in actions:
             if isinstance(action, Refuse):
                 self.record(not_run(action.call, action.why))
         uses = [action for action in actions if isinstance(action, Use)]
         self._launches = sum(bool(use.tool.agent) or use.tool.name == "create_task" for use in uses)
         if self._run.agent.approval_scope == "turn" and any(use.tool.approval_required for use in uses):
-            await self._as_one(uses)
+            await self._run_with_one_approval(uses)
         elif uses:
-            await together(self._singly(use) for use in uses)
+            await together(self._run_call(use) for use in uses)
 
     def record(self, result: Message) -> None:
-        """Keep a result that no activity made, so that events show it too."""
+        """Keep a result that no activity produced, and emit its event, since history would not show it."""
         self.results[result.call_id] = result
         self._run.emit_event(
             EventType.TOOL_RESULT,
@@ -56,7 +59,7 @@ class ToolTurn:
             not_run=result.not_run,
         )
 
-    async def _singly(self, use: Use) -> None:
+    async def _run_call(self, use: Use) -> None:
         if not (screened := await self._screen(use, use.call.args)):
             return
         args, concern = screened
@@ -69,9 +72,9 @@ class ToolTurn:
             call_id=use.call.id,
             prompt=concern,
         )
-        await self._follow(use, args, decision)
+        await self._apply_decision(use, args, decision)
 
-    async def _as_one(self, uses: Sequence[Use]) -> None:
+    async def _run_with_one_approval(self, uses: Sequence[Use]) -> None:
         held: list[tuple[Use, JsonObject]] = []
         concerns: list[str] = []
         for use in uses:
@@ -93,11 +96,11 @@ class ToolTurn:
             calls=calls,
             prompt=" ".join(filter(None, concerns)),
         )
-        await together(self._follow(use, args, decision) for use, args in held)
+        await together(self._apply_decision(use, args, decision) for use, args in held)
         if decision.reason:
             self.notes.append(user(f"Feedback from the reviewer: {decision.reason}"))
 
-    async def _follow(self, use: Use, args: JsonObject, decision: Decision) -> None:
+    async def _apply_decision(self, use: Use, args: JsonObject, decision: Decision) -> None:
         if not decision.approved:
             self.record(not_run(use.call, refusal(decision)))
             if self._run.agent.approval_scope == "turn":
@@ -118,18 +121,19 @@ class ToolTurn:
     async def _screen(
         self, use: Use, args: JsonObject, *, approved: bool = False
     ) -> tuple[JsonObject, str] | None:
+        """Check a call. Returns its arguments and any reason to ask for approval, or None if refused."""
         checked = await check_call(self._run, use.tool, args, approved=approved)
         problem = (
             checked.feedback
             if isinstance(checked, RetryFeedback)
-            else await self._misfit(use.tool, checked[0])
+            else await self._schema_problem(use.tool, checked[0])
         )
         if isinstance(checked, RetryFeedback) or problem:
             self.record(not_run(use.call, problem))
             return None
         return checked
 
-    async def _misfit(self, tool: ToolDef, args: JsonObject) -> str:
+    async def _schema_problem(self, tool: ToolDef, args: JsonObject) -> str:
         """Check arguments against the schema, for the tools that no worker's function checks."""
         if not (tool.agent or tool.asks_person or (tool.function and tool.function.kind == "remote")):
             return ""
@@ -173,6 +177,7 @@ class ToolTurn:
         return outcome.is_final
 
     async def _in_workflow(self, use: Use, args: JsonObject, *, approved: bool) -> Message:
+        """Run a tool that has no function: a question to a person, an agent, or a supervisor's task tool."""
         call, tool = use.call.replace(args=args), use.tool
         if tool.asks_person:
             decision = await self._approvals.ask(

@@ -9,10 +9,12 @@ from perdure.core.messages import Message, SegmentRef, Transcript
 
 
 class TranscriptBuffer:
+    """A run's transcript: a reference to the part stored before this Temporal run, then `messages`."""
+
     def __init__(self, transcript: Transcript) -> None:
         self.base = transcript.head
         self.head = transcript.head
-        """The latest stored segment. It moves on at each seal, while `base` stays."""
+        """The latest stored segment. It advances each time the transcript is stored; `base` does not."""
         self.summary = transcript.summary
         self.messages = list(transcript.tail)
         self._sent = 0
@@ -24,9 +26,11 @@ class TranscriptBuffer:
         self.messages.extend(messages)
 
     def since(self, index: int) -> tuple[Message, ...]:
+        """The messages in memory from `index` on, counting from the start of the whole transcript."""
         return tuple(self.messages[max(0, index - _length(self.base)) :])
 
     def snapshot(self) -> Transcript:
+        """The transcript as a reference to its stored part, plus the messages not stored yet."""
         return Transcript(head=self.head, tail=self.since(_length(self.head)), summary=self.summary)
 
     def is_bulky(self, start: int = 0) -> bool:
@@ -35,13 +39,14 @@ class TranscriptBuffer:
         return sum(map(size_of, unstored)) > limits.INLINE_TRANSCRIPT_BYTES
 
     def delta(self) -> TranscriptDelta:
-        """The transcript for an activity, holding only the messages that none has been sent."""
+        """The transcript for an activity, with only the messages added since the previous call."""
         known, self._sent = self._sent, len(self.messages)
         return TranscriptDelta(
             base=self.base, known=known, new=tuple(self.messages[known:]), summary=self.summary
         )
 
     def page(self, start: int, end: int) -> MessagePage:
+        """`messages[start:end]`, cut short once it passes `WINDOW_BYTES`."""
         page: list[Message] = []
         room = limits.WINDOW_BYTES
         for message in self.messages[start:end]:

@@ -32,12 +32,14 @@ class Address:
     query: str
     is_loopback: bool
     host: Profile | None
+    """The provider whose official API this is, if any."""
     basic: str = field(repr=False)
+    """The URL's user and password, encoded for Basic authentication."""
 
 
 @dataclass(frozen=True)
 class ModelTarget:
-    """Everything about a call but its content."""
+    """Where a model call goes and how: address, headers, dialect and idle timeout."""
 
     name: str
     model: str
@@ -48,13 +50,14 @@ class ModelTarget:
     """The key of this provider's entries in `native`."""
     prices: str
     url_setting: str
+    """The variable or argument that gives the URL, for error messages. Likewise `key_setting`."""
     key_setting: str
     idle_seconds: float
     headers: dict[str, str] = field(repr=False)
 
 
 def resolve(profile: Profile, model: str, api_key: str | None, base_url: str | None) -> ModelTarget:
-    """Read the settings as they are now, or raise `ConfigurationError`."""
+    """Build the target from the arguments and the current environment, or raise `ConfigurationError`."""
     name = f"{profile.name}/{model}"
     url_setting, url = _first(profile.url_variables) if base_url is None else ("base_url", tidy(base_url))
     if not url and (base_url is not None or not profile.base_url):

@@ -27,10 +27,18 @@ _loaded: set[str] = set()
 
 
 class Endpoint:
-    """A `provider/model`, optionally with a key, an address, headers and request fields of its own.
+    """A model with its own key, base URL, headers or request fields. Pass it as an agent's `model`.
 
-    They stay on the worker. Whatever is not given here is read from the environment at each
-    call, except that a key from the environment is never sent to `base_url`.
+    These settings stay on the worker and never enter history. Whatever is not given here is read from
+    the environment at each call, except that a key from the environment is never sent to `base_url`.
+
+    Args:
+        model: The name, as `provider/model`.
+        api_key: Replaces the key in the provider's environment variable.
+        base_url: Replaces the provider's address, as for a proxy or a compatible server.
+        extra_headers: Sent with every request. `${NAME}` references are refused.
+        extra_body: Added to every request's JSON, replacing fields of the same name. It cannot set those
+            that the agent decides, such as `model`, `messages` and `tools`.
     """
 
     def __init__(
@@ -53,6 +61,7 @@ class Endpoint:
 
     @property
     def name(self) -> str:
+        """The model as `provider/model`."""
         return f"{self._profile.name}/{self._model}"
 
     def __repr__(self) -> str:
@@ -63,14 +72,14 @@ class Endpoint:
         self._target()
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelReply:
-        """Make one attempt at a turn, or raise `ModelFailure`."""
+        """Make one attempt at a turn, passing streamed text to `on_text`, or raise `ModelFailure`."""
         try:
             target = self._target()
         except ConfigurationError as error:
             failure = ModelFailure("authentication", str(error))
         else:
             try:
-                return await _converse(target, self._extra, request, on_text)
+                return await _send(target, self._extra, request, on_text)
             except ModelFailure as error:
                 text = f"{target.name}: {error}"
                 if error.kind == "authentication":
@@ -149,10 +158,10 @@ def _learned(base: str, model: str, dialect: Dialect, api_is_forced: bool) -> li
     return [dialect]
 
 
-async def _converse(
+async def _send(
     target: ModelTarget, extra: str, request: ModelRequest, on_text: Callable[[str], None]
 ) -> ModelReply:
-    """Send the request, and again at once only if the server refused it and said how to word it."""
+    """Send the request. If the server's error points to another dialect, send it again at once in that."""
     if "transport" not in _loaded:
         await asyncio.to_thread(_load, "transport")
     from perdure.activities.providers import transport
@@ -163,11 +172,11 @@ async def _converse(
     while True:
         dialect = tried[-1]
         writer = _writer(target.model, target.owner, dialect, extra)
-        draft = ReplyBuilder(on_text, target.owner)
-        reader = APIS[dialect.api][1](draft, request.frame.tools, dialect.keeps)
+        builder = ReplyBuilder(on_text, target.owner)
+        parser = APIS[dialect.api][1](builder, request.frame.tools, dialect.keeps)
         try:
-            await transport.exchange(target, writer.path, writer.body(request), reader)
-            reply = draft.reply(await _usage(target, draft))
+            await transport.exchange(target, writer.path, writer.body(request), parser)
+            reply = builder.reply(await _usage(target, builder))
         except transport.Rejection as refusal:
             other = dialect_fallback.reworded(
                 dialect, request.frame, refusal, may_switch=not target.api_is_forced
@@ -177,7 +186,7 @@ async def _converse(
             tried.append(other)
             refusals.append(refusal)
         except ModelFailure as failure:
-            failure.usage = await _usage(target, draft) if draft.tokens().input_tokens else None
+            failure.usage = await _usage(target, builder) if builder.tokens().input_tokens else None
             raise
         else:
             if refusals:
@@ -185,9 +194,9 @@ async def _converse(
             return reply
 
 
-async def _usage(target: ModelTarget, draft: ReplyBuilder) -> Usage:
-    usage = draft.tokens()
-    cost = draft.usage.get("cost") if target.prices == "openrouter" else None
+async def _usage(target: ModelTarget, builder: ReplyBuilder) -> Usage:
+    usage = builder.tokens()
+    cost = builder.usage.get("cost") if target.prices == "openrouter" else None
     if not isinstance(cost, int | float) or not 0 <= cost < math.inf:
         cost = None
         if target.prices and usage.input_tokens:
@@ -196,5 +205,5 @@ async def _usage(target: ModelTarget, draft: ReplyBuilder) -> Usage:
             from perdure.activities.providers import prices
 
             # An Azure deployment has any name; the reply says which model is behind it.
-            cost = prices.cost(target.prices, (draft.model[:200], target.model), usage)
+            cost = prices.cost(target.prices, (builder.model[:200], target.model), usage)
     return usage.replace(unpriced_requests=1) if cost is None else usage.replace(priced_usd=float(cost))

@@ -1,4 +1,4 @@
-"""Tell what a provider's error means. Its words count for more than its status."""
+"""Classify a provider's error. Its codes and message take precedence over its HTTP status."""
 
 import json
 import math
@@ -95,7 +95,7 @@ def from_error(error: Json, *, status: int | None = None, retry_after: float | N
     # Codes come first: a message may quote the request, and so say anything.
     kind = _kind(" ".join(codes), stated) or _kind(message, stated) or _fallback(stated, " ".join(codes))
     if kind == "rate_limit":
-        # No wait fills an account, or lets through more than a whole minute's allowance at once.
+        # Waiting helps neither an account without credit nor a request above the per-minute limit.
         kind = (
             "billing"
             if _NO_MONEY.search(message)
@@ -132,7 +132,7 @@ def _kind(words: str, status: int | None) -> FailureKind | None:
     words = _QUOTED_NAME.sub("", words[:4_000]).replace("_", " ")
     for kind, sign in _SIGNS:
         if sign.search(words) and _fits(kind, status):
-            # Gemini words its per-minute limit like OpenAI's empty account, but names a wait.
+            # Gemini's rate limit reads like OpenAI's exhausted quota, but it names a time to wait.
             return "rate_limit" if kind == "billing" and _wait_in(words) else kind
     return None
 

@@ -10,6 +10,7 @@ from perdure.core.usage import Usage
 
 
 def load() -> None:
+    """Load the price data, which is too slow for the event loop."""
     get_snapshot()
 
 

@@ -1,4 +1,4 @@
-"""A reply while it arrives, and the rules for when it counts as whole."""
+"""Assemble a streamed reply, and decide when it is complete."""
 
 import json
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from perdure.core.usage import Usage
 MAX_REPLY_CHARS = 16 * 1024 * 1024
 """Text, reasoning and arguments together: about four million tokens."""
 _CALL_CHARS = 1024
-"""What a call counts for by itself, so that endless empty ones also reach the limit."""
+"""The size charged for each tool call, so that an endless stream of empty calls also reaches the limit."""
 
 Finish = Literal["stop", "length", "content_filter"]
 
@@ -25,6 +25,7 @@ def as_object(value: Json) -> JsonObject:
 
 
 def as_objects(value: Json) -> list[JsonObject]:
+    """The objects in a list, or a lone object as a list of one. Anything else is dropped."""
     return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict)]
 
 
@@ -38,11 +39,14 @@ def as_arguments(value: Json) -> str:
 
 
 def too_large() -> ModelFailure:
+    """The failure for a reply that passes a size limit."""
     return ModelFailure("bad_request", "The reply is too large to keep. Set `max_tokens` on the agent.")
 
 
 @dataclass
 class PartialCall:
+    """A tool call whose arguments are still arriving."""
+
     id: str = ""
     name: str = ""
     arguments: list[str] = field(default_factory=list)
@@ -70,14 +74,17 @@ class ReplyBuilder:
 
     @property
     def is_whole(self) -> bool:
+        """Whether the reply is complete: it has a finish reason, or content and an end marker."""
         return self.finish is not None or (self.ended and bool(self._text or self.calls))
 
     def grow(self, characters: int) -> None:
+        """Count received characters as progress. Raises `ModelFailure` past `MAX_REPLY_CHARS`."""
         self.size += characters
         if self.size > MAX_REPLY_CHARS:
             raise too_large()
 
     def say(self, piece: str) -> None:
+        """Append a piece of answer text, and pass it to `on_text`."""
         self.grow(len(piece))
         if self._half or not piece.isascii():
             # A server that escapes its JSON may split a surrogate pair between two pieces.
@@ -90,6 +97,7 @@ class ReplyBuilder:
             self._on_text(piece)
 
     def new_call(self) -> PartialCall:
+        """Append an empty tool call, and return it for the parser to fill."""
         self.grow(_CALL_CHARS)
         self.calls.append(PartialCall())
         return self.calls[-1]
@@ -120,7 +128,7 @@ class ReplyBuilder:
             self._half = ""
             self.say("\ufffd")
         finish = "content_filter" if self.refused else self.finish or "stop"
-        # What a filter stopped is not acted on, however whole it looks.
+        # Calls in a filtered reply are dropped, even if they look complete.
         made = () if finish == "content_filter" else self.calls
         calls = (call for call in made if call.id or call.name or any(call.arguments))
         message = Message(

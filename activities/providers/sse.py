@@ -16,12 +16,12 @@ _decode = json.JSONDecoder(strict=False).decode
 
 
 class ReplyParser(ABC):
-    """Feeds a response into a draft. Each API says in `take` what its events mean."""
+    """Splits a response body into events for a `ReplyBuilder`. Each API's subclass implements `take`."""
 
     def __init__(
         self, draft: ReplyBuilder, tools: Collection[ToolSpec] = (), keeps: Collection[str] = ()
     ) -> None:
-        """`tools` are those offered in the request, and `keeps` is the dialect's."""
+        """`tools` are those offered in the request, and `keeps` is `Dialect.keeps`."""
         self.draft, self._tools, self._keeps = draft, tools, keeps
         self._opening = b""
         self.is_stream: bool | None = None
@@ -33,12 +33,13 @@ class ReplyParser(ABC):
 
     @abstractmethod
     def take(self, event: JsonObject) -> None:
-        """Add one event, or a whole reply, to the draft."""
+        """Add one event, or a whole reply, to the builder."""
 
     def settle(self) -> None:  # noqa: B027
-        """Add to the draft what could only be put together at the end."""
+        """Add to the builder whatever can only be worked out once the response has ended."""
 
     def feed(self, data: bytes) -> None:
+        """Parse the next chunk of the body. Raises `ModelFailure` for an error event or a broken stream."""
         self._bytes += len(data)
         if self._bytes > _MAX_STREAM_BYTES or len(self._rest) + self._event_bytes > _MAX_EVENT_BYTES:
             raise too_large()
@@ -58,7 +59,7 @@ class ReplyParser(ABC):
         self._rest += data[end:]
 
     def close(self) -> None:
-        """Take what is left once the connection has nothing more to give."""
+        """Parse any buffered bytes once the body has ended, then call `settle`."""
         if self.is_stream:
             for line in bytes(self._rest).splitlines():
                 self._line(line)

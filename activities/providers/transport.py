@@ -1,4 +1,4 @@
-"""Send one request on the openai package's aiohttp client and pour the response into a reader.
+"""Send one request on the openai package's aiohttp client and feed the response to a parser.
 
 The request is built here rather than by `AsyncOpenAI`, which takes keys and headers from the
 environment whatever the address, and reads an error body of any size.
@@ -41,7 +41,7 @@ class Rejection(ModelFailure):
     """A failure that came as an HTTP status, before any of the reply."""
 
 
-async def exchange(target: ModelTarget, path: str, body: bytes, reader: ReplyParser) -> None:
+async def exchange(target: ModelTarget, path: str, body: bytes, parser: ReplyParser) -> None:
     """Make the request and read the reply to its end, or raise `ModelFailure`."""
     url = _url(target.address.base + path, target.address.query)
     request = httpx2.Request(
@@ -53,15 +53,15 @@ async def exchange(target: ModelTarget, path: str, body: bytes, reader: ReplyPar
             response = await _client(target.address).send(request, stream=True)
             if not response.is_success:
                 raise await _rejection(response, target)
-            await _read(response, reader, deadline, target.idle_seconds)
+            await _read(response, parser, deadline, target.idle_seconds)
     except (*_NETWORK_ERRORS, OSError) as error:
-        if not reader.draft.is_whole:
+        if not parser.draft.is_whole:
             raise ModelFailure("unavailable", _describe(error, target, response is not None)) from None
     finally:
         if response is not None:
             with suppress(*_NETWORK_ERRORS):
                 await response.aclose()
-    reader.close()
+    parser.close()
 
 
 def load() -> None:
@@ -70,20 +70,21 @@ def load() -> None:
 
 
 async def close() -> None:
+    """Close the running event loop's clients."""
     for client in _clients.pop(asyncio.get_running_loop(), {}).values():
         await client.aclose()
 
 
 async def _read(
-    response: httpx2.Response, reader: ReplyParser, deadline: asyncio.Timeout, idle: float
+    response: httpx2.Response, parser: ReplyParser, deadline: asyncio.Timeout, idle: float
 ) -> None:
-    draft, now = reader.draft, asyncio.get_running_loop().time
-    seen = (draft.size, draft.finish, draft.ended)
+    builder, now = parser.draft, asyncio.get_running_loop().time
+    seen = (builder.size, builder.finish, builder.ended)
     async for data in response.aiter_bytes():
-        reader.feed(data)
+        parser.feed(data)
         # Keep-alive comments, pings and empty deltas change none of these.
-        if seen != (seen := (draft.size, draft.finish, draft.ended)) and not deadline.expired():
-            wait = _DRAIN_SECONDS if draft.ended else _USAGE_SECONDS if draft.finish else idle
+        if seen != (seen := (builder.size, builder.finish, builder.ended)) and not deadline.expired():
+            wait = _DRAIN_SECONDS if builder.ended else _USAGE_SECONDS if builder.finish else idle
             deadline.reschedule(now() + min(wait, idle))
 
 

@@ -1,7 +1,7 @@
-"""Seal and open bytes with AES-256-GCM under rotating keys.
+"""Encrypt ("seal") and decrypt ("open") bytes with AES-256-GCM under rotating keys.
 
 Sealed bytes are `MAGIC`, the key id's length and text, a salt and the ciphertext. Each value has
-its own key, derived from the salt, so no volume of traffic wears a configured key out.
+its own key, derived from the salt, so a configured key never reaches GCM's usage limit.
 """
 
 import base64
@@ -41,7 +41,7 @@ def parse_keys(text: str) -> dict[str, bytes]:
 
 
 class Keyring:
-    """The first key seals and all keys open. With no keys it is false, and only explains itself."""
+    """Encrypts with the first key and decrypts with any. With no keys it is falsy, and `open` raises."""
 
     def __init__(self, text: str | None = None) -> None:
         self._keys = parse_keys(text) if text else {}

@@ -65,9 +65,9 @@ class Bucket:
 
 
 def _skip_handshake(request: Any, **_: object) -> None:
-    """Send a small body without asking first.
+    """Drop `Expect: 100-continue` for a small body.
 
-    Asking costs a round trip, and for an empty body it leaves botocore's connection unusable.
+    The handshake costs a round trip, and for an empty body it leaves botocore's connection unusable.
     """
     size = request.headers.get("X-Amz-Decoded-Content-Length") or request.headers.get("Content-Length")
     if int(size or 0) < _SMALL_BYTES:

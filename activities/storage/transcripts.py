@@ -24,11 +24,12 @@ def sized_cache(entries: int, size: int, size_of: Callable[[V], int]) -> "LRUCac
 
 
 def result_text(data: bytes) -> str:
+    """The text of a stored result, without its `RESULT_MARK`."""
     return str(memoryview(data)[len(RESULT_MARK) :], "utf-8")
 
 
 class TranscriptStore:
-    """For one event loop at a time."""
+    """Transcripts and large results on top of `Blobs`. Use it from one event loop at a time."""
 
     def __init__(self, blobs: Blobs) -> None:
         self.blobs = blobs
@@ -71,7 +72,7 @@ class TranscriptStore:
         return [*await self.stored(transcript.head), *transcript.tail]
 
     async def messages(self, transcript: Transcript, start: int = 0) -> list[Message]:
-        """A transcript from index `start` on, with every message whole."""
+        """A transcript's messages from index `start` on, with large results loaded from the store."""
         tail = transcript.tail[max(0, start - (transcript.length - len(transcript.tail))) :]
         return [
             await self.whole_message(message)
@@ -79,11 +80,13 @@ class TranscriptStore:
         ]
 
     async def whole_message(self, message: Message) -> Message:
+        """The message with its full content, loaded from the store if need be."""
         if not message.stored:
             return message
         return message.replace(content=result_text(await self.blobs.get(message.stored)), stored=None)
 
     async def whole(self, value: Value) -> Value:
+        """The value with its full text, loaded from the store if need be."""
         if not value.stored:
             return value
         return Value(text=result_text(await self.blobs.get(value.stored)), is_json=value.is_json)

@@ -16,6 +16,8 @@ from perdure.core.messages import BlobRef
 
 
 class Builtin(Function):
+    """The built-in function that a definition names. It reads only from the payload store's `scope`."""
+
     def __init__(self, definition: FunctionDef, blobs: Blobs, scope: str) -> None:
         self.definition = definition.replace(effect="read")
         self._blobs, self._scope = blobs, scope

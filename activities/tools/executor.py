@@ -29,6 +29,7 @@ class ExecutionContext:
 
 current_execution: contextvars.ContextVar[ExecutionContext] = contextvars.ContextVar("perdure_home")
 interruptible: contextvars.ContextVar[bool] = contextvars.ContextVar("perdure_interruptible", default=True)
+"""Whether cancelling a blocking function raises `Interrupted` in its thread. False for `once` calls."""
 
 
 class Interrupted(BaseException):
@@ -57,7 +58,7 @@ async def run_user(function: Callable[[], Any], *, is_async: bool) -> Any:
 
 
 def _fail(done: concurrent.futures.Future[Any], error: BaseException) -> None:
-    """SystemExit and its kin from a user's function are its errors, not the worker's."""
+    """Report a function's error, wrapping `SystemExit` and the like so that they cannot stop the worker."""
     ordinary = isinstance(error, Exception) and not isinstance(
         error, StopIteration | concurrent.futures.CancelledError
     )

@@ -1,4 +1,4 @@
-"""What every runnable thing gives the call activity: a definition, a check and a run."""
+"""The interface between the call activity and anything that it runs, and what tools receive and raise."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -33,22 +33,27 @@ class ToolContext(Generic[Services]):
     run_id: str
     """The run of the agent that made the call."""
     root_id: str
+    """The top-level run. It equals `run_id` unless a sub-agent made the call."""
     idempotency_key: str
     """The same each time this call runs again, and different for every other call."""
     context: Mapping[str, Any] = field(default_factory=dict)
     """The `context` that the root run was started with."""
     agent: str = ""
+    """The name of the agent that made the call."""
     parent_chain: tuple[str, ...] = ()
     """The names of the agents above this one, root first."""
     session_id: str | None = None
+    """The `session_id` that the root run was started with, if any."""
     attempt: int = 1
+    """Which attempt of this call is running, from 1."""
     approved_by: str | None = None
+    """Who approved the call. Empty if the approver gave no name, and None if there was no approval."""
     services: Services = field(default_factory=dict, repr=False)  # type: ignore[assignment]
     """What the worker was given as `services`. Name its type as `ToolContext[Services]`."""
     outputs: Mapping[str, Any] = field(default_factory=dict)
     """In a pipeline: the outputs of earlier steps, by name."""
     cancelled: threading.Event = field(default_factory=threading.Event, repr=False)
-    """Set once nobody waits for the result, for long blocking work that can stop itself."""
+    """Set when the call is cancelled or times out. Long blocking work can poll it and stop early."""
 
 
 class InvalidArguments(Exception):
@@ -60,13 +65,17 @@ class ToolError(Exception):
 
 
 class OutcomeUnknown(Exception):
-    """The request may have taken effect, but no answer came back."""
+    """Raise this from a tool whose request may have taken effect although no answer came back.
+
+    Once any `retries` are used up, the model is told that the outcome is unknown. For a `read` tool it
+    is an ordinary error.
+    """
 
 
 class Function(ABC):
     """Something this worker was given to run.
 
-    Its own `definition.effect` and `needs_approval` are a floor that no run's definition lowers.
+    A run's definition cannot weaken this object's own `definition.effect` or `needs_approval`.
     The engine enforces the timeout and turns exceptions into scrubbed error results.
     """
 
@@ -75,7 +84,7 @@ class Function(ABC):
     """Whether `check` may run a user's code, and so needs a thread."""
 
     def select(self, config: JsonObject) -> "Function":
-        """The function that a call with this `FunctionDef.config` means. A toolset picks a member."""
+        """The function to run for a call with this `FunctionDef.config`. A toolset picks a tool."""
         return self
 
     def check(self, args: JsonObject) -> Any:
@@ -83,6 +92,7 @@ class Function(ABC):
         return args
 
     async def needs_approval(self, args: Any, context: ToolContext) -> bool:
+        """Whether a call with these checked arguments must wait for a person."""
         return False
 
     @abstractmethod

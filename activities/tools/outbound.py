@@ -25,6 +25,8 @@ _ROUTING_HEADERS = {"host", "upgrade", "proxy-authorization"}
 
 
 class OutboundPolicy:
+    """The operator's rules for submitted HTTP and MCP tools, and a cache of the tools built under them."""
+
     def __init__(
         self,
         secrets: Collection[str] | Mapping[str, Collection[str] | None] = (),

@@ -24,6 +24,7 @@ _CLOSING = "Write the final answer to the user's request, from the discussion ab
 
 
 def introductions(team: AgentDef) -> list[Message]:
+    """The messages with which a team and its members introduce themselves."""
     return [spoken_by(agent.name, agent.introduction) for agent in (team, *team.agents) if agent.introduction]
 
 
@@ -62,7 +63,11 @@ async def _whole_text(run: Run) -> Value:
 
 
 async def in_turn(run: Run, approvals: PendingApprovals) -> Stop:
-    """`round_robin`, `random` and `manual`: `max_turns` turns, which a `termination` rule makes a limit."""
+    """Run a `round_robin`, `random` or `manual` chat. The output is the whole discussion.
+
+    Without a `termination` condition, reaching `max_turns` is the normal end. With one it is a failure,
+    unless the team `finishes_at_max_turns`.
+    """
     team, reason = run.agent, StopReason.END_TURN
     members = {member.name: member for member in team.agents}
     while run.state.turns < team.max_turns and (allowed := _allowed(team, run.state.speaker, list(members))):
@@ -91,7 +96,7 @@ async def in_turn(run: Run, approvals: PendingApprovals) -> Stop:
 
 
 async def swarm(run: Run) -> Stop:
-    """The parent speaks first. Each speaker, or else a `handoffs` rule, names the next."""
+    """Run a swarm. The team's own agent speaks first; each speaker, or a `handoffs` rule, names the next."""
     team = run.agent
     team_only = (
         "agents",
@@ -120,27 +125,27 @@ async def swarm(run: Run) -> Stop:
         outcome = await _speak(run, speakers[name], [speakers[peer] for peer in allowed])
         facts = _facts(run, outcome)
         if await condition_holds(run, team.termination, facts):
-            return await _sum_up(run, outcome, StopReason.TERMINATION)
+            return await _final_answer(run, outcome, StopReason.TERMINATION)
         following = outcome.transfer_to
         for rule in team.handoffs:
             if not following and rule.target in allowed and await condition_holds(run, rule.when, facts):
                 following = rule.target
         if not following and not run.state.inbox:
-            return await _sum_up(run, outcome, StopReason.END_TURN)
+            return await _final_answer(run, outcome, StopReason.END_TURN)
         run.update(speaker=following or name)
         await run.continue_as_new_if_due()
 
 
-async def _sum_up(run: Run, last: RunOutcome, reason: StopReason) -> Stop:
+async def _final_answer(run: Run, last: RunOutcome, reason: StopReason) -> Stop:
     team = run.agent
     if not team.synthesize:
         return Stop(reason, output=await _whole_text(run))
     if run.state.turns == 1 and not team.output:
         return Stop(reason, output=last.output)
     shared = await run.transcript_for_child()
-    frame = turns.request_config(team, await instructions_of(run), (), ())
+    config = turns.request_config(team, await instructions_of(run), (), ())
     try:
-        turn = await ask_model(run, team.models, frame, shared.replace(tail=(*shared.tail, user(_CLOSING))))
+        turn = await ask_model(run, team.models, config, shared.replace(tail=(*shared.tail, user(_CLOSING))))
     except NoReply as failure:
         return failure.stop
     if turn.finish != "stop":

@@ -20,23 +20,26 @@ _FINAL = (StopReason.TOKEN_BUDGET, StopReason.COST_LIMIT, StopReason.COST_UNMEAS
 
 
 class _Failed(Exception):
+    """A step failed. `child` is the id of its run, if the step is an agent."""
+
     def __init__(self, error: str, reason: StopReason = StopReason.ERROR, child: str = "") -> None:
         self.error, self.reason, self.child = error, reason, child
 
 
 async def custom(run: Run, approvals: PendingApprovals) -> Stop:
+    """Run an agent that is a single function, in the same way as a pipeline step."""
     await run.next_step()
     step = StepDef(name=run.agent.name, function=run.agent.function)
     try:
-        _, output = await _Code(run, approvals, step, {}).run(run.request)
+        _, output = await _StepFunctions(run, approvals, step, {}).run(run.request)
     except _Failed as failed:
         return Stop(failed.reason, failed.error)
     run.check()
     return Stop(output=await load_value(run, output))
 
 
-class _Code:
-    """One step's functions. As with a tool, an approved input is run at most once, and as it was approved."""
+class _StepFunctions:
+    """Runs a step's validator and function. An approved input runs at most once, exactly as approved."""
 
     def __init__(
         self, run: Run, approvals: PendingApprovals, step: StepDef, outputs: dict[str, Value]
@@ -92,12 +95,14 @@ class _Code:
 
 
 class Pipeline:
+    """Runs an agent's steps in order, giving each the output of the one before."""
+
     def __init__(self, run: Run, approvals: PendingApprovals) -> None:
         self._run, self._approvals = run, approvals
         self._steps = run.agent.steps or ()
         self._outputs: dict[str, Value] = {}
         self._reason = StopReason.STEP_FAILED
-        self._stands = False
+        self._skip_rollback = False
         self._results: tuple[Message, ...] = ()
         """The latest step's tool results, for rules."""
         # The effects of a fork's kept steps belong to the run that was forked, so it never undoes them.
@@ -108,6 +113,7 @@ class Pipeline:
         )
 
     async def run(self) -> Stop:
+        """Run the steps that have no result yet, recording each in `Run.steps`."""
         run = self._run
         value, reason = run.request, StopReason.END_TURN
         for index, step in enumerate(self._steps):
@@ -130,14 +136,14 @@ class Pipeline:
         run.check()
         output = await load_value(run, value) if self._outputs else None
         if failures := self._failures():
-            # The pipeline was told to carry on, so what it completed stands.
-            self._stands = True
+            # With `continue_on_error`, completed steps are not rolled back.
+            self._skip_rollback = True
             return Stop(self._reason, failures, None if run.input.withholds_text else output)
         return Stop(reason, output=output)
 
     async def roll_back(self) -> str:
         """Undo completed steps, last first, even in a halted run. Returns what could not be undone."""
-        if self._stands:
+        if self._skip_rollback:
             return ""
         run, rollback = self._run, Rollback(self._run)
         run.steps, children = await rollback.undo(run.steps, run.state.children)
@@ -158,7 +164,7 @@ class Pipeline:
         return False
 
     async def _take(self, step: StepDef, value: Value) -> StepResult:
-        code, child = _Code(self._run, self._approvals, step, dict(self._outputs)), ""
+        code, child = _StepFunctions(self._run, self._approvals, step, dict(self._outputs)), ""
         self._results = ()
         try:
             await code.validate(value)
@@ -177,7 +183,7 @@ class Pipeline:
         return result.replace(rollback=step.rollback, input=value) if step.rollback else result
 
     async def _delegate(self, step: StepDef, value: Value) -> RunOutcome:
-        """Until a step has given an output, an agent gets the whole conversation."""
+        """Run an agent step. It gets the previous output, or the whole conversation if there is none yet."""
         run, rules = self._run, self._rules(step)
         assert step.agent
         if self._outputs:

@@ -15,6 +15,8 @@ NOT_RUN = "The run ended first."
 
 
 class Rollback:
+    """One pass of undoing steps. It goes on after a failure, and collects the errors in `failures`."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._attempts = 0
@@ -40,7 +42,7 @@ class Rollback:
                 if step.status == "completed" and self._attempts > attempts:
                     step = self._ended(step, name, "\n".join(self.failures[failures:]))
             elif self._run.halted and step.error not in ("", NOT_RUN):
-                # A halted run's error says only why it halted, so name what may have been left done.
+                # A halted run's error says only why it halted, so name the steps whose effects may remain.
                 self._report(name, step.error, undoing=step.status == "rollback_failed")
             undone.insert(0, step)
         return tuple(undone), tuple(below.values())

@@ -20,6 +20,7 @@ def failed_with(*members: RunOutcome) -> Stop:
 
 
 async def sequential(run: Run) -> Stop:
+    """Run the members in order. The first gets the conversation, and each later one the last output."""
     done = run.state.children  # A fork begins with some.
     outcome = done[-1] if done else None
     for member in run.agent.agents[len(done) :]:
@@ -41,6 +42,7 @@ async def sequential(run: Run) -> Stop:
 
 
 async def parallel(run: Run) -> Stop:
+    """Run all members at once on the same conversation, and join their answers. All must succeed."""
     await run.next_step()
     run.transcript.add(run.take_inbox())
     members, shared = run.agent.agents, await run.transcript_for_child()
@@ -60,6 +62,7 @@ async def parallel(run: Run) -> Stop:
 
 
 async def router(run: Run) -> Stop:
+    """Choose one member, by function, model, pattern or fallback, and give it the conversation."""
     await run.next_step()
     rules, shared = run.agent.router or RouterDef(), await run.transcript_for_child()
     choice = await (_by_function(run, rules) if rules.function else _by_model(run, rules, shared))
@@ -95,10 +98,10 @@ async def _by_function(run: Run, rules: RouterDef) -> Route | Stop:
 async def _by_model(run: Run, rules: RouterDef, asked: Transcript) -> Route | Stop:
     models = [rules.model] if rules.model else run.agent.models
     problem = "no pattern matched."
-    frame = routing.routing_config(run.agent, rules.instructions or await instructions_of(run))
+    config = routing.routing_config(run.agent, rules.instructions or await instructions_of(run))
     for _ in range(rules.attempts if models else 0):
         try:
-            reply = (await ask_model(run, models, frame, asked)).message
+            reply = (await ask_model(run, models, config, asked)).message
             route = routing.read_route(run.agent, reply.content)
             if rules.min_confidence and route.confidence is None:
                 raise ValueError("it gives no confidence")

@@ -1,4 +1,4 @@
-"""Read a Chat Completions reply as servers really send it."""
+"""Parse a Chat Completions reply, tolerating the ways in which compatible servers deviate from it."""
 
 import json
 import re
@@ -30,6 +30,8 @@ _MISTAKEN = ("malformed_function_call", "unexpected_tool_call")
 
 
 class ChatParser(ReplyParser):
+    """Parses Chat Completions chunks, or one whole completion, into a `ReplyBuilder`."""
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._reasoning: dict[str, list[str]] = {}
@@ -41,9 +43,9 @@ class ChatParser(ReplyParser):
         self._named_again: PartialCall | None = None
 
     def take(self, event: JsonObject) -> None:
-        draft = self.draft
+        builder = self.draft
         groq = as_object(event.get("x_groq"))
-        draft.model = as_text(event.get("model")) or draft.model
+        builder.model = as_text(event.get("model")) or builder.model
         self._usage(event.get("usage") or groq.get("usage"))
         if event.get("error") or "error" in (event.get("object"), event.get("type")):
             raise errors.from_error(event)
@@ -56,7 +58,7 @@ class ChatParser(ReplyParser):
             delta, message = as_object(choice.get("delta")), as_object(choice.get("message"))
             if message and not self.is_stream:
                 self._delta(message, is_whole=True)
-                draft.finish = "stop"
+                builder.finish = "stop"
             elif delta:
                 self._has_deltas = True
                 self._delta(delta, is_whole=False)
@@ -92,8 +94,8 @@ class ChatParser(ReplyParser):
             self.draft.finish = _STOPPED.get(reason.partition(":")[0], "stop")
 
     def _delta(self, delta: JsonObject, *, is_whole: bool) -> None:
-        draft = self.draft
-        size = draft.size
+        builder = self.draft
+        size = builder.size
         for name, value in delta.items():
             if not value:
                 continue
@@ -105,13 +107,13 @@ class ChatParser(ReplyParser):
             elif name == "function_call" and not delta.get("tool_calls"):
                 self._fragment({"function": value}, is_whole=is_whole)
             elif name == "refusal":
-                draft.refused = True
-                draft.say(as_text(value))
+                builder.refused = True
+                builder.say(as_text(value))
             elif name in ("reasoning_content", "reasoning", "reasoning_details", "extra_content"):
                 self._think(name, value)
-        if draft.size > size and draft.finish == "stop":
+        if builder.size > size and builder.finish == "stop":
             # That finish reason closed one call, not the reply.
-            draft.finish = None
+            builder.finish = None
 
     def _content(self, content: Json) -> None:
         if isinstance(content, str):
@@ -154,6 +156,7 @@ class ChatParser(ReplyParser):
             self._details.append(detail)
 
     def _fragment(self, part: JsonObject, *, is_whole: bool) -> None:
+        """Add one `tool_calls` delta to the call that it continues, or start a new call."""
         function = as_object(part.get("function"))
         index = int(part["index"]) if _INDEX.fullmatch(str(part.get("index"))) else None
         call_id, name = str(part.get("id") or ""), as_text(function.get("name"))

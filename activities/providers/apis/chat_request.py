@@ -14,33 +14,35 @@ _THINKING_TOKENS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
 
 
 class ChatWriter(Writer):
+    """Writes streaming Chat Completions requests in one server's dialect."""
+
     path = "/chat/completions"
 
     def body(self, request: ModelRequest) -> bytes:
         opening, messages = arrange(request, self.dialect)
-        frame = request.frame
+        config = request.frame
         parts = self.messages.each(messages, self._message)
         if opening:
-            parts.insert(0, _system(frame, *opening))
-        elif frame.system:
-            parts.insert(0, self.systems.of(frame, _system))
-        return encoding.joined(self.frames.of(frame, self._options), b"messages", parts)
+            parts.insert(0, _system(config, *opening))
+        elif config.system:
+            parts.insert(0, self.systems.of(config, _system))
+        return encoding.joined(self.frames.of(config, self._options), b"messages", parts)
 
-    def _options(self, frame: RequestConfig) -> bytes:
+    def _options(self, config: RequestConfig) -> bytes:
         dialect = self.dialect
         options: JsonObject = {"model": self.model, "stream": True}
         if dialect.stream_options:
             options["stream_options"] = {"include_usage": True}
-        if frame.tools:
-            options["tools"] = [{"type": "function", "function": encoding.function(t)} for t in frame.tools]
-        if schema := output_format(frame, dialect):
+        if config.tools:
+            options["tools"] = [{"type": "function", "function": encoding.function(t)} for t in config.tools]
+        if schema := output_format(config, dialect):
             options["response_format"] = {"type": "json_schema", "json_schema": schema}
-        if frame.temperature is not None:
-            options["temperature"] = frame.temperature
-        if frame.max_tokens is not None:
-            options[dialect.cap] = frame.max_tokens
-        if frame.reasoning_effort:
-            options |= self._effort(frame.reasoning_effort, frame.max_tokens)
+        if config.temperature is not None:
+            options["temperature"] = config.temperature
+        if config.max_tokens is not None:
+            options[dialect.cap] = config.max_tokens
+        if config.reasoning_effort:
+            options |= self._effort(config.reasoning_effort, config.max_tokens)
         return dump(options | self.extra)
 
     def _effort(self, effort: str, cap: int | None) -> JsonObject:
@@ -114,5 +116,5 @@ def _text(text: str) -> JsonObject:
     return {"type": "text", "text": text}
 
 
-def _system(frame: RequestConfig, *opening: str) -> bytes:
-    return dump({"role": "system", "content": "\n\n".join(filter(None, (frame.system, *opening)))})
+def _system(config: RequestConfig, *opening: str) -> bytes:
+    return dump({"role": "system", "content": "\n\n".join(filter(None, (config.system, *opening)))})

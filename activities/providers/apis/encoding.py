@@ -22,18 +22,20 @@ _Record = TypeVar("_Record", bound=Frozen)
 
 
 class Encodings:
-    """The JSON of records, by identity. Each entry goes when its record does."""
+    """A cache of records' JSON, keyed by object identity. An entry is dropped when its record is freed."""
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[Frozen], bytes]] = {}
 
     def of(self, record: _Record, encode: Callable[[_Record], bytes]) -> bytes:
+        """The record's cached JSON, calling `encode` on a miss."""
         entries, key = self._entries, id(record)
         if (entry := entries.get(key)) is None:
             entry = entries[key] = weakref.ref(record, lambda _: entries.pop(key, None)), encode(record)
         return entry[1]
 
     def each(self, records: Iterable[_Record], encode: Callable[[_Record], bytes]) -> list[bytes]:
+        """`of` for each record."""
         known = self._entries.get
         return [entry[1] if (entry := known(id(item))) else self.of(item, encode) for item in records]
 
@@ -66,6 +68,7 @@ def joined(options: bytes, name: bytes, items: list[bytes]) -> bytes:
 
 
 def dump(value: Json) -> bytes:
+    """Encode as JSON, replacing any lone surrogates."""
     try:
         return to_json(value)
     except PydanticSerializationError:
@@ -78,17 +81,19 @@ def call_id(original: str, dialect: Dialect) -> str:
 
 
 def call_name(name: str) -> str:
-    """A model may have called a name that the API would refuse to read back."""
+    """A tool name that the API accepts in an earlier call. The model may have made up an invalid one."""
     return slug(name, 64) or "unnamed"
 
 
 def function(tool: ToolSpec) -> JsonObject:
+    """A tool's name, description and parameters, as both APIs declare a function."""
     parameters = {"type": "object", "properties": {}, **tool.input_schema}
     described = {"description": tool.description} if tool.description else {}
     return {"name": tool.name, **described, "parameters": parameters}
 
 
 def source(attachment: Attachment) -> str:
+    """An attachment's URL, or its data as a `data:` URL."""
     return attachment.url or f"data:{attachment.media_type};base64,{attachment.data}"
 
 

@@ -33,6 +33,7 @@ def arrange(request: ModelRequest, dialect: Dialect) -> tuple[list[str], Sequenc
 
 
 def _narrated(message: Message) -> Message:
+    """Rewrite tool calls and results as plain text, for a request that offers no tools."""
     if message.role == "tool":
         text = f"Result of {message.name or 'the tool'}:\n{message.content}"
         return Message(role="user", content=text, attachments=message.attachments)
@@ -58,7 +59,7 @@ def _with_attachments_moved(messages: Sequence[Message]) -> list[Message]:
 
 
 def _shown_by_user(results: list[Message]) -> Message:
-    """Only a user may show images and files, so those from tools follow in a message of their own."""
+    """A user message with the attachments of tool results, since only that role may carry them."""
     attachments = tuple(attachment for result in results for attachment in result.attachments)
     return Message(role="user", content="Attached to the tool results above:", attachments=attachments)
 

@@ -14,12 +14,12 @@ class _NotStrict(Exception):
     """The schema uses something that strict mode refuses."""
 
 
-def output_format(frame: RequestConfig, dialect: Dialect) -> JsonObject | None:
+def output_format(config: RequestConfig, dialect: Dialect) -> JsonObject | None:
     """The `name`, `schema` and `strict` to send, or None to rely on the system text alone."""
-    schema = frame.output_schema
+    schema = config.output_schema
     if not schema or schema.get("type") != "object" or dialect.schema == "never":
         return None
-    if frame.tools and dialect.schema == "without_tools":
+    if config.tools and dialect.schema == "without_tools":
         return None
     try:
         return {"name": "output", "schema": _closed(schema), "strict": True}

@@ -24,6 +24,8 @@ _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "res
 
 
 class ResponsesWriter(Writer):
+    """Writes streaming Responses API requests, with `store` off."""
+
     path = "/responses"
 
     def body(self, request: ModelRequest) -> bytes:
@@ -32,25 +34,25 @@ class ResponsesWriter(Writer):
         items += self.messages.each(messages, self._message)
         return encoding.joined(self.frames.of(request.frame, self._options), b"input", items)
 
-    def _options(self, frame: RequestConfig) -> bytes:
+    def _options(self, config: RequestConfig) -> bytes:
         options: JsonObject = {"model": self.model, "stream": True, "store": False}
         if self.dialect.encrypted_reasoning:
             options["include"] = ["reasoning.encrypted_content"]
-        if frame.system:
-            options["instructions"] = frame.system
-        if frame.tools:
-            # Left unsaid, this API turns strict mode on and makes optional parameters required.
+        if config.system:
+            options["instructions"] = config.system
+        if config.tools:
+            # Without `strict`, this API turns strict mode on and makes optional parameters required.
             options["tools"] = [
-                {"type": "function", **encoding.function(tool), "strict": False} for tool in frame.tools
+                {"type": "function", **encoding.function(tool), "strict": False} for tool in config.tools
             ]
-        if schema := output_format(frame, self.dialect):
+        if schema := output_format(config, self.dialect):
             options["text"] = {"format": {"type": "json_schema", **schema}}
-        if frame.temperature is not None:
-            options["temperature"] = frame.temperature
-        if frame.max_tokens is not None:
-            options["max_output_tokens"] = frame.max_tokens
-        if frame.reasoning_effort:
-            options["reasoning"] = {"effort": frame.reasoning_effort}
+        if config.temperature is not None:
+            options["temperature"] = config.temperature
+        if config.max_tokens is not None:
+            options["max_output_tokens"] = config.max_tokens
+        if config.reasoning_effort:
+            options["reasoning"] = {"effort": config.reasoning_effort}
         return dump(options | self.extra)
 
     def _message(self, message: Message) -> bytes:
@@ -66,7 +68,7 @@ class ResponsesWriter(Writer):
 
     def _assistant(self, message: Message) -> list[JsonObject]:
         state = message.native.get(self.owner, {})
-        # Reasoning is refused unless what it led to follows it.
+        # The API refuses a reasoning item that no message or call follows.
         is_wanted = self.dialect.encrypted_reasoning and (message.content or message.calls)
         items = list(state.get("items", ())) if is_wanted else []
         if message.content or not message.calls:
@@ -130,28 +132,28 @@ class ResponsesParser(ReplyParser):
             self._has_spoken, self._is_new_paragraph = True, False
 
     def _end(self, response: JsonObject, status: str) -> None:
-        draft = self.draft
-        draft.usage = as_object(response.get("usage"))
-        draft.model = as_text(response.get("model"))
+        builder = self.draft
+        builder.usage = as_object(response.get("usage"))
+        builder.model = as_text(response.get("model"))
         if response.get("error") or status not in ("completed", "incomplete"):
             raise errors.from_error(response.get("error") or f"The response is {status}.")
         was_streamed = self._has_spoken
         for item in as_objects(response.get("output")) or self._items:
             if item.get("type") == "function_call":
-                _fill(draft.new_call(), item)
+                _fill(builder.new_call(), item)
             elif item.get("type") == "reasoning" and item.get("encrypted_content"):
                 kept = {name: item[name] for name in _REASONING_FIELDS if name in item}
                 kept.setdefault("summary", [])
-                draft.native.setdefault("items", []).append(kept)
+                builder.native.setdefault("items", []).append(kept)
             elif item.get("type") == "message":
                 if item.get("phase"):
-                    draft.native["phase"] = item["phase"]
+                    builder.native["phase"] = item["phase"]
                 self._is_new_paragraph = self._has_spoken
                 for part in () if was_streamed else as_objects(item.get("content")):
                     self._say(as_text(part.get("text") or part.get("refusal")), is_refusal="refusal" in part)
         is_filtered = as_object(response.get("incomplete_details")).get("reason") == "content_filter"
-        draft.finish = "content_filter" if is_filtered else "stop" if status == "completed" else "length"
-        draft.ended = True
+        builder.finish = "content_filter" if is_filtered else "stop" if status == "completed" else "length"
+        builder.ended = True
 
     def settle(self) -> None:
         # A bare end marker cannot stand in for the final event, which holds the calls.

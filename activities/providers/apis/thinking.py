@@ -12,6 +12,7 @@ class ThinkingFilter:
         self._state = "start"
 
     def answer_in(self, piece: str) -> str:
+        """The text to pass on for this piece. Text that may belong to a thinking block is held back."""
         if self._state == "answer":
             return piece
         self._held.append(piece)
@@ -34,6 +35,6 @@ class ThinkingFilter:
         return piece
 
     def unclosed(self) -> str:
-        """What was held back for a block that never came, or never ended. It was text after all."""
+        """Release the held text as answer text, because the block never opened or never closed."""
         held, self._held, self._state = "".join(self._held), [], "answer"
         return held

@@ -23,6 +23,8 @@ _MAX_URL_CHARS = 32_000
 
 @dataclass(frozen=True)
 class Placed:
+    """The parts of a request, with one call's arguments filled in."""
+
     url: str
     """The template with its slots filled. Its `${NAME}` references are all the author's."""
     query: str
@@ -119,7 +121,7 @@ class Layout:
 
 
 def refuse_overrides(url: str, query: str) -> None:
-    """Most servers take the last of two fields, so an argument must not repeat one that the URL fixes."""
+    """Raise `InvalidArguments` if `query` repeats a field of the URL's own. Most servers take the last."""
     fixed = {name.lower() for name, _ in parse_qsl(url.partition("?")[2], keep_blank_values=True)}
     for name, _ in parse_qsl(query, keep_blank_values=True):
         if {name.lower(), name.lower().partition("[")[0]} & fixed:

@@ -1,4 +1,4 @@
-"""Send one HTTP tool's request, follow its redirects, and say truthfully what became of it."""
+"""Send an HTTP tool's request, follow redirects, and tell a failure from an unknown outcome."""
 
 import asyncio
 import json
@@ -27,11 +27,13 @@ async def open_client(max_bytes: int, allowed: HostPatterns | None) -> AsyncIter
 
 
 class Exchange:
+    """One call of an HTTP tool. It tracks whether the request may have reached the server."""
+
     def __init__(self, owner: str, target: ResolvedUrl, *, writes: bool, may_retry: bool) -> None:
         self._owner = owner
         self._target = target
         self._writes = writes
-        self._passing_error = ConnectionError if may_retry else ToolError
+        self._transient_error = ConnectionError if may_retry else ToolError
         """The engine tries again after any error but a `ToolError`."""
         self._sent = False
         self._status = 0
@@ -39,7 +41,11 @@ class Exchange:
         self._acted = False
 
     async def send(self, client: httpx2.AsyncClient, deadline: float, **request: Any) -> Any:
-        """Return the answer as a value or as text, by `deadline` on the loop's clock."""
+        """Return the response as parsed JSON or as text, by `deadline` on the event loop's clock.
+
+        Raises `OutcomeUnknown` if a write was sent and got no response. Any other failure is a
+        `ToolError`, or a `ConnectionError` if it may be retried.
+        """
         masking = transport.log_mask.set(self._target.mask)
         try:
             async with asyncio.timeout_at(deadline):
@@ -49,7 +55,7 @@ class Exchange:
         except TimeoutError:
             self._fail("it timed out")
         except (transport.Refused, transport.TooLarge) as error:
-            self._fail(str(error), passing=False)
+            self._fail(str(error), transient=False)
         except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
             self._fail(f"{type(error).__name__}: {error}".removesuffix(": "))
         finally:
@@ -93,7 +99,7 @@ class Exchange:
     async def _read(self, response: httpx2.Response) -> Any:
         status = f"HTTP {response.status_code} {httpx2.codes.get_reason_phrase(response.status_code)}".strip()
         if not response.is_success:
-            kind = self._passing_error if response.status_code in _TRANSIENT else ToolError
+            kind = self._transient_error if response.status_code in _TRANSIENT else ToolError
             doubt = self._writes and response.status_code in (502, 504)
             note = " (the request may still have taken effect)" if doubt else ""
             raise kind(
@@ -126,7 +132,7 @@ class Exchange:
         text = self._target.mask(start[:_ERROR_BYTES].decode(response.encoding or "utf-8", "replace")).strip()
         return text if len(text) <= _ERROR_CHARS else f"{text[:_ERROR_CHARS]}… [shortened]"
 
-    def _fail(self, reason: str, *, passing: bool = True) -> NoReturn:
+    def _fail(self, reason: str, *, transient: bool = True) -> NoReturn:
         reason = self._target.mask(reason)[:_ERROR_CHARS].rstrip(".")
         if self._status and self._writes:
             raise ToolError(
@@ -135,7 +141,9 @@ class Exchange:
             ) from None
         if self._writes and (self._sent or self._acted):
             raise OutcomeUnknown(f"{self._owner} sent its request and got no answer: {reason}.") from None
-        raise (self._passing_error if passing else ToolError)(f"{self._owner} failed: {reason}.") from None
+        raise (self._transient_error if transient else ToolError)(
+            f"{self._owner} failed: {reason}."
+        ) from None
 
 
 def _not_json(constant: str) -> NoReturn:

@@ -39,7 +39,7 @@ class HttpOptions(TypedDict, total=False):
 
 
 class HttpTool(Tool):
-    """Made by `http_tool`. It runs from its own fields, whatever a call's definition says."""
+    """What `http_tool` returns. It uses its own settings, and ignores the config in a call's definition."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class HttpTool(Tool):
         allowed_hosts: HostPatterns | None = None,
         **settings: Unpack[HttpOptions],
     ) -> None:
-        """`allowed_hosts` marks a submitted tool, whose every connection is guarded."""
+        """Pass `allowed_hosts` for a tool from a submitted definition. Every connection is then checked."""
         self._owner = owner = f"HTTP tool {name!r}"
         spec = spec.replace(method=spec.method.strip().upper())
         if not TOKEN.fullmatch(spec.method) or spec.method in ("CONNECT", "TRACE"):

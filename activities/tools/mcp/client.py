@@ -43,9 +43,11 @@ class Operation:
     deadline: float
 
     async def list_tools(self) -> list[types.Tool]:
+        """Every tool of the server, from all pages of its listing."""
         return await self._perform("list its tools", self._pages, writes=False)
 
     async def call(self, name: str, args: JsonObject, idempotency_key: str, *, writes: bool) -> Any:
+        """Call a tool and return its value. Raises `ToolError`, or `OutcomeUnknown` if it `writes`."""
         meta = cast(types.RequestParamsMeta, {"perdure/idempotencyKey": idempotency_key})
         result = await self._perform(
             f"run {name[:200]!r}", lambda client: client.call_tool(name, args, meta=meta), writes=writes
@@ -121,7 +123,7 @@ async def _probe(client: Client) -> None:
         except ConnectionClosedError:
             raise
         except MCPError:
-            pass  # Newer protocol versions have no ping, and a refusal shows life just as well.
+            pass  # Newer protocol versions have no ping, and an error reply also shows that it is alive.
 
 
 def _never_ran(error: BaseException, seen: Answers) -> bool:
@@ -136,7 +138,7 @@ def _never_ran(error: BaseException, seen: Answers) -> bool:
 
 
 def _is_verdict(error: BaseException, seen: Answers) -> bool:
-    """Whether the error is the server's own answer, and not the package's word for a lost one."""
+    """Whether the error is the server's own answer, as opposed to the `mcp` package reporting a lost one."""
     if not isinstance(error, MCPError) or isinstance(error, ConnectionClosedError) or seen.status >= 500:
         return False
     return seen.status >= 300 or error.code not in (

@@ -30,6 +30,8 @@ class Launch:
 
 
 class Command(BaseModel, frozen=True, defer_build=True):
+    """A server's command as the user wrote it, with `${NAME}` references in `env` unresolved."""
+
     command: str
     args: tuple[str, ...] = ()
     env: dict[str, str] = {}
@@ -40,11 +42,12 @@ class Command(BaseModel, frozen=True, defer_build=True):
 
     @property
     def program_name(self) -> str:
+        """The program's file name, without its directory or any arguments."""
         return PurePath(self.command.split(" -")[0]).name.split(" ")[0]
 
     @property
     def identity(self) -> str:
-        """The same on every machine, wherever the files are, and after a credential is replaced."""
+        """The definition's `origin`. It does not depend on the machine, on directories or on credentials."""
         hidden = set(self.literal_secrets())
         plain = (arg for arg in self.args if not any(secret in arg for secret in hidden))
         return f"stdio:{digest(*(PurePath(arg).name for arg in plain), length=8)}"
@@ -55,6 +58,7 @@ class Command(BaseModel, frozen=True, defer_build=True):
         return definition.replace(variant=options.variant(definition, held, self.literal_secrets()))
 
     def literal_secrets(self) -> Iterator[str]:
+        """The credentials that are written out in `env` and `args`."""
         flags = (
             arg.partition("=")[::2] if arg.startswith("-") and "=" in arg else (before, arg)
             for before, arg in zip(("", *self.args), self.args, strict=False)
@@ -68,11 +72,12 @@ class Command(BaseModel, frozen=True, defer_build=True):
                 yield value
 
     def resolve(self, owner: str) -> Launch:
+        """Fill in the references from the worker's environment, and note which values to mask."""
         private = set(self.literal_secrets())
 
         def read(name: str) -> str:
             value = credentials.read_secret(name, owner)
-            # Results rightly repeat a directory such as `${HOME}`.
+            # A path such as `${HOME}` may appear in results, so it is not masked.
             if not (os.path.isabs(value) and os.path.exists(value)):
                 private.update(map(redaction.remember, (value, *credentials.secret_parts(name, value))))
             return value

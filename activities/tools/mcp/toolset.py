@@ -1,4 +1,4 @@
-"""The tools of an MCP server, and the worker's own say over which of them run, and when."""
+"""An MCP server as a toolset. The worker's settings decide which tools run and which need approval."""
 
 import asyncio
 import functools
@@ -40,7 +40,7 @@ DEFAULT_NAME = "mcp_tools"
 
 
 class McpServer(Toolset):
-    """Made by `mcp_tool`. A call's config picks one of its tools, and can change nothing else."""
+    """What `mcp_tool` returns. A call's config picks one of its tools, and can change nothing else."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class McpServer(Toolset):
         allowed_hosts: HostPatterns | None = None,
         gate: Callable[..., Any] | None = None,
     ) -> None:
-        """`allowed_hosts` marks a submitted server, whose every connection is guarded."""
+        """Pass `allowed_hosts` for a server from a submitted definition. Every connection is then checked."""
         self.name, self.description, self.guardrails = name, description, guardrails
         self.server_url, self.headers = spec.server_url or None, spec.headers
         self._spec = spec
@@ -96,15 +96,18 @@ class McpServer(Toolset):
         return McpTool(self, str(config["tool"]), config.get("input_schema"))
 
     def offers(self, tool: str) -> bool:
+        """Whether a tool passes `tool_names` and `exclude`."""
         return tool not in self._spec.exclude and (
             self._spec.tool_names is None or tool in self._spec.tool_names
         )
 
     def gates(self, tool: str) -> bool:
+        """Whether every call of this tool needs approval."""
         gated = self._spec.approval_required
         return gated if isinstance(gated, bool) else tool in gated
 
     async def holds(self, tool: str, args: JsonObject, context: ToolContext) -> bool:
+        """Whether this call needs approval, asking the user's predicate if there is one."""
         return await self._gate.holds(args, context, tool) if self._gate else self.gates(tool)
 
     async def run(self, args: Any, context: ToolContext) -> list[ToolDef]:
@@ -146,7 +149,7 @@ class McpServer(Toolset):
         await self.connections.close()
 
     def _refuse_unknown_names(self, listed: list[str]) -> None:
-        """A misspelt name would leave the real tool offered, or running without approval."""
+        """Refuse options that name no listed tool. A typo could leave a tool offered, or unapproved."""
         gated = () if isinstance(self._spec.approval_required, bool) else self._spec.approval_required
         named = {
             "tool_names": self._spec.tool_names or (),
@@ -192,7 +195,10 @@ class McpTool(Function):
 
 @functools.lru_cache(maxsize=MAX_TOOLS)
 def _checker(schema: str) -> Callable[[Json], str]:
-    """Servers publish schemas that Python cannot compile, such as JavaScript patterns. They check those."""
+    """A checker for a tool's arguments.
+
+    A schema that Python cannot compile, such as one with a JavaScript pattern, is left to the server.
+    """
     parsed = json.loads(schema)
     try:
         return schema_checker(parsed if isinstance(parsed, dict) else {}, "The tool's schema")

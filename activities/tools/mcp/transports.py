@@ -27,7 +27,7 @@ logger = logging.getLogger("perdure.mcp")
 
 @dataclass
 class Answers:
-    """What HTTP said to one operation. The package reports most statuses as the same error."""
+    """The HTTP responses seen by one operation. The `mcp` package reports most statuses as the same error."""
 
     status: int = 0
     accepted: bool = False
@@ -40,6 +40,7 @@ answers: ContextVar[Answers | None] = ContextVar("answers", default=None)
 
 @asynccontextmanager
 async def open_http(target: ResolvedUrl, allowed: HostPatterns | None) -> AsyncIterator[Client]:
+    """Connect to a server over streamable HTTP."""
     transport.log_mask.set(target.mask)
     answers.set(handshake := Answers())
     async with await transport.new_client(MAX_RESPONSE_BYTES, allowed) as http:
@@ -59,6 +60,7 @@ async def open_http(target: ResolvedUrl, allowed: HostPatterns | None) -> AsyncI
 
 @asynccontextmanager
 async def open_stdio(launch: Launch, owner: str) -> AsyncIterator[Client]:
+    """Start a server as a child process and connect to it. Its stderr is logged with secrets masked."""
     transport.log_mask.set(launch.mask)
     parameters = StdioServerParameters(
         command=launch.program, args=list(launch.args), env=dict(launch.env), cwd=launch.cwd

@@ -27,17 +27,20 @@ async def import_off_loop(module: str) -> None:
 
 
 def own_deadline(timeout_seconds: float) -> float:
-    """A little before the engine's timeout, whose message could not say what was being waited for."""
+    """A timeout slightly shorter than the engine's, so that the tool can raise a more specific error."""
     return timeout_seconds - min(1.0, timeout_seconds / 10)
 
 
 def root_cause(error: BaseException) -> BaseException:
+    """The first exception inside any nesting of exception groups."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error
 
 
 class Connection(Generic[T]):
+    """One client, held open by a task of its own and shared by concurrent calls."""
+
     def __init__(self, settings: Hashable, opener: Opener[T]) -> None:
         import anyio
 
@@ -72,9 +75,11 @@ class Connection(Generic[T]):
             self._scope.deadline = self.task.get_loop().time() + grace
 
     def enter(self) -> None:
+        """Count a call as using the connection, until it calls `leave`."""
         self._users += 1
 
     def leave(self) -> None:
+        """End a call's use. The last to leave closes a connection that is retired or has not opened."""
         self._users -= 1
         if self.retired or not (self._users or self._opened):
             self.retire()

@@ -60,6 +60,7 @@ def literal_parts(template: str) -> list[str]:
 
 
 def is_harmless(name: str) -> bool:
+    """Whether a header or variable with this name, such as `Accept`, is known to hold no secret."""
     return bool(_HARMLESS.search(_words(name)))
 
 
@@ -98,6 +99,7 @@ def url_credentials(url: str) -> Iterator[str]:
 
 
 def split_url(url: str) -> re.Match[str]:
+    """Split a URL or a template into the named groups of `URL_PARTS`."""
     parts = URL_PARTS.fullmatch(url)
     assert parts is not None
     return parts

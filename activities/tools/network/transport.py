@@ -47,6 +47,7 @@ NEVER_SENT = (
 
 
 def destination(url: httpx2.URL) -> tuple[str, int]:
+    """A URL's host and port, with the scheme's default port filled in."""
     return url.raw_host.decode("ascii"), url.port or (443 if url.scheme == "https" else 80)
 
 

@@ -32,7 +32,7 @@ class ResolvedUrl:
     url: str
     headers: tuple[tuple[str, str], ...]
     private: frozenset[str] = field(compare=False)
-    """Values to keep out of errors and logs. A result may hold some rightly, such as an id in the URL."""
+    """Values to mask in errors and logs. Some may appear in results, such as an id in the URL."""
     confidential: frozenset[str] = field(compare=False)
     """The credentials among them."""
 
@@ -49,6 +49,8 @@ def masked(text: str, values: frozenset[str]) -> str:
 
 
 class UrlTemplate:
+    """The URL and headers of an HTTP tool or an MCP server, with `${NAME}` references unresolved."""
+
     def __init__(self, owner: str, url: str, headers: Mapping[str, str], *, submitted: bool = False) -> None:
         """Check the templates. `owner` opens each message, and no message quotes a value."""
         if not url.strip():
@@ -70,13 +72,14 @@ class UrlTemplate:
         for name, value in self.headers.items():
             if not credentials.is_harmless(name):
                 self._private.update(part for part in credentials.literal_parts(value) if len(part) >= 8)
-        # What is remembered is masked in every run's results, so a submitter cannot name ordinary words.
+        # Remembered values are masked in every run's results, so a submitter must not add ordinary words.
         for value in self._confidential:
             if not submitted or credentials.is_opaque(value):
                 redaction.remember(value)
 
     @property
     def public_url(self) -> str:
+        """The URL for a definition, with literal credentials and tokens replaced by `[secret]`."""
         parts = split_url(self.url)
         userinfo = parts["userinfo"] or ""
         if credentials.literal_parts(userinfo):
@@ -105,7 +108,7 @@ class UrlTemplate:
         confidential = set(self._confidential)
         base = REFERENCE.match(self.url)
         for name, value in values.items():
-            # In `${BASE_URL}/orders` the value is an address, which results rightly repeat.
+            # In `${BASE_URL}/orders` the value is an address, which must not be masked in results.
             is_base = base and base[1] == name and base.end() < len(self.url)
             found = [*credentials.url_credentials(value), *_opaque_pieces(value)] if "://" in value else []
             found += credentials.literal_parts(value)[:1] if not is_base else []

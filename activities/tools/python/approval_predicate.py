@@ -60,7 +60,7 @@ def checked_approval(setting: bool | Callable[..., Any], owner: str) -> bool | C
 
 
 def with_predicate(definition: FunctionDef, gate: object) -> FunctionDef:
-    """Tell apart tools that differ only in their function, such as two tenants' limits."""
+    """Add the predicate's fingerprint to the variant, to tell apart tools that differ only in it."""
     if not callable(gate):
         return definition
     variants = (definition.variant, variant_of(gate))

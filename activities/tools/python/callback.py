@@ -74,7 +74,7 @@ class Callback(Function):
 
 @cached(LRUCache(1_000), key=id, lock=threading.Lock())
 def _adapter(annotation: Any) -> tuple[TypeAdapter[Any], object]:
-    """Annotations need not be hashable, so each is kept beside its adapter, which keeps its id its own."""
+    """An adapter, cached by `id` since annotations may be unhashable. Keeping the annotation pins its id."""
     try:
         return TypeAdapter(annotation), annotation
     except PydanticUserError as error:

@@ -23,6 +23,8 @@ _PATTERN_SECONDS = 2
 
 
 class GuardrailFunction(Callback):
+    """A user's guardrail function, which returns a bool or a `GuardrailResult`."""
+
     async def run(self, args: dict[str, Any], context: ToolContext) -> GuardrailResult:
         verdict = await super().run(args, context)
         if isinstance(verdict, bool):
@@ -68,7 +70,7 @@ class OutputCheck(Function):
 
 
 def typed_verdict(text: str, problems: Callable[[Any], str]) -> GuardrailResult:
-    """A pass carries the answer as bare JSON."""
+    """Check the JSON in an answer with `problems`. On a pass, `fixed_output` is the bare JSON."""
     try:
         problem = problems(value := json_in(text))
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Say which function this is, so that a worker never runs another in its place."""
+"""Identify a function by its origin and a fingerprint, so that a worker never runs another in its place."""
 
 import functools
 import inspect

@@ -30,6 +30,8 @@ _NOT_FINITE = re.compile(r"\s*[+-]?(nan|inf(inity)?|[\d_.]+e\+?\d{3,})\s*", re.I
 
 @dataclass(frozen=True)
 class Signature:
+    """A user function's parameters, and how to call it."""
+
     parameters: tuple[inspect.Parameter, ...]
     """The named parameters other than the context, with their annotations resolved."""
     context: str | None
@@ -42,6 +44,7 @@ class Signature:
     """Keywords that `functools.partial` has filled. A model neither sees nor sets them."""
 
     def call(self, function: Callable[..., Any], values: dict[str, Any], context: ToolContext) -> Any:
+        """Call the function with values by parameter name, and with the context if it takes one."""
         values = {**values, self.context: context} if self.context else dict(values)
         return function(*[values.pop(p.name, p.default) for p in self.positional], **values)
 
@@ -68,10 +71,12 @@ def declared_by(function: Callable[..., Any]) -> inspect.Signature:
 
 
 def wraps_tool(function: object) -> bool:
+    """Whether a decorator or a partial has been put around a tool."""
     return any(isinstance(layer, Tool | UnboundTool) for layer in list(layers(function))[1:])
 
 
 def signature_of(function: Callable[..., Any], owner: str, names: dict[str, Any]) -> Signature:
+    """Inspect a function, or raise `DefinitionError`. `names` helps to resolve postponed annotations."""
     if wraps_tool(function):
         raise DefinitionError(
             f"{owner} wraps a tool, whose approval and other settings would be skipped. "
@@ -202,9 +207,9 @@ def values_of(signature: Signature, arguments: BaseModel) -> dict[str, Any]:
 
 
 def false_numbers(given: JsonObject, arguments: BaseModel) -> Iterator[str]:
-    """Problems where validation took `true` for 1, or "NaN", which slips under any limit, for a number.
+    """Report numbers that pydantic made from a boolean, and NaN or infinity, which slip past limits.
 
-    It may take "5" for 5, which is what the model meant.
+    Reading "5" as 5 is allowed, since that is what the model meant.
     """
     if suspects := list(_suspects(given, ())):
         read = arguments.model_dump(by_alias=True, warnings=False)

@@ -67,7 +67,10 @@ class ToolOptions(TypedDict, total=False):
 
 
 class FunctionTool(Tool, Generic[P, R]):
-    """What `@tool` returns. It can still be called as the plain function."""
+    """What `@tool` returns: a Python function that a model can call.
+
+    It can still be called as the plain function, which skips validation, guardrails and approval.
+    """
 
     def __init__(self, function: Callable[P, R], **options: Unpack[ToolOptions]) -> None:
         self.function = function
@@ -115,6 +118,7 @@ class FunctionTool(Tool, Generic[P, R]):
         return f"<tool {self.name}>"
 
     def check(self, args: JsonObject) -> dict[str, Any]:
+        """Validate a model's arguments and return them by parameter name, or raise `InvalidArguments`."""
         if self._problems is None:
             # `note: str = None` shows the model a default of null, which it may send back.
             unset = [p.name for p in self.signature.parameters if p.default is None]
@@ -149,6 +153,7 @@ class FunctionTool(Tool, Generic[P, R]):
         return properties
 
     async def needs_approval(self, args: dict[str, Any], context: ToolContext) -> bool:
+        """Whether `approval_required` applies to a call with these checked arguments."""
         if not self._predicate:
             return bool(self.gate)
         defaults = {p.name: p.default for p in self.signature.parameters if p.default is not UNTYPED}
@@ -157,17 +162,21 @@ class FunctionTool(Tool, Generic[P, R]):
         return await self._predicate.holds(known, context, self.name)
 
     async def run(self, args: dict[str, Any], context: ToolContext) -> Any:
+        """Run the function with checked arguments, on a thread or on the user's event loop.
+
+        An iterator that it returns is read into a list.
+        """
         signature = self.signature
         result = await run_user(
-            lambda: _drawn(signature.call(self.function, args, context)), is_async=signature.is_async
+            lambda: _consumed(signature.call(self.function, args, context)), is_async=signature.is_async
         )
         if isinstance(result, Iterator):
-            return await run_user(lambda: _drawn(result), is_async=False)
+            return await run_user(lambda: _consumed(result), is_async=False)
         return result
 
 
-def _drawn(result: Any) -> Any:
-    """A lazy result, such as a cursor, does its work as it is read: on the tool's thread and in its time."""
+def _consumed(result: Any) -> Any:
+    """Read a lazy result, such as a cursor, so that its work runs on the tool's thread and timeout."""
     return list(result) if isinstance(result, Iterator) else result
 
 
