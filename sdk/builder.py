@@ -1,4 +1,4 @@
-"""Run an agent from `Agent.builder()`, with no runtime in sight.
+"""Run an agent from `Agent.builder()` without an explicit runtime.
 
 A built agent is an ordinary `Agent` on the step protocol. Its `run` gives the transcript as the
 model saw it: each step as JSON text, and each tool result as a `developer` message.
@@ -28,13 +28,14 @@ from perdure.sdk.parts.base import BaseAgent
 
 @dataclass(frozen=True)
 class StepMessage:
-    """One entry of a built agent's history."""
+    """One entry of a built agent's history: a request, a step as JSON text, or a tool result."""
 
     role: Literal["user", "assistant", "developer"]
     content: str
     source: Message | None = field(default=None, repr=False, compare=False)
 
     def as_prompt(self) -> Message | dict[str, str]:
+        """This entry in the form that a prompt's list of messages takes."""
         return self.source or {"role": self.role, "content": self.content}
 
 
@@ -57,7 +58,7 @@ def run_built(
     runtime: AgentRuntime | None,
     options: StartOptions,
 ) -> History:
-    """`BuiltAgent.run`."""
+    """Implement `BuiltAgent.run`."""
     runtime = runtime or shared_runtime()
     return run_on(runtime, run_built_async(agent, query, interceptors, async_runtime(runtime), options))
 
@@ -69,7 +70,7 @@ async def run_built_async(
     runtime: AsyncAgentRuntime | None,
     options: StartOptions,
 ) -> History:
-    """`BuiltAgent.run_async`."""
+    """Implement `BuiltAgent.run_async`."""
     if isinstance(query, list | tuple):
         query = [item.as_prompt() if isinstance(item, StepMessage) else item for item in query]
     async with (
@@ -85,6 +86,7 @@ async def run_built_async(
 
 
 async def _watch(handle: AsyncHandle, interceptors: Interceptors) -> None:
+    """Pass the root run's steps and tool results to the interceptors until the run ends."""
     calls: dict[str, ToolCall] = {}
     async with aclosing(handle.events()) as events:
         async for event in events:
@@ -113,7 +115,7 @@ _sharing = threading.Lock()
 
 
 def shared_runtime() -> AgentRuntime:
-    """The runtime that built agents use when they are given none, for finding their runs and approvals."""
+    """The runtime that built agents use by default. Use it to find their runs and approvals."""
     with _sharing:
         if not _shared or connection_of(_shared[0]).is_closed:
             _shared[:] = [AgentRuntime()]

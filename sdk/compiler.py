@@ -43,11 +43,11 @@ _REQUEST_SCHEMA = {
 
 
 class ToolByName(DefinitionError):
-    """The agent names a tool instead of holding it, so the catalog is needed."""
+    """Raised when a tool is given by name, so compiling needs the catalog to look it up."""
 
 
 class _NamedError(DefinitionError):
-    """The message already names its agent."""
+    """A `DefinitionError` whose message already names its agent."""
 
 
 class _Chooser(Callback):
@@ -60,7 +60,10 @@ class _Chooser(Callback):
 def compile_agent(
     agent: BaseAgent[Any] | AgentDef, served_tool: Callable[[str], ToolDef] | None = None
 ) -> Compiled:
-    """Raise `DefinitionError` for the first fault. `served_tool` finds the tools that are given by name."""
+    """Compile and validate an agent, raising `DefinitionError` for the first problem.
+
+    `served_tool` looks up the tools that are given by name. Without it, they raise `ToolByName`.
+    """
     if isinstance(agent, AgentDef):
         compiled = Compiled(agent, {})
     elif isinstance(agent, BaseAgent):
@@ -80,9 +83,11 @@ def compile_agent(
 
 
 class _Compiler:
-    """Functions that share a name and an origin, such as closures from one factory, `clash`.
+    """One pass over an agent and its sub-agents.
 
-    A second pass tells those apart by the agent that holds each, which survives a reordering.
+    Different functions with the same name and origin, such as closures from one factory, end up in
+    `clashes`. A second pass adds the owning agent's name to their origins, which stays stable when agents
+    are reordered.
     """
 
     def __init__(self, served_tool: Callable[[str], ToolDef] | None, clashing: Collection[Key]) -> None:
@@ -165,7 +170,7 @@ class _Compiler:
         )
 
     def _wrapped(self, role: str, thing: object, make: Callable[[], Any]) -> Any:
-        """What is made of one of the agent's parts. The agent keeps it, so each is inspected only once."""
+        """Return `make()`, cached on the current agent so that each of its parts is inspected only once."""
         kept, key = self._path[-1]._wrappers, (role, id(thing))
         if key not in kept:
             kept[key] = (thing, make())
@@ -331,7 +336,7 @@ def _names_by_name(given: Any) -> Any:
 
 
 def _same(first: Runnable, second: Runnable) -> bool:
-    """Whether two objects wrap one function in one way."""
+    """Whether two runnables wrap the same function with the same settings."""
     parts = ("function", "definition", "gate")
     return first is second or (
         type(first) is type(second)

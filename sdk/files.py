@@ -9,7 +9,7 @@ from perdure.core.errors import DefinitionError
 
 
 def read_bytes(source: Path | BinaryIO, limit: int, what: str) -> bytes:
-    """At most `limit` bytes, or a `DefinitionError` that opens with `what`."""
+    """Read the whole source. Over `limit` bytes or on failure, raise a `DefinitionError` naming `what`."""
     try:
         with source.expanduser().open("rb") if isinstance(source, Path) else nullcontext(source) as file:
             data = file.read(limit + 1)
@@ -21,7 +21,7 @@ def read_bytes(source: Path | BinaryIO, limit: int, what: str) -> bytes:
 
 
 def read_text(source: Path | BinaryIO, limit: int, what: str) -> str:
-    """`read_bytes` as text, in whichever Unicode encoding it was saved."""
+    """Like `read_bytes`, but decode the data as UTF-8, UTF-16 or UTF-32, whichever it is."""
     data = read_bytes(source, limit, what)
     try:
         return data.decode(json.detect_encoding(data))

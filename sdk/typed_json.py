@@ -10,7 +10,10 @@ from perdure.core.errors import DefinitionError
 
 
 def read_json(text: str | bytes, what: str, *, may_round: bool = False) -> Json:
-    """Raise `DefinitionError`, which opens with `what`. `may_round` allows more digits than a float holds."""
+    """Parse JSON strictly, or raise a `DefinitionError` that begins with `what`.
+
+    Duplicate keys are refused. So are numbers with more digits than a float holds, unless `may_round`.
+    """
     decimal = float if may_round else _exact
     try:
         return json.loads(text, object_pairs_hook=unique_keys, parse_float=decimal, parse_constant=_exact)
@@ -24,6 +27,7 @@ def read_json(text: str | bytes, what: str, *, may_round: bool = False) -> Json:
 
 
 def read_object(text: str, what: str) -> JsonObject:
+    """Like `read_json`, but the value must be a JSON object."""
     if not isinstance(value := read_json(text, what), dict):
         raise DefinitionError(f'{what} must be a JSON object, such as {{"name": "value"}}.')
     return value

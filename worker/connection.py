@@ -46,7 +46,7 @@ _runtime_lock = threading.Lock()
 
 @dataclass(frozen=True)
 class Connection:
-    """A client and its store, for any thread and event loop of this process."""
+    """A Temporal client and its payload store, usable from any thread and event loop of this process."""
 
     client: Client
     blobs: Blobs
@@ -55,7 +55,7 @@ class Connection:
     ui_url: str | None
     """The root of Temporal's own web UI, if known."""
     indexed: bool
-    """Whether runs may set the search attribute `PerdureWaiting`. Setting it otherwise hangs them."""
+    """Whether the search attribute `PerdureWaiting` is registered. A run that sets it otherwise hangs."""
     _lease: Lease | None = field(default=None, repr=False)
 
     @property
@@ -72,10 +72,10 @@ class Connection:
 async def connect(
     settings: Settings | None = None, *, client: Client | None = None, worker: bool = True
 ) -> Connection:
-    """Connect to the configured Temporal, else the embedded one, or raise `ConfigurationError`.
+    """Connect to the configured Temporal server, or else to the embedded one.
 
-    A user's own `client` takes the place of both. Only a `worker` serves metrics, so that a command
-    which shares a worker's settings does not ask for its port.
+    A user's own `client` replaces both. Raises `ConfigurationError` or `UnavailableError`. Metrics are
+    served only with `worker`, so that a command which shares a worker's settings does not take its port.
     """
     settings = settings or Settings()
     if not worker:
@@ -111,14 +111,15 @@ async def connect(
 
 
 def core_runtime(settings: Settings) -> Runtime:
+    """The Temporal SDK `Runtime` that this process shares, which also serves its metrics."""
     with _runtime_lock:
         return _runtime(settings.metrics_address, os.getpid())
 
 
 @functools.cache
 def _runtime(metrics_address: str | None, pid: int) -> Runtime:
-    """Return this process's runtime: its threads do not survive a fork."""
-    # The core's warnings are retries and failures that Python reports too, in better words.
+    """Create a runtime. `pid` is part of the cache key, because its threads do not survive a fork."""
+    # Temporal Core warns of retries and failures that the Python side already reports more clearly.
     logs = LoggingConfig(filter=TelemetryFilter(core_level="ERROR", other_level="ERROR"))
     metrics = None
     if metrics_address:
@@ -184,9 +185,10 @@ async def _dial_embedded(target: TemporalTarget, converter: DataConverter, runti
 
 
 async def _keep_for_years(client: Client) -> None:
+    """Create the namespace if it is missing, and raise the default retention to ten years."""
     service, name = client.workflow_service, client.namespace
     if name != "default":
-        # Asking first would make the server remember, for a while, that there is no such namespace.
+        # Describing it first would make the server cache, for a while, that it does not exist.
         request = RegisterNamespaceRequest(namespace=name, workflow_execution_retention_period=_RETENTION)
         try:
             await service.register_namespace(request, timeout=_RPC_TIMEOUT)
@@ -216,7 +218,7 @@ async def _check_namespace(client: Client, target: TemporalTarget) -> None:
 
 
 def _failure(target: TemporalTarget, detail: str) -> PerdureError:
-    """Put the core's nested debug text into words."""
+    """Turn Temporal Core's nested debug text into an error with a cause and a remedy."""
     said = detail.lower().replace(" ", "")
     start = "Check that it is running and that TEMPORAL_ADDRESS is right"
     kind: type[PerdureError] = ConfigurationError
@@ -244,7 +246,7 @@ def _failure(target: TemporalTarget, detail: str) -> PerdureError:
 
 
 async def _index(client: Client) -> bool:
-    """Say whether the waiting attribute works, registering it if this client may."""
+    """Whether the `PerdureWaiting` search attribute is usable, after registering it if this client may."""
     if await _can_search(client):
         return await _is_bool(client)
     request = AddSearchAttributesRequest(
@@ -269,7 +271,7 @@ async def _is_bool(client: Client) -> bool:
     try:
         listed = await client.operator_service.list_search_attributes(request, timeout=_RPC_TIMEOUT)
     except RPCError:
-        return True  # Hosted services keep the list from clients; there, its owner made it on purpose.
+        return True  # Hosted services hide the list. There, an operator created the attribute on purpose.
     return listed.custom_attributes.get(WAITING_ATTRIBUTE) == IndexedValueType.INDEXED_VALUE_TYPE_BOOL
 
 

@@ -70,7 +70,7 @@ def data_converter(settings: Settings | None = None, blobs: Blobs | None = None)
 
 
 class Payloads(PayloadConverter):
-    """Perdure's records without their defaults, and anything else as Temporal's pydantic converter does."""
+    """Encodes Perdure's records as JSON without defaults, and the rest with Temporal's pydantic converter."""
 
     def to_payloads(self, values: Sequence[Any]) -> list[Payload]:
         return [_to_payload(value) for value in values]
@@ -132,6 +132,8 @@ async def _unwrapped(work: Awaitable[_T]) -> _T:
 
 
 class _Driver(StorageDriver):
+    """Temporal's external storage driver for the payload store. It files payloads under their root run."""
+
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs
 
@@ -144,7 +146,7 @@ class _Driver(StorageDriver):
     async def store(
         self, context: StorageDriverStoreContext, payloads: Sequence[Payload]
     ) -> list[StorageDriverClaim]:
-        # A heartbeat's target is its activity, which would put it out of reach of its run's deletion.
+        # A heartbeat's target is its activity. Use the workflow id, so that deleting the run removes it.
         is_heartbeat = isinstance(context.target, StorageDriverActivityInfo) and activity.in_activity()
         scope = names.root_of(
             (activity.info().workflow_id if is_heartbeat else context.target and context.target.id) or ""

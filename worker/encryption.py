@@ -21,7 +21,7 @@ def opened(payload: Payload, keyring: Keyring) -> Payload:
 
 
 class EncryptionCodec(PayloadCodec):
-    """Seals a payload whole, with its metadata."""
+    """A payload codec that encrypts each payload whole, including its metadata."""
 
     def __init__(self, keyring: Keyring) -> None:
         self._keyring = keyring

@@ -40,6 +40,8 @@ _SWEEP_FROM = 500
 
 
 class WorkerPool:
+    """One Temporal worker for each task queue, all sharing a function registry and a thread."""
+
     def __init__(
         self, connection: Connection, execution: ExecutionContext, interceptors: Sequence[Interceptor] = ()
     ) -> None:
@@ -65,7 +67,10 @@ class WorkerPool:
         """Set if a worker stops by itself, as when its credentials are withdrawn."""
 
     async def serve(self, compiled: Compiled, queue: str, *, served: bool, only: Sequence[str] = ()) -> None:
-        """Take on an agent's functions, and poll its queue and its tools' own queues, or `only` some."""
+        """Register an agent's functions, and poll its task queue and those of its tools, or `only` some.
+
+        With `served`, these functions may also take over runs that were started with another version.
+        """
         self.registry.add(compiled, queue, served=served)
         own_queues = (
             function.task_queue for function, _ in compiled.runnables.values() if function.task_queue
@@ -76,7 +81,7 @@ class WorkerPool:
     def add_resolver(
         self, resolve: Callable[[FunctionDef], Function | None], close: Callable[[], Awaitable[None]]
     ) -> None:
-        """Run functions that no agent here defines. `close` is called on the worker's loop, as it stops."""
+        """Add a source of functions that no agent here defines. `close` runs on this loop at shutdown."""
         self.registry.resolvers.append(resolve)
         self._closers.append(close)
 
@@ -85,17 +90,19 @@ class WorkerPool:
         return list(self._workers)
 
     async def poll(self, queue: str) -> None:
+        """Start a worker for this task queue, unless it has one."""
         if queue not in self._workers:
             await self._thread.call(self._start(queue))
 
     def bind(self, root_id: str, compiled: Compiled) -> bool:
+        """Tie a run to the function objects that it starts with. Returns whether this call bound it."""
         if len(self.registry.bound) > self._sweep_at:
             self._sweep_at *= 2
             self._thread.submit(self._sweep(list(self.registry.bound)))
         return self.registry.bind(root_id, compiled)
 
     async def shutdown(self) -> None:
-        """Stop polling, hand model calls back, and wait for running tools."""
+        """Stop polling, abandon model calls for other workers to retry, and wait for running tools."""
         await self._thread.call(self._stop())
         self._thread.stop()
         for root_id in list(self.registry.bound):

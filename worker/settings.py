@@ -25,7 +25,7 @@ def _nearest_home() -> Path:
 
 
 class EnvSettings(BaseSettings):
-    """Settings from arguments and prefixed variables, which forgive quotes and count blank text as unset."""
+    """Settings from arguments and environment variables. Quotes are stripped, and blank text is unset."""
 
     model_config = SettingsConfigDict(frozen=True, hide_input_in_errors=True)
 

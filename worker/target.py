@@ -20,7 +20,7 @@ _ADDRESS = re.compile(
 
 @dataclass(frozen=True)
 class TemporalTarget:
-    """A Temporal service and the way in. An empty address stands for the embedded server."""
+    """A Temporal server's address and credentials. An empty address means the embedded server."""
 
     address: str = ""
     namespace: str = "default"
@@ -35,7 +35,7 @@ class TemporalTarget:
 
     @property
     def ui_url(self) -> str | None:
-        """The web UI, where the address gives it away."""
+        """The web UI's URL if the address is Temporal Cloud's, else None."""
         return (
             "https://cloud.temporal.io"
             if re.search(r"\.(tmprl\.cloud|temporal\.io):", self.address)

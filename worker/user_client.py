@@ -1,4 +1,4 @@
-"""Work through a Temporal client that a user made, whose own data must stay as it is.
+"""Run agents through a user's own Temporal client, without changing how it encodes the user's data.
 
 Agents keep Perdure's payload format and store, and take the client's codec. Both formats are plain JSON
 on the wire, so each side reads what the other writes once it has the codec and the store.
@@ -29,7 +29,7 @@ _MARK = b"encoded\n"
 
 
 def adapted(client: Client, settings: Settings) -> tuple[Client, Blobs]:
-    """A second client on the same connection, for agents, and the store that goes with it."""
+    """Return a client for agents that shares the user's connection and codec, and its payload store."""
     theirs = client.data_converter
     _check_keys(theirs, settings)
     blobs = open_blobs(settings)
@@ -46,9 +46,9 @@ def adapted(client: Client, settings: Settings) -> tuple[Client, Blobs]:
 
 
 def reading_agents(theirs: DataConverter, settings: Settings) -> DataConverter:
-    """Their converter, writing exactly what it did, but able to read an agent's stored result."""
+    """Extend a user's converter to read agents' results from the payload store. It writes as before."""
     _check_keys(theirs, settings)
-    # Naming the store creates no folder, which a replay has no use for.
+    # Unlike `open_blobs`, this creates no folder, which a replay would not need.
     blobs = Blobs.at(settings.payload_store or settings.home / "payloads", keyring(settings))
     ours = data_converter(settings, blobs).external_storage
     return replace(theirs, external_storage=_also_reading(theirs.external_storage, ours))
@@ -64,6 +64,7 @@ def _check_keys(theirs: DataConverter, settings: Settings) -> None:
 
 
 def _also_reading(writer: ExternalStorage | None, other: ExternalStorage | None) -> ExternalStorage | None:
+    """External storage that writes as `writer` does, and can also read with `other`'s drivers."""
     own = list(writer.drivers) if writer else []
     added = [d for d in (other.drivers if other else ()) if d.name() not in {each.name() for each in own}]
     if not added:
@@ -79,7 +80,7 @@ def _also_reading(writer: ExternalStorage | None, other: ExternalStorage | None)
 
 
 class _Encoded(Blobs):
-    """Transcripts and large results are files, not payloads, so Temporal would not give them to the codec."""
+    """Applies the user's codec to transcripts and large results, which Temporal never sees as payloads."""
 
     def __init__(self, plain: Blobs, codec: PayloadCodec) -> None:
         super().__init__(plain._backend)

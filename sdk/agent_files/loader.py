@@ -30,18 +30,20 @@ SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def load_agent(path: str | os.PathLike[str], tools: Iterable[Any] = ()) -> Agent[Any]:
-    """Read and check an agent file. A fault raises `DefinitionError`, naming the file and the field.
+    """Load and validate an agent from a YAML or JSON file.
+
+    An invalid file raises `DefinitionError`, which names the file and the field.
 
     Args:
-        tools: Where to look first for the tools that the file names: tools, functions, agents that
-            hold them, or modules of those. Any other name is looked up among the tools that workers
-            serve, when the agent runs.
+        tools: Where to look first for the tools that the file names: tools, functions, agents that hold
+            them, or modules of those. Any other name is looked up among the tools that workers serve, when
+            the agent runs.
     """
     return _Files(tools).load(Path(os.path.expanduser(path)))
 
 
 class _Files:
-    """One file and those that it includes."""
+    """Loads one agent file and the files that it includes, each only once."""
 
     def __init__(self, tools: Iterable[Any]) -> None:
         self._offered = list(_offers([tools] if isinstance(tools, ModuleType) else list(tools), "", set()))
@@ -141,12 +143,12 @@ def _rule(given: Any, where: str) -> conditions.Rule:
 
 
 def _stand_in(name: str) -> ToolDef:
-    """For checking all else about an agent before any worker is asked."""
+    """A placeholder for a tool given by name, so that the agent can be validated without the catalog."""
     return ask_person(name.rpartition(".")[2])
 
 
 def _offers(item: Any, owner: str, seen: set[int]) -> Iterator[tuple[str, str, Any]]:
-    """Each tool, after the name of its agent or module and its own."""
+    """Yield `(owner, name, tool)` for each tool in `item`. The owner is its agent's or module's name."""
     if isinstance(item, list | tuple):
         for part in item:
             yield from _offers(part, owner, seen)

@@ -15,7 +15,7 @@ from perdure.sdk.typed_json import unique_keys
 MAX_BYTES = 4 * 1024 * 1024
 MAX_DEPTH = 100
 MAX_VALUES = 200_000
-"""Counting what an alias stands for each time it is used."""
+"""The most values in one file. A YAML alias counts in full each time it is used."""
 
 _TAG = "tag:yaml.org,2002:"
 _LOST_WORDS = re.compile(r"[ \t]+#[^\s#]")
@@ -24,7 +24,7 @@ _PROSE = ("instructions", "description", "introduction", "policy", "message")
 
 
 class Ambiguous(float):
-    """A number such as `4.000`: four to a parser, and four thousand to half the world."""
+    """A number such as `4.000`, which parses as four but means four thousand in many locales."""
 
 
 def _float(text: str) -> float:
@@ -32,7 +32,7 @@ def _float(text: str) -> float:
 
 
 class _Loader(yaml.SafeLoader):
-    """Types as JSON has them. To YAML 1.1, `no` is false, `010` is 8 and `1:30` is 90."""
+    """A YAML loader with JSON's scalar types. In YAML 1.1, `no` is false, `010` is 8 and `1:30` is 90."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}
 
@@ -66,7 +66,7 @@ _Loader.add_constructor(f"{_TAG}float", lambda _, node: _float(node.value))
 
 
 def read_document(path: Path) -> Json:
-    """Raise `DefinitionError`, naming the file and the line, unless it holds exactly one value."""
+    """Parse a file's one document, or return None if it is empty. Errors name the file and the line."""
     text = read_text(path, MAX_BYTES, str(path))
     try:
         if text.lstrip().startswith("```"):
@@ -123,6 +123,7 @@ def _explained(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
 
 
 def _measure(root: Any) -> None:
+    """Raise `ValueError` if parsed values or YAML nodes exceed `MAX_VALUES` or `MAX_DEPTH`."""
     level, count = [root], 0
     for _ in range(MAX_DEPTH):
         below: list[Any] = []

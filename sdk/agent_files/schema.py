@@ -1,4 +1,4 @@
-"""The fields of an agent file, and what to tell the person who got one wrong."""
+"""The fields of an agent file, with validation errors written for the file's author."""
 
 import difflib
 import json
@@ -28,7 +28,7 @@ _EXPECTED = {
 
 
 class FieldError(Exception):
-    """`where` is the way to the field from the top of its file, such as `agents[1].model`."""
+    """An invalid field. `where` is its path from the top of the file, such as `agents[1].model`."""
 
     def __init__(self, where: str, problem: str) -> None:
         super().__init__(f"`{where.lstrip('.')}` {problem}" if where else f"the file {problem}")
@@ -59,7 +59,7 @@ def _word(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    """One item needs no brackets, and an item that was left blank is none."""
+    """Wrap a single item in a list, and drop blank items from a list."""
     return [item for item in value if item is not None] if isinstance(value, list) else [value]
 
 
@@ -68,7 +68,7 @@ def _names(value: Any) -> Any:
 
 
 def _key(name: str) -> str:
-    """`max_turns`, `maxTurns` and `Max-Turns` are one field."""
+    """Normalise a field's name, so that `max_turns`, `maxTurns` and `Max-Turns` are the same field."""
     return re.sub(r"[\s_-]", "", name).lower()
 
 
@@ -81,7 +81,7 @@ _WORD = BeforeValidator(_word)
 
 
 class Fields(BaseModel):
-    """A field that is absent or blank is None, and keeps the default that the SDK gives it."""
+    """A mapping in an agent file. A field that is absent or blank keeps the SDK's default."""
 
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
 
@@ -107,16 +107,20 @@ class Fields(BaseModel):
 
     @classmethod
     def read(cls, given: Any, where: str) -> Self:
+        """Validate the mapping at the path `where`, or raise `FieldError` for its first problem."""
         try:
             return cls.model_validate(given)
         except ValidationError as error:
             raise _explained(error.errors()[0], where) from None
 
     def given(self, *skipped: str) -> dict[str, Any]:
+        """The fields that the file sets, except those named in `skipped`."""
         return {name: getattr(self, name) for name in self.model_fields_set if name not in skipped}
 
 
 class AgentFields(Fields):
+    """An agent. The fields are the arguments of `Agent`."""
+
     name: Name
     model: Name | None = None
     instructions: str | None = None
@@ -155,6 +159,8 @@ class AgentFields(Fields):
 
 
 class AgentToolFields(Fields):
+    """An entry of `tools` that offers an agent as a tool."""
+
     agent: Any
     name: Name | None = None
     description: str | None = None
@@ -163,6 +169,8 @@ class AgentToolFields(Fields):
 
 
 class GuardrailFields(Fields):
+    """The options that both kinds of guardrail take."""
+
     name: Name | None = None
     position: Annotated[Literal["input", "output", "tool"], _WORD] | None = None
     on_fail: Annotated[Literal["retry", "raise", "fix", "human"], _WORD] | None = None
@@ -170,23 +178,31 @@ class GuardrailFields(Fields):
 
 
 class RegexFields(GuardrailFields):
+    """A `RegexGuardrail`."""
+
     patterns: Texts
     mode: Annotated[Literal["block", "allow"], _WORD] | None = None
     message: str | None = None
 
 
 class PolicyFields(GuardrailFields):
+    """A `ModelGuardrail`."""
+
     policy: str
     model: Name
     max_tokens: Count | None = None
 
 
 class ToolResultFields(Fields):
+    """The arguments of a `tool_result` rule."""
+
     tool: Name
     contains: str | None = None
 
 
 class RuleFields(Fields):
+    """A rule for `termination`, `gate` or `handoffs`. Exactly one field must be set."""
+
     text_mention: str | None = None
     stop_message: str | None = None
     max_messages: Count | None = None

@@ -29,8 +29,8 @@ _STRING_TOOL_FIELDS = ("name", "description", "doc", "executor")
 class Agent(BaseAgent[Out]):
     """A model with instructions and tools, or a team of other agents.
 
-    It holds no state of any run, so one object serves any number of runs at once. To a type checker,
-    `Agent[Out]` answers with `Out`: its `output_type`, or `str` without one.
+    It holds no run state, so one object can serve any number of runs at once. For type checkers, `Out` in
+    `Agent[Out]` is the type of the answer: the `output_type`, or `str` without one.
     """
 
     def __rshift__(self, other: BaseAgent[T]) -> "Agent[T]":
@@ -47,25 +47,29 @@ class Agent(BaseAgent[Out]):
 
     @staticmethod
     def builder() -> "AgentBuilder":
-        """Build an agent step by step."""
+        """Return an `AgentBuilder`, to define an agent with chained calls."""
         return AgentBuilder()
 
     def compile(self) -> Compiled:
-        """Check the agent. The result holds its `definition`, and the objects behind its functions."""
+        """Validate the agent and return its `definition`, with the Python objects that it refers to.
+
+        Raises `DefinitionError` if the agent is invalid.
+        """
         return compile_agent(self)
 
 
 class BuiltAgent(Agent[Any]):
-    """An agent that can also run itself."""
+    """An agent from `AgentBuilder.build`. It has its own `run`, so it needs no explicit runtime."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._interceptors: dict[object, Interceptor] = {}
 
     def attach_interceptor(self, interceptor: "Interceptor") -> Callable[[], object]:
-        """Call a function with each step and tool result of `run`, as it happens. Returns what detaches it.
+        """Call `interceptor` with each step and tool result of `run`, as it happens.
 
-        It runs in the caller's process and only watches: an exception in it is logged.
+        Returns a function that detaches it. The interceptor runs in the caller's process and cannot
+        affect the run: an exception in it is only logged.
         """
         if not callable(interceptor):
             raise DefinitionError(f"An interceptor must be a function, not {interceptor!r}.")
@@ -74,24 +78,25 @@ class BuiltAgent(Agent[Any]):
 
     @property
     def system_prompt(self) -> str:
-        """What the model is told. Instructions from a function, and MCP tools, join it when a run begins."""
+        """The system prompt, without MCP tools or instructions from a function, which a run adds."""
         agent = self.compile().definition
         instructions = agent.instructions if isinstance(agent.instructions, str) else ""
-        frame = turns.request_config(
+        config = turns.request_config(
             agent, instructions, agent.tools, turns.transfer_targets(agent, ()).values()
         )
-        return step_protocol.system_prompt(frame) if agent.protocol == "steps" else frame.system
+        return step_protocol.system_prompt(config) if agent.protocol == "steps" else config.system
 
     def print_system_prompt(self) -> None:
+        """Print `system_prompt`."""
         print(self.system_prompt)
 
     def run(
         self, query: Any, *, runtime: "AgentRuntime | None" = None, **options: "Unpack[StartOptions]"
     ) -> "History":
-        """Run to the end and return the messages, or raise `RunFailedError`.
+        """Run the agent to the end and return its messages, or raise `RunFailedError`.
 
-        Each run starts clean unless it has a `session_id`. Without a `runtime`, all built agents
-        share one, which lasts until the program ends.
+        A run remembers earlier ones only if it shares their `session_id`. Without a `runtime`, all built
+        agents share one, which lasts until the program ends.
         """
         from perdure.sdk.builder import run_built
 
@@ -100,25 +105,29 @@ class BuiltAgent(Agent[Any]):
     async def run_async(
         self, query: Any, *, runtime: "AsyncAgentRuntime | None" = None, **options: "Unpack[StartOptions]"
     ) -> "History":
-        """`run`, for async code. Without a `runtime`, it opens one for this run."""
+        """The async version of `run`. Without a `runtime`, it opens one for this run."""
         from perdure.sdk.builder import run_built_async
 
         return await run_built_async(self, query, self._interceptors, runtime, options)
 
 
 class AgentBuilder:
-    """What `Agent.builder()` returns. Each method but `build` returns the builder."""
+    """Defines an agent with chained calls. Get one from `Agent.builder()`, and finish with `build`."""
 
     def __init__(self) -> None:
         self._name, self._instructions = "", ""
         self._tools: list[Any] = []
 
     def set_name(self, name: str) -> Self:
-        """Name the agent, and so its task queue and conversations. The default follows from its contents."""
+        """Set the agent's name, which also identifies its task queue and its conversations.
+
+        The default is derived from a hash of the instructions and the tools' names.
+        """
         self._name = name
         return self
 
     def set_instructions(self, instructions: str) -> Self:
+        """Set the instructions that go into the system prompt."""
         if not isinstance(instructions, str):
             raise DefinitionError(f"set_instructions takes text, not {type(instructions).__name__}.")
         self._instructions = instructions
@@ -127,7 +136,8 @@ class AgentBuilder:
     def tool(self, given: Any = None, /, **fields: Any) -> Self:
         """Add anything that `Agent(tools=)` takes, or a string tool.
 
-        A string tool is the arguments of `string_tool`: as keywords, as a dict, or as an object's attributes.
+        For a string tool, pass the arguments of `string_tool` as keywords, as a dict, or as the
+        attributes of an object. Keywords that come with a function are options of `tool`.
         """
         if isinstance(given, Mapping):
             given, fields = None, {**given, **fields}
@@ -144,7 +154,7 @@ class AgentBuilder:
     def build(
         self, *, api_key: str | None = None, model: str | Model | None = None, **settings: Any
     ) -> BuiltAgent:
-        """Make the agent, and check it.
+        """Create and validate the agent. It uses `protocol="steps"` unless `settings` say otherwise.
 
         Args:
             api_key: Stays in this process, out of Temporal. The default is the provider's usual variable.

@@ -11,11 +11,14 @@ from perdure.sdk.parts.steps import CodeAgent, StepOptions, step_function
 
 
 class Pipeline(CodeAgent, Agent[Any]):
-    """Steps in a fixed order. On failure or cancellation, completed steps roll back in reverse."""
+    """An agent that runs `steps` in order, passing each step's output to the next.
+
+    On failure or cancellation, completed steps roll back in reverse order.
+    """
 
 
 class CustomAgent(CodeAgent, Agent[Any]):
-    """An agent that is one function. `define_agent` makes it."""
+    """An agent that consists of one function. Create it with `define_agent`."""
 
 
 @overload
@@ -25,7 +28,7 @@ def define_agent(**options: Any) -> Callable[[Callable[..., Any]], CustomAgent]:
 def define_agent(
     run: Callable[..., Any] | None = None, *, name: str | None = None, **options: Any
 ) -> CustomAgent | Callable[[Callable[..., Any]], CustomAgent]:
-    """Make an agent of a function. What it returns is the answer.
+    """Turn a function into an agent, whose answer is the function's return value.
 
     The function may take the request, `messages` (the conversation so far) and a `ToolContext`.
     `options` are those of `Step`, such as `approval_required`, and of `Agent`, such as `guardrails`.
@@ -43,7 +46,7 @@ def define_agent(
         if (seconds := own.pop("timeout_seconds", None)) is not None:
             settings["timeout_seconds"] = seconds
         if isinstance(seconds, int | float):
-            # The run's own deadline comes first, so that running out of time is reported as such.
+            # The run's deadline must expire first, so that it ends as a timeout and not as an error.
             own["timeout_seconds"] = seconds + 5
         return CustomAgent(label, function=step_function(function, label, "messages", own), **settings)
 

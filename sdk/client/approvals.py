@@ -1,4 +1,4 @@
-"""Send a person's decision, and make sure that it is the one which applies."""
+"""Send a person's decision on an approval, and confirm that no other decision came first."""
 
 import asyncio
 import getpass
@@ -21,7 +21,7 @@ from perdure.sdk.history.status import decisions_on, describe_open, pending_in
 
 
 def the_one(approvals: Sequence[Approval], run_id: str) -> str:
-    """The id of the only approval, for a caller that named none."""
+    """The id of the only approval. Raises `ApprovalError` if there is none, or more than one."""
     if not approvals:
         raise ApprovalError(f"Run {run_id} is not waiting for a decision.")
     if len(approvals) > 1:
@@ -33,7 +33,7 @@ def the_one(approvals: Sequence[Approval], run_id: str) -> str:
 
 
 def pick(pending: Sequence[Approval], approval_id: str) -> Approval:
-    """The pending approval with this id, or `ApprovalError`."""
+    """Return the pending approval with this id, or raise `ApprovalError`."""
     for approval in pending:
         if approval.id == approval_id:
             return approval
@@ -48,7 +48,10 @@ def _not_pending(approval_id: str) -> ApprovalError:
 
 
 async def decide(reader: HistoryReader, approval_id: str, *, by: str | None, **verdict: Any) -> Approval:
-    """Raise `ApprovalError` unless this decision is the first valid one for a pending approval."""
+    """Signal a decision to its run, and return the approval that it answers.
+
+    Raises `ApprovalError` unless this is the first valid decision on a pending approval.
+    """
     try:
         with checking("The decision is not valid"):
             fields = as_json({**verdict, "by": _user() if by is None else by}, "The decision")
@@ -58,7 +61,7 @@ async def decide(reader: HistoryReader, approval_id: str, *, by: str | None, **v
     runs = await describe_open(reader, [names.run_of(approval_id)])
     pending = await pending_in(reader, runs[0]) if runs else []
     approval = pick(pending, approval_id)
-    if problem := decision_error(approval, decision, datetime.now(UTC)) or await _misfit(
+    if problem := decision_error(approval, decision, datetime.now(UTC)) or await _args_error(
         reader, approval, decision
     ):
         raise ApprovalError(f"Approval {approval_id} cannot be decided that way: {problem}.")
@@ -75,8 +78,11 @@ async def decide(reader: HistoryReader, approval_id: str, *, by: str | None, **v
     return approval
 
 
-async def _misfit(reader: HistoryReader, approval: Approval, decision: Decision) -> str:
-    """Catch a slip in edited arguments while the approval is still open. The worker checks them too."""
+async def _args_error(reader: HistoryReader, approval: Approval, decision: Decision) -> str:
+    """Why an approver's edited arguments fail the tool's schema, or "" if they pass.
+
+    The worker checks them too, but only here can they be corrected while the approval is still open.
+    """
     if decision.args is None or not decision.approved:
         return ""
     tools = (await reader.input(approval.run_id)).agent.tools
@@ -91,7 +97,10 @@ async def _misfit(reader: HistoryReader, approval: Approval, decision: Decision)
 
 
 async def _first_decision(reader: HistoryReader, approval: Approval, temporal_run: str) -> Decision | None:
-    """A signal shows in history only once the workflow task under way has ended."""
+    """Poll history for the first valid decision, or return None if none appears in time.
+
+    A signal appears in history only after the current workflow task has ended.
+    """
     waited, pause = 0.0, 0.005
     while waited < 2 * TASK_TIMEOUT_SECONDS:
         if first := (await decisions_on(reader, [approval], temporal_run)).get(approval.id):

@@ -1,6 +1,7 @@
-"""The agents that workers serve or that clients deployed, kept in Temporal so that any process can find them.
+"""The catalog of served and deployed agents, kept in Temporal so that any process can find them.
 
-An entry is the input of a workflow on a queue that nobody polls. It stays open, and so outlives retention.
+Each entry is the input of a workflow on a task queue that nobody polls. That workflow never closes, so
+the namespace's retention period never removes it.
 """
 
 import asyncio
@@ -26,27 +27,31 @@ from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
 Source = Literal["served", "deployed"]
 
 _POLLED_WITHIN_SECONDS = 75
-"""A poll lasts a minute, so a live worker has begun one more recently than this."""
+"""A long poll lasts a minute, so a live worker has started one within this time."""
 
 
 class Entry(Frozen):
+    """An agent that can be started by name: its definition, and the task queue for its runs."""
+
     definition: AgentDef
     queue: str
     source: Source = "served"
     config: JsonObject = {}
-    """What a deployed agent was made from."""
+    """The configuration from which a deployed agent was built."""
 
 
 class Catalog:
+    """Reads and writes catalog entries, and caches them until they change."""
+
     def __init__(self, client: Client, keyring: Keyring | None = None) -> None:
         self._client, self._reader, self._keyring = client, HistoryReader(client), keyring
         self._read: dict[str, tuple[str, Entry]] = {}
-        """By workflow id, with its digest."""
+        """Cached `(fingerprint, entry)` pairs, by workflow id."""
 
     async def publish(self, entry: Entry) -> None:
-        """Add an entry, in place of any with its name and source."""
+        """Add an entry, replacing any with the same name and source."""
         workflow_id = names.catalog_id(entry.source, entry.definition.name)
-        # With a new first key the fingerprint changes too, so that the entry is written under that key.
+        # Rotating the encryption key changes the fingerprint, so the entry is rewritten under the new key.
         encoded, current = entry.encoded(), None
         fingerprint = self._keyring.fingerprint(encoded) if self._keyring else digest(encoded.decode())
         with suppress(UnreadableError) if self._keyring else nullcontext():
@@ -67,18 +72,21 @@ class Catalog:
         self._read[workflow_id] = (fingerprint, entry)
 
     async def get(self, name: str, sources: Sequence[Source] = ("served", "deployed")) -> Entry | None:
+        """The agent's entry from the first of `sources` that has one, or None."""
         for source in sources:
             if entry := await self._entry(names.catalog_id(source, name)):
                 return entry
         return None
 
     async def entries(self) -> list[Entry]:
+        """Every entry. One that cannot be decoded is left out, with a warning."""
         query = f"WorkflowType = '{names.CATALOG_WORKFLOW}' AND ExecutionStatus = 'Running'"
-        # The list lags, so what this process has published or read is asked for too.
+        # Temporal's visibility list lags, so entries that this process has seen are looked up too.
         ids = {info.execution.workflow_id async for info in listed(self._reader, query)} | self._read.keys()
         return list(filter(None, await asyncio.gather(*map(self._readable, sorted(ids)))))
 
     async def is_polled(self, queue: str) -> bool:
+        """Whether a worker has recently polled this task queue."""
         since = datetime.now(UTC) - timedelta(seconds=_POLLED_WITHIN_SECONDS)
         return await self._reader.is_polled(queue, since)
 
@@ -89,7 +97,7 @@ class Catalog:
         return [(entry, polled[entry.queue]) for entry in entries]
 
     async def served(self) -> tuple[list[Entry], list[Entry]]:
-        """The served agents whose workers are up, and the rest."""
+        """The served agents as two lists: those with a live worker, and those without."""
         pairs = await self.with_workers([entry for entry in await self.entries() if entry.source == "served"])
         return [entry for entry, is_up in pairs if is_up], [entry for entry, is_up in pairs if not is_up]
 
@@ -114,7 +122,10 @@ class Catalog:
 
 
 def served_tool(name: str, *groups: Sequence[Entry]) -> ToolDef:
-    """The tool that `name` or `agent.name` means in the first group that has it, tied to its queue."""
+    """Resolve `name` or `agent.name` to a served tool, pinned to the task queue that serves it.
+
+    The first group with a match wins. An unknown or ambiguous name raises `DefinitionError`.
+    """
     known: set[str] = set()
     for entries in groups:
         offers = [
@@ -139,9 +150,10 @@ def served_tool(name: str, *groups: Sequence[Entry]) -> ToolDef:
 
 
 def queue_with_functions(definition: AgentDef, entries: Sequence[Entry]) -> str | None:
-    """The queue of a served agent that has every function of this one.
+    """The task queue of a served agent that has every function in `definition`, or None.
 
-    A closure, a method or a model object holds values, so another agent's is no substitute for it.
+    Only plain functions qualify. A closure, a bound method or a model object holds values of its own, so
+    another agent's cannot replace it.
     """
 
     def variants(agent: AgentDef) -> dict[tuple[str, str], str]:

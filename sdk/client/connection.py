@@ -1,4 +1,4 @@
-"""A runtime's tie to Temporal: its connection, its worker, and the queue on which each agent runs."""
+"""A runtime's Temporal connection, its workers, and the choice of task queue for each agent."""
 
 import asyncio
 import functools
@@ -45,30 +45,31 @@ FORKED = (
 
 @dataclass(frozen=True)
 class Placement:
-    """An agent, and where its runs go."""
+    """A compiled agent, and the task queue that its runs go to."""
 
     compiled: Compiled
     queue: str
     is_local: bool
-    """This runtime's own worker takes them."""
+    """Whether this runtime's own worker serves the runs."""
 
     @property
     def definition(self) -> AgentDef:
+        """The definition to start a run with. For remote workers, any version of a function matches."""
         return self.compiled.definition if self.is_local else portable(self.compiled.definition)
 
 
 @dataclass(frozen=True)
 class Throttles:
-    """Keeps a burst of one runtime's callers from swamping Temporal."""
+    """Limits on one runtime's concurrent requests, so that a burst of callers cannot swamp Temporal."""
 
     loop: asyncio.AbstractEventLoop
     to_start: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_STARTS_AT_ONCE))
     to_look: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """For finding out why a run is slow."""
+    """Held during a status check of a slow run, so that only one is made at a time."""
 
 
 class RuntimeConnection:
-    """For one event loop at a time."""
+    """The client, catalog, stores and workers behind a runtime. Use it from one event loop at a time."""
 
     def __init__(
         self,
@@ -83,8 +84,9 @@ class RuntimeConnection:
         self.tool_loop: asyncio.AbstractEventLoop | None = None
         """Where async tools run, if not on the runtime's own loop."""
         self.first_agents: Sequence[BaseAgent[Any]] = ()
+        """Agents to register as soon as the connection is made."""
         self.interceptors: list[Interceptor] = []
-        """For the worker, if added before it is made."""
+        """Worker interceptors. They take effect only if added before the worker pool is created."""
         self.is_closed = False
         self.transcripts: TranscriptStore
         self.catalog: Catalog
@@ -104,6 +106,7 @@ class RuntimeConnection:
         self._queues: TTLCache[str, str] = TTLCache(10_000, _QUEUE_KEPT_SECONDS)
 
     async def connect(self) -> Connection:
+        """Return the connection, opening it at first use. Raises after a shutdown or a process fork."""
         if self.is_closed:
             raise PerdureError(
                 "This runtime has been shut down. Make another; its runs are still in Temporal."
@@ -124,6 +127,7 @@ class RuntimeConnection:
 
     @property
     def throttles(self) -> Throttles:
+        """The throttles for the running event loop."""
         if self._throttles is None or self._throttles.loop is not asyncio.get_running_loop():
             self._throttles = Throttles(asyncio.get_running_loop())
         return self._throttles
@@ -133,21 +137,21 @@ class RuntimeConnection:
         return self._pid not in (0, os.getpid())
 
     async def workers(self) -> "WorkerPool":
-        """This runtime's worker, which polls nothing until it is given an agent."""
+        """This runtime's worker pool, which polls nothing until it is given an agent."""
         connection = await self.connect()
         if not self.has_worker:
             raise ConfigurationError("This runtime was made with worker=False, so it cannot serve agents.")
         if self._workers is None:
             from perdure.worker.pool import WorkerPool
 
-            home = ExecutionContext(self.tool_loop or asyncio.get_running_loop(), self._services)
-            self._workers = WorkerPool(connection, home, self.interceptors)
+            execution = ExecutionContext(self.tool_loop or asyncio.get_running_loop(), self._services)
+            self._workers = WorkerPool(connection, execution, self.interceptors)
         elif self._workers.registry.execution.loop.is_closed():
             self._workers.registry.execution.loop = asyncio.get_running_loop()
         return self._workers
 
     async def place(self, agent: AnyAgent) -> Placement:
-        """Check an agent, before anything is started, and choose its queue."""
+        """Compile an agent, or look its name up in the catalog, and choose its task queue."""
         if isinstance(agent, str):
             await self.connect()
             if entry := await self.catalog.get(agent):
@@ -176,6 +180,7 @@ class RuntimeConnection:
         )
 
     async def register(self, agents: Sequence[BaseAgent[Any]], only: Sequence[str] = ()) -> list[Placement]:
+        """Serve the agents and publish them in the catalog. `only` limits the task queues polled."""
         placed = []
         for agent in agents:
             placed.append(each := await self.place(agent))
@@ -186,19 +191,20 @@ class RuntimeConnection:
         return placed
 
     async def take_on(self, agent: BaseAgent[Any], queue: str) -> Compiled:
-        """Work on an agent's runs that began elsewhere."""
+        """Compile an agent and, if this runtime has a worker, serve its runs on `queue`."""
         compiled = (await self.place(agent)).compiled
         if self.has_worker:
             await (await self.workers()).serve(compiled, queue, served=True)
         return compiled
 
     def release(self, run_id: str) -> None:
+        """Drop the function objects that were kept for a run which has ended."""
         if self._workers:
             self._workers.registry.release(run_id)
 
     @asynccontextmanager
     async def waiting(self, run_id: str) -> AsyncIterator[None]:
-        """A wait that a shutdown ends with an error, and that leaves the run as it is."""
+        """Wrap a wait so that a shutdown interrupts it with `PerdureError`. The run is not affected."""
         try:
             async with asyncio.timeout(0 if self.is_closed else None) as wait:
                 self._waits.add(wait)
@@ -214,7 +220,7 @@ class RuntimeConnection:
             ) from None
 
     async def close(self) -> None:
-        """Every caller waits for the one drain, which goes on even if they are cancelled."""
+        """Drain the workers and disconnect. Callers share one drain, which outlives a cancelled caller."""
         self.is_closed = True
         if self._is_inherited:
             return
@@ -245,6 +251,7 @@ class RuntimeConnection:
 
 
 def _beside_its_tools(definition: AgentDef, queue: str) -> Placement:
+    """Place an agent that has no functions of its own on the task queue that serves its tools."""
     definition = with_functions(
         definition, lambda f: f.replace(task_queue="") if f.task_queue == queue else f
     )
@@ -252,7 +259,7 @@ def _beside_its_tools(definition: AgentDef, queue: str) -> Placement:
 
 
 def _check_models(compiled: Compiled) -> None:
-    """Raise for a missing key now, instead of failing the run's first turn."""
+    """Raise for a missing API key before the run starts, instead of failing its first turn."""
     endpoints = [runnable for _, runnable in compiled.runnables.values() if isinstance(runnable, Endpoint)]
     used = {
         model.name

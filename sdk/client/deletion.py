@@ -19,7 +19,10 @@ from perdure.sdk.history.status import describe_open, summary_of
 
 
 async def delete_run(reader: HistoryReader, blobs: Blobs, run_id: str) -> int:
-    """What the run added to a conversation belongs to that conversation, and stays."""
+    """Delete an ended root run, its sub-agents and its files, and return the number of runs.
+
+    Messages that the run added to a conversation belong to that conversation, and stay.
+    """
     if run_id != names.root_of(run_id):
         raise PerdureError(f"{run_id} is part of run {names.root_of(run_id)}. Delete that one.")
     if not (await summary_of(reader, (await reader.describe(run_id)).workflow_execution_info)).is_complete:
@@ -42,12 +45,12 @@ async def delete_run(reader: HistoryReader, blobs: Blobs, run_id: str) -> int:
 async def delete_conversation(
     reader: HistoryReader, blobs: Blobs, agent: str, session_id: str, tenant: str
 ) -> int:
-    """Remove a conversation, its files and those of its runs that are retained. Returns how many runs."""
+    """Delete a conversation, its files and its retained runs, and return the number of runs."""
     if not (isinstance(agent, str) and agent and session_id):
         raise DefinitionError("Name the conversation by its root agent and its session_id.")
     session_id, tenant = str(session_id), str(tenant or "")
     conversation = names.conversation_id(agent, tenant, session_id)
-    # The list follows the runs by a moment, so the conversation's own record of them is read too.
+    # Temporal's visibility list lags, so the conversation's own record of its runs is read too.
     wanted, run_ids = Filter(agent=agent, session_id=session_id), await _joined(reader, conversation)
     async for info in listed(reader, wanted.query):
         label, run_id = await reader.label(info.memo), info.execution.workflow_id
@@ -75,6 +78,7 @@ async def delete_conversation(
 
 
 async def _joined(reader: HistoryReader, conversation: str) -> set[str]:
+    """The ids of the runs that have joined a conversation, from its history."""
     return {
         str(await record.payload())
         async for _, record in reader.records_backwards(conversation)

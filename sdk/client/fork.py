@@ -1,4 +1,4 @@
-"""Begin a new run from a turn of another, with something changed.
+"""Start a new run from a turn of an earlier one, optionally with changes.
 
 A fork is a root run with copies of all that it keeps, so either run can be deleted without the other.
 """
@@ -33,7 +33,7 @@ Part = TypeVar("Part")
 
 
 class ForkOptions(TypedDict, total=False):
-    """What to change. Anything left out, None or empty stays as it was."""
+    """What a fork changes. An option that is omitted, None or empty keeps the original's value."""
 
     turn: int | None
     """The first turn to do again, counted from 1. The default is the last, or 1 with a new `prompt`."""
@@ -42,17 +42,21 @@ class ForkOptions(TypedDict, total=False):
     model: str | Model | None
     """Replaces the agent's model and fallbacks or, in a team with no model, its members'."""
     instructions: str | None
+    """Replaces the agent's instructions."""
     max_turns: int | None
-    """Kept turns count towards it."""
+    """Replaces the agent's limit. Turns kept from the original run count towards it."""
     agent: AnyAgent | None
-    """Goes on with this version of the agent, not the definition that the run began with."""
+    """Continue with this version of the agent, instead of the definition that the run started with."""
     budget: Budget | Mapping[str, float] | None
-    """For what the fork itself spends."""
+    """Limits what the fork itself spends."""
     idempotency_key: str | None
+    """Forking the same run again with the same key returns the same fork."""
     stream: bool
+    """Include token deltas in the fork's events."""
 
 
 async def fork_run(link: RuntimeConnection, run_id: str, options: ForkOptions) -> AsyncHandle:
+    """Implement `AsyncAgentRuntime.fork`."""
     refuse_unknown(options, ForkOptions.__annotations__, "A fork")
     changes = {name: value for name, value in options.items() if value is not None and value != ""}
     connection = await link.connect()
@@ -61,7 +65,7 @@ async def fork_run(link: RuntimeConnection, run_id: str, options: ForkOptions) -
     past = await read_past(reader, link.transcripts, run_id)
     kept = past.before(_turn(past, changes))
     placed = await _place(link, past, kept, queue, changes)
-    # The run's own definition stays tied to the very closures that it began with.
+    # The original definition keeps its function fingerprints, so the fork calls the same closures.
     agent = placed.definition if "agent" in changes else placed.compiled.definition
     kept = kept.replace(progress=kept.progress.replace(tool_counts=counts_after(agent, kept.messages)))
     before = past.input
@@ -69,7 +73,7 @@ async def fork_run(link: RuntimeConnection, run_id: str, options: ForkOptions) -
     prompt, value, earlier, summary = before.prompt, before.value, past.earlier, past.summary
     if "prompt" in changes:
         prompt, value = read_prompt(agent, changes["prompt"])
-        if not before.prompt:  # A member that was handed the conversation finds its request in there.
+        if not before.prompt:  # A member that was given the conversation has its request in the transcript.
             earlier = earlier[: _request_in(earlier)]
     unchanged = len(earlier) + (0 if "prompt" in changes else len(prompt) + len(kept.messages))
     summary = summary if summary and summary.upto <= unchanged else None
@@ -103,12 +107,13 @@ async def fork_run(link: RuntimeConnection, run_id: str, options: ForkOptions) -
 
 
 def _request_in(messages: Sequence[Message]) -> int:
-    """Where the user last spoke. Speakers' lines and notes from a handoff have the user's role too."""
+    """The index of the user's last message. Other agents' turns and handoff notes have that role too."""
     asked = (m.role == "user" and not m.agent for m in messages)
     return max((index for index, is_request in enumerate(asked) if is_request), default=0)
 
 
 def _turn(past: PastRun, changes: Mapping[str, Any]) -> int:
+    """The validated turn to fork from."""
     turn = changes.get("turn", 1 if "prompt" in changes else None)
     if turn is None and not past.input.agent.traits.turn:
         raise DefinitionError(
@@ -133,6 +138,7 @@ def _turn(past: PastRun, changes: Mapping[str, Any]) -> int:
 async def _place(
     link: RuntimeConnection, past: PastRun, kept: Fork, queue: str, changes: Mapping[str, Any]
 ) -> Placement:
+    """The fork's agent, with `changes` applied, and its task queue."""
     if "agent" in changes:
         placed = await link.place(changes["agent"])
         _check_fit(past, kept, placed.definition)
@@ -143,7 +149,7 @@ async def _place(
         holder = compile_agent(BaseAgent(agent.name, model=changes["model"]))
         model = holder.definition.models[0]
         if model.function:
-            # An origin of its own keeps it apart from the members' models of the same name.
+            # A separate origin distinguishes it from members' models of the same name.
             function = model.function.replace(origin=f"{model.function.origin}#fork")
             runnables[function.name, function.origin] = (function, changes["model"])
             model = model.replace(function=function)
@@ -172,6 +178,8 @@ async def _place(
 
 
 def _check_fit(past: PastRun, kept: Fork, agent: AgentDef) -> None:
+    """Raise unless `agent` has the shape and the stages that the kept turns assume."""
+
     def kind(each: AgentDef) -> tuple[object, ...]:
         if each.traits.runs_loop:
             return ()
@@ -208,18 +216,20 @@ def _with_instructions(agent: AgentDef, text: str) -> AgentDef:
 
 
 class Copier:
-    """Files again, under another run's id, everything that a record refers to in the payload store."""
+    """Copies the blobs and transcript segments that a record refers to into another run's scope."""
 
     def __init__(self, source: TranscriptStore, target: TranscriptStore, scope: str) -> None:
         self._source, self._target, self._scope = source, target, scope
 
     async def transcript(self, messages: list[Message]) -> Transcript:
+        """A transcript of copied messages: inline if it is small, else in the payload store."""
         copies = await self.copy(tuple(messages))
         if sum(map(size_of, copies)) <= limits.INLINE_TRANSCRIPT_BYTES:
             return Transcript(tail=copies)
         return Transcript(head=await self._target.append(self._scope, None, copies))
 
     async def copy(self, part: Part) -> Part:
+        """Return `part` with every stored reference in it pointing to a new copy."""
         copied: Any = part
         if isinstance(part, BlobRef):
             copied = await self._target.blobs.put(self._scope, await self._source.blobs.get(part))

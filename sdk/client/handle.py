@@ -1,4 +1,4 @@
-"""A run, as its caller holds it. Any process can hold one, and only the run itself needs a worker."""
+"""The async handle of a run. Any process can hold one; only the run itself needs a worker."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -37,7 +37,10 @@ _BETWEEN_LOOKS_SECONDS = 2.0
 
 
 class AsyncHandle(Generic[Answer]):
-    """`Handle`, for async code."""
+    """A reference to a run, for waiting on it, reading its events and controlling it.
+
+    This is the async version of `Handle`. Get one from `AsyncAgentRuntime.start` or `.handle`.
+    """
 
     def __init__(
         self,
@@ -49,8 +52,9 @@ class AsyncHandle(Generic[Answer]):
         first_run: str = "",
     ) -> None:
         self.workflow_id = workflow_id
+        """The run's id, which is also its Temporal workflow id."""
         self.is_new = bool(first_run)
-        """This handle's own `start` began the run, and did not find it by its idempotency key."""
+        """True if the call that returned this handle created the run, rather than finding it."""
         self._link, self._agent, self._compiled, self._first_run = link, agent, compiled, first_run
         self._seen: list[Approval] = []
         self._answered: set[str] = set()
@@ -59,6 +63,7 @@ class AsyncHandle(Generic[Answer]):
         return f"<run {self.workflow_id}>"
 
     async def get_status(self) -> RunStatus:
+        """The run's current status, with pending approvals, or with its output if it has ended."""
         reader = await self._reader()
         status, _ = await status_of(reader, self.workflow_id)
         self._seen = status.pending_approvals or self._seen
@@ -69,7 +74,11 @@ class AsyncHandle(Generic[Answer]):
         return status.replace(stop_reason=outcome.stop_reason, output=output, error=outcome.error)
 
     async def wait(self, timeout: float | None = None) -> Result[Answer]:
-        """Wait for the run to end, through any outage. After `timeout` seconds, raise `TimeoutError`."""
+        """Wait for the run to end, even through a Temporal outage, and return its result.
+
+        A failed run is returned, not raised. After `timeout` seconds this raises `TimeoutError`, and the
+        run continues.
+        """
         reader = await self._reader(patient=True)
         if not self._first_run:
             await reader.describe(self.workflow_id)
@@ -90,19 +99,21 @@ class AsyncHandle(Generic[Answer]):
     async def events(
         self, after: str | None = None, *, tokens: bool = True, ordered: bool = False, follow: bool = True
     ) -> AsyncGenerator[Event, None]:
-        """Every event of the run and its sub-agents, from the first or from `after` a cursor, until `done`.
+        """Yield the events of the run and its sub-agents, ending with `done`.
 
-        Token deltas come only from a run that `stream`, or `start(stream=True)`, began. With
-        `ordered`, sub-agents are followed one at a time, so that every reading gives the same order.
-        With `follow=False`, it stops at what history holds now.
+        Args:
+            after: The `cursor` of an event to resume after. By default, start with the first event.
+            tokens: Include token deltas. Only a run from `stream` or `start(stream=True)` has them.
+            ordered: Follow sub-agents one at a time, so that the order is the same on every read.
+            follow: If False, stop at the end of the current history instead of waiting for more.
         """
         reader = await self._reader(patient=True)
-        follower = EventSubscription(
+        subscription = EventSubscription(
             reader, self._link.transcripts, self.workflow_id, after or "", tokens, ordered, follow
         )
         watch = asyncio.create_task(self._report_holdups(HistoryReader(reader.client), approvals=False))
         try:
-            async with aclosing(follower.events(self._first_run)) as events:
+            async with aclosing(subscription.events(self._first_run)) as events:
                 while True:
                     async with self._link.waiting(self.workflow_id):
                         event = await anext(events, None)
@@ -124,27 +135,31 @@ class AsyncHandle(Generic[Answer]):
         reason: str = "",
         by: str | None = None,
     ) -> Approval:
-        """Let one call run, once, with its arguments or with `args` in their place.
+        """Approve one pending call, and return its approval. `args` replaces the call's arguments.
 
-        Without an id, this answers the approval that the handle last saw, else the only pending one.
-        A decision that does not apply raises `ApprovalError`. `by` defaults to the login name.
+        Without an id, this answers the approval that the handle last saw, or else the only pending one.
+        Raises `ApprovalError` if the decision is invalid or another came first. `by` records who decided,
+        and defaults to the login name.
         """
         return await self._decide(approval_id, approved=True, args=args, reason=reason, by=by)
 
     async def reject(
         self, reason: str = "", approval_id: str | None = None, *, by: str | None = None
     ) -> Approval:
-        """Refuse one call. The model reads the reason."""
-        if approval_id is None and self._names_approval(reason):  # Written as for `approve`.
+        """Reject one pending call. The model is told the `reason`. The rest is as for `approve`."""
+        if approval_id is None and self._names_approval(reason):  # Called as reject(approval_id).
             reason, approval_id = "", reason
         return await self._decide(approval_id, approved=False, reason=reason or "", by=by)
 
     async def answer(self, text: str, approval_id: str | None = None, *, by: str | None = None) -> Approval:
-        """Answer a question, name the next speaker, or replace text that a guardrail held."""
+        """Reply with text to an `ask_person` question, a choice of speaker or a guardrail's review.
+
+        For a guardrail, `text` replaces the text that it held. The rest is as for `approve`.
+        """
         return await self._decide(approval_id, approved=True, answer=text, by=by)
 
     async def send(self, text: str) -> None:
-        """Give the agent a message, which it reads before its next turn."""
+        """Send the agent a user message for its next turn. Raises `RunFinishedError` if the run has ended."""
         if not isinstance(text, str) or not text.strip() or len(text) > limits.MAX_INPUT_BYTES:
             raise DefinitionError(
                 f"A message must be text, not empty, and under {limits.MAX_INPUT_BYTES >> 20} MB."
@@ -165,6 +180,7 @@ class AsyncHandle(Generic[Answer]):
         await self._signal(names.PAUSE_SIGNAL)
 
     async def resume(self) -> None:
+        """Continue a paused run."""
         await self._signal(names.RESUME_SIGNAL)
 
     async def stop(self) -> None:
@@ -172,16 +188,16 @@ class AsyncHandle(Generic[Answer]):
         await self._signal(names.STOP_SIGNAL)
 
     async def cancel(self, reason: str = "") -> None:
-        """End the run now, with its model call, tools and sub-agents. An ended run is left as it is."""
+        """Cancel the run, interrupting its model call, tools and sub-agents. An ended run is unaffected."""
         try:
-            reader = await self._known(readable=bool(reason))
+            reader = await self._checked_reader(readable=bool(reason))
         except UnreadableError:
-            reader, reason = await self._known(), ""
+            reader, reason = await self._checked_reader(), ""
         try:
             run = reader.client.get_workflow_handle(self.workflow_id)
             reason = encodable(reason or "")[:1000]
             if reason and reader.client.data_converter.payload_codec:
-                # No codec sees a cancellation's reason, so it goes ahead as a payload.
+                # A cancellation's reason bypasses the codec, so it is sent first as a signal's payload.
                 await run.signal(names.REASON_SIGNAL, reason, rpc_timeout=RPC_TIMEOUT)
                 reason = ""
             await run.cancel(reason=reason, rpc_timeout=RPC_TIMEOUT)
@@ -194,11 +210,11 @@ class AsyncHandle(Generic[Answer]):
         return await (await self._reader()).input(self.workflow_id)
 
     async def history(self) -> Recording:
-        """The histories of the run and its sub-agents, with their payloads, for `perdure.testing.replay`."""
+        """Export the run and its sub-agents as a `Recording`, for `replay` and `rerun` in tests."""
         return await record(await self._reader(), self._link.transcripts.blobs, self.workflow_id)
 
     async def delete(self) -> int:
-        """Remove an ended run, its sub-agents and its payload files. Returns how many runs that was."""
+        """Delete an ended run, its sub-agents and its payload files. Returns the number of runs deleted."""
         return await delete_run(await self._reader(), self._link.transcripts.blobs, self.workflow_id)
 
     async def _reader(self, *, patient: bool = False) -> HistoryReader:
@@ -208,11 +224,11 @@ class AsyncHandle(Generic[Answer]):
             self._compiled = await self._link.take_on(self._agent, queue)
         return reader
 
-    async def _known(self, *, readable: bool = False) -> HistoryReader:
-        """Make sure that the id is a run's, so that nothing is sent to somebody's other workflow.
+    async def _checked_reader(self, *, readable: bool = False) -> HistoryReader:
+        """Return a reader after checking that the id is a Perdure run and not some other workflow.
 
-        Text goes only to a run that is `readable` here. Without its key, the text would be recorded
-        in clear, or under a key for want of which no worker could carry the run on.
+        With `readable`, also check that this client can decode the run. Otherwise text sent to it would
+        be recorded unencrypted, or under a key that its workers lack, which would stall it.
         """
         reader = await self._reader()
         if not self._first_run:
@@ -227,6 +243,7 @@ class AsyncHandle(Generic[Answer]):
         return outcome
 
     async def _typed(self, done: Event, reader: HistoryReader) -> Event:
+        """The `done` event with its output converted to the agent's Python type, if that is known here."""
         self._link.release(self.workflow_id)
         if self._compiled is None or done.output is None:
             return done
@@ -236,7 +253,7 @@ class AsyncHandle(Generic[Answer]):
         return done.replace(output=result.output)
 
     async def _signal(self, name: str, *payload: Any) -> None:
-        reader = await self._known(readable=bool(payload))
+        reader = await self._checked_reader(readable=bool(payload))
         try:
             await reader.client.get_workflow_handle(self.workflow_id).signal(
                 name, args=payload, rpc_timeout=RPC_TIMEOUT

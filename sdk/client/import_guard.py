@@ -1,4 +1,4 @@
-"""Keep a script from doing its own work while a command imports it for its agents."""
+"""Stop a script from starting runs or serving while a CLI command imports it to find its agents."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from perdure.core.errors import DefinitionError
 
 _imports: list[None] = []
-"""For the whole process, since a blocking runtime works on another thread."""
+"""One item for each import in progress. Process-wide, since a blocking runtime works on another thread."""
 
 
 @contextmanager
 def definitions_only() -> Iterator[None]:
+    """Mark the import of a user's file, during which `refuse` raises."""
     _imports.append(None)
     try:
         yield
@@ -19,7 +20,7 @@ def definitions_only() -> Iterator[None]:
 
 
 def refuse(deed: str) -> None:
-    """Raise during such an import, or each start of a worker would repeat the script's work."""
+    """Raise inside `definitions_only`, so that starting a worker does not repeat the script's work."""
     if _imports:
         raise DefinitionError(
             f'This {deed} whenever the file is imported. Put it under `if __name__ == "__main__":`.'

@@ -1,4 +1,4 @@
-"""The way into a runtime for Perdure's own commands and gateway. None of it is public API.
+"""Access to a runtime's internals, for Perdure's own CLI and gateway. None of it is public API.
 
 It imports nothing when it loads, so that `perdure --help` stays quick.
 """
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def async_runtime(runtime: "AgentRuntime | AsyncAgentRuntime") -> "AsyncAgentRuntime":
-    """The runtime itself, or the one inside a blocking runtime. Use that one only through `run_on`."""
+    """The async runtime itself, or the one inside a blocking runtime, to be called only via `run_on`."""
     return getattr(runtime, "_inner", runtime)  # type: ignore[arg-type]
 
 
@@ -25,5 +25,5 @@ def connection_of(runtime: "AgentRuntime | AsyncAgentRuntime") -> "RuntimeConnec
 
 
 def run_on(runtime: "AgentRuntime", work: Coroutine[Any, Any, T]) -> T:
-    """Wait for a coroutine on a blocking runtime's event loop."""
+    """Run a coroutine on a blocking runtime's event loop, and return its result."""
     return runtime._call(work)

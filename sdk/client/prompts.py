@@ -1,4 +1,4 @@
-"""Read what a caller starts a run with: its prompt, its attachments and its context."""
+"""Validate and normalise a run's prompt, attachments and context."""
 
 import base64
 import json
@@ -29,7 +29,7 @@ _TENANT_KEYS = ("tenant", "tenant_id", "tenantId")
 def read_prompt(
     agent: AgentDef, prompt: Any, attachments: Sequence[Attachable] = ()
 ) -> tuple[tuple[Message, ...], Value | None]:
-    """The prompt as messages and, if it is neither text nor messages, as a value for code to take."""
+    """Return the prompt as messages, and also as a JSON value if it is neither text nor messages."""
     value = None
     if _is_message(prompt):
         prompt = [prompt]
@@ -78,6 +78,7 @@ def attach(source: Attachable) -> Attachment:
 
 
 def read_context(context: Any) -> JsonObject:
+    """A run's `context` as a JSON object. Raises `DefinitionError` if it is not one, or is too large."""
     if context is None:
         return {}
     advice = " Give live objects to the runtime as services=."
@@ -93,11 +94,12 @@ def read_context(context: Any) -> JsonObject:
 
 
 def tenant_of(context: JsonObject) -> str:
-    """Whose run this is. Conversations and idempotency keys of different tenants never meet."""
+    """The tenant that a context names, or "". Conversations and idempotency keys are per tenant."""
     return "/".join(dict.fromkeys(str(context[key]) for key in _TENANT_KEYS if context.get(key) is not None))
 
 
 def as_json(value: Any, owner: str, advice: str = "") -> Json:
+    """Convert to plain JSON values, or raise a `DefinitionError` that begins with `owner`."""
     try:
         return storable(to_jsonable_python(value))
     except ValueError as error:
@@ -126,7 +128,7 @@ def _message(item: Any, number: int) -> Message:
 
 
 def _check_calls(messages: Sequence[Message]) -> None:
-    """Providers refuse a transcript unless each call is followed by exactly one result."""
+    """Raise unless each tool call is followed by exactly one result, as providers require."""
     unanswered: set[str] = set()
     for number, message in enumerate((*messages, user("")), 1):
         if message.role == "tool" and message.call_id not in unanswered:

@@ -1,4 +1,4 @@
-"""What a run gives back, read whole from its outcome and the payload store."""
+"""A run's `Result`, built from its outcome and the payload store."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -29,66 +29,82 @@ _WITHHELD = "[withheld by an output guardrail]"
 
 @dataclass(frozen=True)
 class ToolCallResult:
+    """One tool call of a run, with its result."""
+
     name: str
     args: JsonObject
-    """As the tool got them, after any change by an approver or a guardrail."""
+    """The arguments that the tool received, after any change by an approver or a guardrail."""
     result: Json
+    """What the tool returned, or the error text if `is_error` is set."""
     is_error: bool = False
     id: str = ""
+    """The tool call's id in the transcript."""
     agent: str = ""
+    """The name of the agent that made the call."""
     child_id: str = ""
-    """The run that gave the result, if the tool was an agent or a task."""
+    """The id of the sub-agent's run that gave the result, if the tool was an agent or a task."""
     ran: bool = True
     """False if the call was refused, or if the run ended before it could start."""
 
 
 @dataclass(frozen=True)
 class StepOutput:
+    """How one step of a pipeline ended."""
+
     name: str
     status: str
     """`completed`, `failed`, `skipped`, `rolled_back` or `rollback_failed`."""
     output: Any = None
+    """What the step returned."""
     error: str | None = None
     seconds: float = 0.0
+    """How long the step took."""
 
 
 @dataclass(frozen=True)
 class Result(Generic[Answer]):
-    """How a run ended. A failed run is a result too."""
+    """How a run ended, and what it did. A failed run has a result too: check `is_success` or `unwrap`."""
 
     workflow_id: str
+    """The run's id, which is also its Temporal workflow id."""
     agent: str
+    """The agent's name."""
     status: Status
     stop_reason: StopReason
+    """Why the run ended, in more detail than `status`."""
     output: Answer | None
-    """The answer: text, or the `output_type`. None if there is none."""
+    """The answer: text, or an instance of the `output_type`. None if the run gave none."""
     error: str | None
+    """What went wrong, or None."""
     usage: Usage
-    """Of the run and all its sub-agents."""
+    """The tokens and cost of the run and all its sub-agents."""
     turns: int
     messages: list[Message] = field(repr=False)
     """The transcript. In a conversation it begins with the earlier runs' messages."""
     tool_calls: list[ToolCallResult] = field(repr=False)
-    """Of the run and all its sub-agents. Handoffs are not among them."""
+    """The tool calls of the run and all its sub-agents, excluding handoffs."""
     children: list["Result"] = field(repr=False)
     """Every sub-agent's run, in the order they were started."""
     step_results: list[StepOutput] = field(repr=False)
+    """For a pipeline: how each step ended."""
     route: Route | None = field(repr=False)
+    """For a router: which member was chosen, and how."""
     unread: list[str] = field(repr=False)
     """Messages that were sent to the run too late for any model to read."""
     _has_output: bool = field(default=True, repr=False)
 
     @property
     def is_success(self) -> bool:
+        """Whether the run completed: the agent finished, or its `termination` rule held."""
         return self.stop_reason.is_success
 
     @property
     def sub_results(self) -> dict[str, "Result"]:
-        """By member's name. For one that ran several times, its latest run."""
+        """The sub-agents' results by agent name. An agent that ran several times has its latest."""
         return {child.agent: child for child in self.children}
 
     def unwrap(self) -> Answer:
-        """The answer. Raises `RunFailedError` if the run did not succeed, or ended before it gave one."""
+        """Return the answer. Raises `RunFailedError` if the run did not succeed, or gave no answer."""
         if not self.is_success or not self._has_output:
             raise RunFailedError(self)
         return cast(Answer, self.output)
@@ -120,7 +136,10 @@ class Result(Generic[Answer]):
 
 
 class RunFailedError(PerdureError):
-    """A run ended without an answer. `result` says why, and a built agent's `history` how far it got."""
+    """A run ended without an answer.
+
+    `result` is its `Result`. For a built agent, `history` holds the messages up to the failure.
+    """
 
     def __init__(self, result: Result, history: Sequence[Any] = ()) -> None:
         self.result, self.history = result, history
@@ -143,6 +162,7 @@ class ResultBuilder:
         self._transcripts, self._compiled = transcripts, compiled
 
     async def result(self, outcome: RunOutcome) -> Result:
+        """Build the result of a run and its sub-agents, fetching stored transcripts and values."""
         agents = self._compiled.definition.walk() if self._compiled else ()
         return await self._result(
             outcome, next((a for a in agents if a.name == outcome.agent), None), whole=True
@@ -189,7 +209,7 @@ class ResultBuilder:
         )
         if not outcome.refused:
             return result
-        children = list(map(_silenced, children))
+        children = list(map(_without_text, children))
         own = [_checked(message) for message in messages[outcome.start - first :]]
         return replace(
             result,
@@ -201,7 +221,7 @@ class ResultBuilder:
     async def _value(
         self, value: Value | None, maker: FunctionDef | None, outcome: RunOutcome, children: list[Result]
     ) -> Any:
-        """A value, as the type that the function or the member which made it declares."""
+        """Load a value as the Python type declared by the function or sub-agent that produced it."""
         if value is None:
             return None
         value = await self._transcripts.whole(value)
@@ -224,14 +244,14 @@ def _checked(message: Message) -> Message:
     return message.replace(content="", native={}) if message.calls else message
 
 
-def _silenced(result: Result) -> Result:
-    """A member's result without its text, for a team whose guardrail refused what came of it."""
+def _without_text(result: Result) -> Result:
+    """A member's result with its text removed, because the team's output guardrail refused the answer."""
     return replace(
         result,
         output=None,
         _has_output=False,
         messages=[],
-        children=list(map(_silenced, result.children)),
+        children=list(map(_without_text, result.children)),
         step_results=[replace(step, output=None) for step in result.step_results],
         tool_calls=[replace(call, result=_WITHHELD) if call.child_id else call for call in result.tool_calls],
     )

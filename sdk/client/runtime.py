@@ -1,4 +1,4 @@
-"""Start runs, find them again, and work on them."""
+"""The async runtime, which starts runs, finds them again and serves agents."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
@@ -32,7 +32,10 @@ _CANCEL_SECONDS = 8
 
 
 class AsyncEventStream(Generic[Answer]):
-    """A run's events as it goes. The run begins with the first `await`, and outlives the stream."""
+    """An async iterator over a run's events, from `AsyncAgentRuntime.stream`.
+
+    The run starts at the first iteration, or at `start`. It continues after the stream is closed.
+    """
 
     def __init__(self, begin: Callable[[], Awaitable[AsyncHandle[Answer]]]) -> None:
         self._begin = begin
@@ -41,16 +44,18 @@ class AsyncEventStream(Generic[Answer]):
 
     @property
     def handle(self) -> AsyncHandle[Answer]:
-        """The run, for approving, cancelling or getting the result."""
+        """The run's handle, for approving, cancelling or getting the result. The run must have started."""
         if self._handle is None:
             raise PerdureError("The run has not begun. Read an event first, or await the stream's start().")
         return self._handle
 
     @property
     def workflow_id(self) -> str:
+        """The run's id. The run must have started."""
         return self.handle.workflow_id
 
     async def start(self) -> Self:
+        """Start the run without reading an event, unless it has already started."""
         self._handle = self._handle or await self._begin()
         return self
 
@@ -62,6 +67,7 @@ class AsyncEventStream(Generic[Answer]):
         return await anext(self._events)
 
     async def aclose(self) -> None:
+        """Stop reading events. The run continues."""
         if self._events:
             await self._events.aclose()
 
@@ -112,9 +118,10 @@ class AsyncAgentRuntime:
         stream: bool = False,
         **options: Unpack[StartOptions],
     ) -> AsyncHandle[Answer]:
-        """Begin a run, which outlives its caller. With `stream`, its events include token deltas.
+        """Start a run and return its handle. The run continues even if the caller exits.
 
-        The prompt is text, a list of messages, or a value for a pipeline's first step.
+        The prompt is text, a list of messages, or a value for a pipeline's first step. With `stream`, the
+        run's events include token deltas.
         """
         return await start_run(
             self._link, await prepare_run(self._link, agent, prompt, options, stream=stream)
@@ -123,26 +130,26 @@ class AsyncAgentRuntime:
     async def run(
         self, agent: AnyAgent[Answer], prompt: Any = None, **options: Unpack[StartOptions]
     ) -> Result[Answer]:
-        """Run to the end. If the caller is cancelled, as by Ctrl-C, so is the run."""
+        """Run an agent to the end and return its result. Cancelling the caller also cancels the run."""
         async with attended_run(self, agent, prompt, options) as handle:
             return await handle.wait()
 
     def stream(
         self, agent: AnyAgent[Answer], prompt: Any = None, **options: Unpack[StartOptions]
     ) -> AsyncEventStream[Answer]:
-        """Run, giving each event and each piece of text as it happens."""
+        """Run an agent and iterate over its events, token deltas included, as they happen."""
         return AsyncEventStream(lambda: self.start(agent, prompt, stream=True, **options))
 
     def handle(self, workflow_id: str, agent: BaseAgent[Answer] | None = None) -> AsyncHandle[Answer]:
-        """A run by its id. Given its `agent`, this runtime works on it too, and its output is typed."""
+        """Get the handle of an existing run. With `agent`, this runtime serves it and types its output."""
         return AsyncHandle(self._link, str(workflow_id).strip(), agent=agent)
 
     async def fork(self, run_id: str, **changes: Unpack[ForkOptions]) -> AsyncHandle:
-        """Begin a new run from a `turn` of another. Nothing before that turn is done again."""
+        """Start a new run from a `turn` of an earlier one. The turns before it are copied, not repeated."""
         return await fork_run(self._link, str(run_id).strip(), changes)
 
     async def plan(self, agent: BaseAgent[Any]) -> JsonObject:
-        """The agent as a Conductor workflow definition. It needs no server."""
+        """Return the agent as a Conductor workflow definition. This needs no server."""
         from perdure.adapters.conductor import to_workflow_def
 
         return to_workflow_def(cast(Any, agent))
@@ -157,9 +164,10 @@ class AsyncAgentRuntime:
         text: str | None = None,
         limit: int = 50,
     ) -> list[RunSummary]:
-        """Root runs: open ones first, then the latest to end.
+        """List root runs: open ones first, then the most recently ended.
 
-        `status` may also be `WAITING`. `text` is looked for in the id, session, tenant and request.
+        `status` is a `Status`, or `WAITING` for runs with a pending approval. `text` is searched for in
+        the id, session, tenant and the beginning of the request.
         """
         connection = await self._link.connect()
         given = {"agent": agent, "status": status, "session_id": session_id, "tenant": tenant, "text": text}
@@ -167,20 +175,23 @@ class AsyncAgentRuntime:
         return await listing.runs(HistoryReader(connection.client), wanted, limit, indexed=connection.indexed)
 
     async def approvals(self) -> list[Approval]:
-        """What waits for a person in any run, oldest first. Decide one with `handle(approval.run_id)`."""
+        """List all runs' pending approvals, oldest first. Decide one with `handle(approval.run_id)`."""
         connection = await self._link.connect()
         return (await listing.inbox(HistoryReader(connection.client), indexed=connection.indexed)).approvals
 
     async def delete_conversation(
         self, agent: BaseAgent[Any] | str, session_id: str, *, tenant: str = ""
     ) -> int:
-        """Remove a conversation with its runs and files, and return how many runs. None may be open."""
+        """Delete a conversation with its runs and files, and return the number of runs deleted.
+
+        Raises `PerdureError` if any of its runs is still open.
+        """
         reader = HistoryReader((await self._link.connect()).client)
         name = agent.name if isinstance(agent, BaseAgent) else agent
         return await delete_conversation(reader, self._link.transcripts.blobs, name, session_id, tenant)
 
     async def agents(self) -> list[Entry]:
-        """The agents that can be started by name."""
+        """List the served and deployed agents, which can be started by name."""
         await self._link.connect()
         return await self._link.catalog.entries()
 
@@ -197,18 +208,28 @@ class AsyncAgentRuntime:
         catch_up: Duration = "1d",
         **options: Unpack[StartOptions],
     ) -> Schedule:
-        """Start a run at each `cron` time, or `every` so often. The same `name` again updates it."""
+        """Create a Temporal schedule that starts runs of an agent, or update the one with this `name`.
+
+        Args:
+            cron: One or more five-field cron expressions. Give either this or `every`.
+            every: An interval: a `timedelta`, seconds, or text such as `15m`.
+            timezone: The IANA time zone for `cron`. The default is UTC.
+            overlap: If the previous run is still open: `skip` the new run, `queue` one, or `allow` both.
+            catch_up: How late a run may start after Temporal itself was down.
+        """
         when, policy = timetable(cron, every, timezone), schedule_policy(overlap, catch_up)
         return await schedules.save(self._link, agent, prompt, options, name, when, policy)
 
     async def schedules(self) -> list[Schedule]:
+        """List all schedules, sorted by name."""
         return await schedules.every_one(self._link)
 
     async def pause_schedule(self, name: str) -> Schedule:
-        """Start no more runs until `resume_schedule`. Times that pass meanwhile are not made up."""
+        """Start no more runs until `resume_schedule`. Runs that fall due meanwhile are skipped."""
         return await schedules.set_paused(self._link, name, True)
 
     async def resume_schedule(self, name: str) -> Schedule:
+        """Let a paused schedule start runs again."""
         return await schedules.set_paused(self._link, name, False)
 
     async def delete_schedule(self, name: str) -> None:
@@ -216,19 +237,22 @@ class AsyncAgentRuntime:
         await schedules.delete(self._link, name)
 
     async def register(self, *agents: BaseAgent[Any], only_queues: Sequence[str] = ()) -> list[str]:
-        """Work on these agents' runs in the background, wherever they began. Returns their queues."""
+        """Serve these agents in the background, whoever starts their runs, and return their task queues.
+
+        With `only_queues`, poll just those task queues.
+        """
         return list(dict.fromkeys(placed.queue for placed in await self._link.register(agents, only_queues)))
 
     async def serve(self, *agents: BaseAgent[Any], only_queues: Sequence[str] = ()) -> None:
-        """Be a worker until SIGTERM, Ctrl-C or `shutdown`, then wait for running tools."""
+        """Like `register`, but block until SIGTERM, Ctrl-C or `shutdown`, then wait for running tools."""
         import_guard.refuse("serves agents")
         stopping, loop = asyncio.Event(), asyncio.get_running_loop()
         with on_termination(lambda: loop.call_soon_threadsafe(stopping.set)):
             await self.register(*agents, only_queues=only_queues)
-            host = await self._link.workers()
-            if not host.queues:
+            workers = await self._link.workers()
+            if not workers.queues:
                 raise DefinitionError("serve() needs at least one agent.")
-            failed = asyncio.wrap_future(host.failed)
+            failed = asyncio.wrap_future(workers.failed)
             asked: asyncio.Future[Any] = asyncio.ensure_future(stopping.wait())
             try:
                 with suppress(PerdureError):
@@ -241,7 +265,7 @@ class AsyncAgentRuntime:
             raise failed.result()
 
     async def shutdown(self) -> None:
-        """Stop the worker, once its running tools have ended. Runs go on under any other worker."""
+        """Wait for running tools, then stop the worker. Open runs continue on any other worker."""
         await self._link.close()
 
 
@@ -249,7 +273,7 @@ class AsyncAgentRuntime:
 async def attended_run(
     runtime: AsyncAgentRuntime, agent: AnyAgent[Answer], prompt: Any, options: StartOptions
 ) -> AsyncIterator[AsyncHandle[Answer]]:
-    """Begin a run that is cancelled if its caller is."""
+    """Start a run and yield its handle. If the caller is cancelled, a run that it created is too."""
     ready = await prepare_run(runtime._link, agent, prompt, options)
     starting = asyncio.ensure_future(start_run(runtime._link, ready))
     try:

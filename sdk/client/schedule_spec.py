@@ -1,4 +1,4 @@
-"""Read when a schedule is due, as people write it."""
+"""Parse cron expressions, intervals and time zones into Temporal's schedule types."""
 
 import re
 import zoneinfo
@@ -32,6 +32,8 @@ _OVERLAPS = {
 
 
 class Timetable(Frozen):
+    """When a schedule fires, as the user wrote it: `cron` expressions in a `timezone`, or an interval."""
+
     cron: tuple[str, ...] = ()
     every: timedelta | None = None
     timezone: str = "UTC"
@@ -45,6 +47,7 @@ class Timetable(Frozen):
 
 
 def timetable(cron: str | Sequence[str] | None, every: Duration | None, timezone: str | None) -> Timetable:
+    """Validate the arguments of a schedule. Exactly one of `cron` and `every` must be given."""
     if bool(cron) == (every is not None):
         raise DefinitionError('A schedule needs one of `cron` and `every`, such as "0 9 * * 1-5" or "15m".')
     if every is not None:
@@ -56,13 +59,14 @@ def timetable(cron: str | Sequence[str] | None, every: Duration | None, timezone
 
 
 def schedule_policy(overlap: str, catch_up: Duration) -> SchedulePolicy:
-    """What to do when a time comes while the last run is open, or while Temporal is down."""
+    """The policy for a run that falls due while the previous one is open, or while Temporal is down."""
     if overlap not in _OVERLAPS:
         raise DefinitionError(f"`overlap` is {overlap!r}. Use one of {', '.join(_OVERLAPS)}.")
     return SchedulePolicy(_OVERLAPS[overlap], duration(catch_up, "catch_up", least=10))
 
 
 def duration(given: Duration, name: str, *, least: int = 1) -> timedelta:
+    """Parse the argument called `name` as whole seconds, from `least` seconds up to ten years."""
     seconds = 0.0
     if isinstance(given, timedelta):
         seconds = given.total_seconds()
@@ -79,7 +83,7 @@ def duration(given: Duration, name: str, *, least: int = 1) -> timedelta:
 
 
 def spelled(length: timedelta) -> str:
-    """A duration as `duration` reads it."""
+    """Format a duration as text that `duration` accepts, such as `1h30m`."""
     left, parts = int(length.total_seconds()), []
     for unit in "dhms":
         count, left = divmod(left, _UNITS[unit])
@@ -104,7 +108,7 @@ def _cron(line: object) -> str:
 
 
 def _as_temporal_reads(line: str) -> list[str]:
-    """With both a day and a weekday, cron fires on either, while Temporal would wait for both."""
+    """Split a cron line that has both a day and a weekday: cron fires on either, Temporal on both."""
     if line.startswith("@"):
         return [line]
     minute, hour, day, month, weekday = line.replace("?", "*").split()
@@ -116,7 +120,7 @@ def _as_temporal_reads(line: str) -> list[str]:
 def _zone(given: object) -> str:
     name = str(given).strip()
     known = {zone.lower(): zone for zone in zoneinfo.available_timezones()}
-    if not known or name.lower() in known:  # With no database here, Temporal judges the name.
+    if not known or name.lower() in known:  # Without a local tz database, Temporal checks the name.
         return known.get(name.lower(), name)
     cities = {zone.rpartition("/")[2]: zone for zone in known}
     close = get_close_matches(name.lower().rpartition("/")[2].replace(" ", "_"), cities, n=1, cutoff=0.8)

@@ -1,4 +1,4 @@
-"""Start runs on a timetable that Temporal keeps, so that it holds while every worker is down."""
+"""Manage the Temporal schedules that start runs. They keep firing while every worker is down."""
 
 import asyncio
 import re
@@ -27,25 +27,28 @@ _AT_ONCE = 8
 
 
 class Schedule(Frozen):
-    """A schedule at one moment."""
+    """A snapshot of a schedule: what it runs, when, and what it has started so far."""
 
     name: str
     agent: str
     prompt: str
     """The beginning of the request."""
     cron: tuple[str, ...]
+    """The cron expressions. Empty if the schedule uses `every`."""
     every: timedelta | None
+    """The interval between runs. None if the schedule uses `cron`."""
     timezone: str
     tenant: str
     task_queue: str
     is_paused: bool
     next_times: tuple[datetime, ...]
-    """Empty while it is paused."""
+    """When the next runs are due. Empty while the schedule is paused."""
     recent_runs: tuple[str, ...]
     """The ids of up to ten runs, latest first."""
     started: int
+    """The number of runs that it has started."""
     skipped: int
-    """Times that passed with no run: the last one was still open, or Temporal was down for too long."""
+    """The number of runs skipped because the previous one was open, or Temporal was down for too long."""
 
 
 async def save(
@@ -99,6 +102,7 @@ async def save(
 
 
 async def every_one(link: RuntimeConnection) -> list[Schedule]:
+    """All of Perdure's schedules in the namespace, sorted by name."""
     client, slots = (await link.connect()).client, asyncio.Semaphore(_AT_ONCE)
 
     async def one(name: str) -> Schedule | None:
@@ -137,7 +141,7 @@ async def _names(client: temporal.Client) -> set[str]:
 
 
 async def _until_listed(client: temporal.Client, name: str) -> None:
-    """Temporal's list lags, and a caller expects to find there what it has just made."""
+    """Wait briefly for a new schedule to appear in Temporal's list, where its creator expects it."""
     with suppress(TimeoutError, RPCError):
         async with asyncio.timeout(_LISTED_WITHIN_SECONDS):
             while name not in await _names(client):
@@ -179,6 +183,7 @@ def _not_found(name: str) -> ScheduleNotFoundError:
 
 @contextmanager
 def _errors(client: temporal.Client, name: str) -> Iterator[None]:
+    """Translate Temporal's RPC errors about a schedule into Perdure's errors."""
     try:
         yield
     except RPCError as error:

@@ -1,4 +1,4 @@
-"""Turn SIGTERM into a drain."""
+"""Handle SIGTERM, so that a worker can shut down gracefully."""
 
 import signal
 import threading

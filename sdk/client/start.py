@@ -32,11 +32,14 @@ _KEY_CHARS = 1_000
 
 
 class StartOptions(TypedDict, total=False):
+    """The keyword options of `start`, `run`, `stream` and `schedule`."""
+
     session_id: str | None
-    """Runs of one agent with the same id form a conversation, and take their turns in order."""
+    """Runs of one agent with the same id form a conversation: they share a transcript and run in order."""
     context: Mapping[str, Any] | None
-    """Ids for every tool in the tree, such as `tenant`. No model sees it."""
+    """JSON values, such as `tenant`, for every tool of the run and its sub-agents. No model sees them."""
     budget: Budget | Mapping[str, float] | None
+    """Limits on the tokens, cost and time of the run and its sub-agents together."""
     idempotency_key: str | None
     """Starting again with the same key gives the same run, even after it has ended."""
     attachments: Sequence[Attachable]
@@ -56,6 +59,7 @@ class PreparedRun:
 async def prepare_run(
     link: RuntimeConnection, agent: AnyAgent, prompt: Any, options: StartOptions, *, stream: bool = False
 ) -> PreparedRun:
+    """Validate a request, and build the run's id, input and label without starting it."""
     import_guard.refuse("starts a run")
     refuse_unknown(options, StartOptions.__annotations__, "A run")
     placed = await link.place(agent)
@@ -85,6 +89,7 @@ async def prepare_run(
 
 
 async def start_run(link: RuntimeConnection, launch: PreparedRun) -> AsyncHandle:
+    """Start a prepared run. If its id is taken, return a handle to the existing run."""
     async with link.throttles.to_start:
         return await _start(link, launch)
 
@@ -93,9 +98,9 @@ async def _start(link: RuntimeConnection, launch: PreparedRun) -> AsyncHandle:
     client, placed, run_id = (await link.connect()).client, launch.placed, launch.workflow_id
     is_bound = False
     if placed.is_local:
-        host = await link.workers()
-        await host.serve(placed.compiled, placed.queue, served=False)
-        is_bound = host.bind(run_id, placed.compiled)
+        workers = await link.workers()
+        await workers.serve(placed.compiled, placed.queue, served=False)
+        is_bound = workers.bind(run_id, placed.compiled)
     first_run = ""
     try:
         run = await client.start_workflow(
@@ -111,11 +116,11 @@ async def _start(link: RuntimeConnection, launch: PreparedRun) -> AsyncHandle:
         )
         first_run = run.first_execution_run_id or ""
         if conversation := launch.input.conversation:
-            # The run joins by itself too, but this fixes its place before the caller can start another.
+            # The run also enqueues itself, but this fixes its order before the caller can start another.
             await enqueue(client, JoinConversation(conversation=conversation, run_id=run_id), placed.queue)
     except WorkflowAlreadyStartedError:
         if is_bound:
-            host.registry.stand_by(run_id)
+            workers.registry.stand_by(run_id)
     except RPCError as error:
         if not first_run and error.status in TRANSIENT:
             raise UnavailableError(

@@ -1,4 +1,4 @@
-"""The runtime for code without an event loop. Each method waits for its async twin on another thread."""
+"""The blocking runtime and handle. Each method runs its async counterpart on another thread."""
 
 import asyncio
 import atexit
@@ -34,7 +34,7 @@ _TOOLS_THREAD = "perdure-tools"
 
 
 class Caller:
-    """Runs coroutines for threads that have no loop."""
+    """Runs coroutines on a background event loop, on behalf of blocking callers."""
 
     def __init__(self) -> None:
         self.thread = LoopThread("perdure-client")
@@ -44,16 +44,17 @@ class Caller:
 
     @property
     def is_inherited(self) -> bool:
+        """Whether this process is a fork of the one that started the loop's thread."""
         return self._pid != os.getpid()
 
     def close(self) -> None:
-        """Work that got in before this is cancelled, and any later is refused."""
+        """Cancel the work already submitted, and refuse any more."""
         with self._gate:
             self.is_closed = True
             self.thread.stop()
 
     def __call__(self, work: Coroutine[Any, Any, T]) -> T:
-        """Wait for the work. Ctrl-C cancels it, and a second Ctrl-C stops waiting for that."""
+        """Run `work` and return its result. Ctrl-C cancels it, and a second Ctrl-C stops waiting for it."""
         if self.is_inherited:
             work.close()
             raise PerdureError(FORKED)
@@ -89,6 +90,8 @@ class Caller:
 
 
 class Blocking(Generic[A]):
+    """The base of a blocking wrapper around an async object."""
+
     def __init__(self, inner: A, call: Caller) -> None:
         self._inner, self._call = inner, call
 
@@ -96,7 +99,7 @@ class Blocking(Generic[A]):
 def blocking(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate[Blocking[Any], P], T]:
-    """A method of a wrapper, from the async method of the object inside it."""
+    """Turn an async method of the wrapped object into a blocking method of its wrapper."""
 
     @functools.wraps(method)
     def waiting(self: Blocking[Any], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -106,7 +109,10 @@ def blocking(
 
 
 class EventStream(Generic[Answer]):
-    """A run's events as it goes. Leaving the loop early leaves the run as it is."""
+    """An iterator over a run's events as they happen. Leaving the loop early does not stop the run.
+
+    `handle` is the run's `Handle`, and `workflow_id` is its id.
+    """
 
     def __init__(self, handle: "Handle[Answer]", events: AsyncGenerator[Event, None]) -> None:
         self.handle, self.workflow_id = handle, handle.workflow_id
@@ -121,15 +127,20 @@ class EventStream(Generic[Answer]):
         return event
 
     def close(self) -> None:
+        """Stop reading events. The run continues."""
         with suppress(PerdureError):
             self.handle._call(awaited(self._events.aclose))
 
 
 class Handle(Blocking[AsyncHandle[Answer]]):
-    """A run, as its caller holds it. Any process can hold one, and only the run itself needs a worker."""
+    """A reference to a run, for waiting on it, reading its events and controlling it.
+
+    Get one from `AgentRuntime.start` or `.handle`, in any process: only the run itself needs a worker.
+    """
 
     @property
     def workflow_id(self) -> str:
+        """The run's id, which is also its Temporal workflow id."""
         return self._inner.workflow_id
 
     def __repr__(self) -> str:
@@ -138,16 +149,27 @@ class Handle(Blocking[AsyncHandle[Answer]]):
     def events(
         self, after: str | None = None, *, tokens: bool = True, ordered: bool = False, follow: bool = True
     ) -> EventStream[Answer]:
-        """The events of the run and its sub-agents, from the first or `after` a cursor, until `done`."""
+        """Iterate over the events of the run and its sub-agents, ending with `done`.
+
+        Args:
+            after: The `cursor` of an event to resume after. By default, start with the first event.
+            tokens: Include token deltas. Only a run from `stream` or `start(stream=True)` has them.
+            ordered: Follow sub-agents one at a time, so that the order is the same on every read.
+            follow: If False, stop at the end of the current history instead of waiting for more.
+        """
         return EventStream(self, self._inner.events(after, tokens=tokens, ordered=ordered, follow=follow))
 
     def wait(self, timeout: float | None = None) -> Result[Answer]:
-        """Wait for the run to end, through any outage. After `timeout` seconds, raise `TimeoutError`."""
+        """Wait for the run to end, even through a Temporal outage, and return its result.
+
+        A failed run is returned, not raised. After `timeout` seconds this raises `TimeoutError`, and the
+        run continues.
+        """
         return self._call(self._inner.wait(timeout))
 
     @property
     def is_new(self) -> bool:
-        """Whether `start` began this run, and did not find it by its idempotency key."""
+        """True if the call that returned this handle created the run, rather than finding it."""
         return self._inner.is_new
 
     get_status = blocking(AsyncHandle.get_status)
@@ -174,7 +196,11 @@ class RuntimeOptions(SettingsOptions, total=False):
 
 
 class AgentRuntime(Blocking[AsyncAgentRuntime]):
-    """`AsyncAgentRuntime`, blocking. It takes the same arguments, and any thread may use it."""
+    """A blocking client of Temporal, and a worker for the agents that it is given.
+
+    It takes the same arguments as `AsyncAgentRuntime`, and any thread may use it. It shuts down at the
+    end of a `with` block, or when the program exits.
+    """
 
     def __init__(self, *agents: BaseAgent[Any], **options: Unpack[RuntimeOptions]) -> None:
         super().__init__(AsyncAgentRuntime(*agents, **options), Caller())
@@ -202,27 +228,31 @@ class AgentRuntime(Blocking[AsyncAgentRuntime]):
         stream: bool = False,
         **options: Unpack[StartOptions],
     ) -> Handle[Answer]:
-        """Begin a run, which outlives its caller. With `stream`, its events include token deltas."""
+        """Start a run and return its handle. The run continues even if the caller exits.
+
+        The prompt is text, a list of messages, or a value for a pipeline's first step. With `stream`, the
+        run's events include token deltas.
+        """
         return Handle(self._call(self._inner.start(agent, prompt, stream=stream, **options)), self._call)
 
     def stream(
         self, agent: AnyAgent[Answer], prompt: Any = None, **options: Unpack[StartOptions]
     ) -> EventStream[Answer]:
-        """Run, giving each event and each piece of text as it happens."""
+        """Run an agent and iterate over its events, token deltas included, as they happen."""
         return self.start(agent, prompt, stream=True, **options).events()
 
     def handle(self, workflow_id: str, agent: BaseAgent[Answer] | None = None) -> Handle[Answer]:
-        """A run by its id. Given its `agent`, this runtime works on it too, and its output is typed."""
+        """Get the handle of an existing run. With `agent`, this runtime serves it and types its output."""
         return Handle(self._inner.handle(workflow_id, agent), self._call)
 
     def fork(self, run_id: str, **changes: Unpack[ForkOptions]) -> Handle:
-        """Begin a new run from a `turn` of another. Nothing before that turn is done again."""
+        """Start a new run from a `turn` of an earlier one. The turns before it are copied, not repeated."""
         return Handle(self._call(self._inner.fork(run_id, **changes)), self._call)
 
     def run(
         self, agent: AnyAgent[Answer], prompt: Any = None, **options: Unpack[StartOptions]
     ) -> Result[Answer]:
-        """Run to the end. Ctrl-C cancels the run."""
+        """Run an agent to the end and return its result. Ctrl-C cancels the run."""
         return self._call(self._inner.run(agent, prompt, **options))
 
     plan = blocking(AsyncAgentRuntime.plan)
@@ -238,7 +268,7 @@ class AgentRuntime(Blocking[AsyncAgentRuntime]):
     register = blocking(AsyncAgentRuntime.register)
 
     def serve(self, *agents: BaseAgent[Any], only_queues: Sequence[str] = ()) -> None:
-        """Be a worker until SIGTERM, Ctrl-C or `shutdown`, then wait for running tools."""
+        """Like `register`, but block until SIGTERM, Ctrl-C or `shutdown`, then wait for running tools."""
         with on_termination(
             lambda: asyncio.run_coroutine_threadsafe(self._inner.shutdown(), self._call.thread.loop)
         ):
@@ -247,7 +277,7 @@ class AgentRuntime(Blocking[AsyncAgentRuntime]):
             self.shutdown()
 
     def shutdown(self) -> None:
-        """Stop the worker, once its running tools have ended. Runs go on under any other worker."""
+        """Wait for running tools, then stop the worker. Open runs continue on any other worker."""
         if self._call.is_inherited:
             return
         with self._closing:

@@ -1,4 +1,4 @@
-"""Read one run's history as events. They cost no writes, and are the same whenever they are read."""
+"""Derive a run's events from its history. They need no extra writes, and are the same on every read."""
 
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.core import names, step_protocol, turns
@@ -17,7 +17,7 @@ class EventProjection:
         self._transcripts = transcripts
         self.input: RunInput
         self.turn: Turn | None = None
-        """The model's reply in the record last read."""
+        """The model's reply, if the last record read held one."""
         self._transfer_calls: set[str] = set()
 
     async def read(self, record: records.Record) -> list[Event]:

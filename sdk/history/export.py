@@ -25,14 +25,19 @@ _GZIP = b"\x1f\x8b"
 
 @dataclass(frozen=True)
 class Recording:
-    """All that Temporal and the payload store hold of a run. Encrypted content stays encrypted."""
+    """A run's Temporal histories and stored payloads, for `replay` and `rerun`.
+
+    Get one from `handle.history()` or `Recording.load`. Encrypted content stays encrypted.
+    """
 
     workflow_id: str
     histories: list[WorkflowHistory]
-    """One for each Temporal run: the run's own, then its sub-agents'."""
+    """One history for each Temporal run: the run's own first, then its sub-agents'."""
     payloads: dict[str, bytes]
+    """The run's files from the payload store, by key."""
 
     def to_json(self) -> str:
+        """Serialise the recording as JSON text, which `from_json` reads."""
         histories = [{"workflow_id": each.workflow_id, **each.to_json_dict()} for each in self.histories]
         payloads = {key: base64.b64encode(data).decode() for key, data in self.payloads.items()}
         return json.dumps(
@@ -40,12 +45,13 @@ class Recording:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `to_json`'s text, compressed if the name ends in `.gz`."""
+        """Write the recording to a JSON file, gzipped if the name ends in `.gz`."""
         data = self.to_json().encode()
         Path(path).write_bytes(gzip.compress(data, mtime=0) if Path(path).suffix == ".gz" else data)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a file from `save` or `perdure export`, or raise `DefinitionError`."""
         try:
             return cls.from_json(Path(path).read_bytes())
         except (OSError, DefinitionError) as error:
@@ -83,6 +89,7 @@ def _history(data: dict[str, Any]) -> WorkflowHistory:
 
 
 async def record(reader: HistoryReader, blobs: Blobs, run_id: str) -> Recording:
+    """Export a run and its sub-agents, with their payloads and those of their conversation."""
     histories = [history async for _, history in histories_of(reader, run_id)]
     if not histories:
         raise not_found(run_id)
@@ -90,14 +97,14 @@ async def record(reader: HistoryReader, blobs: Blobs, run_id: str) -> Recording:
     payloads = await blobs.dump(names.root_of(run_id))
     if scope := (await reader.decode(given, RunInput)).lineage.scope:
         payloads |= await blobs.dump(scope)
-    # The input of a scheduled run is filed under its schedule.
+    # The input of a scheduled run is stored under its schedule's id, not the run's.
     if given.external_payloads and (key := json.loads(given.data)["claimData"]["key"]) not in payloads:
         payloads[key] = await blobs.as_stored(key)
     return Recording(run_id, histories, payloads)
 
 
 async def histories_of(reader: HistoryReader, run_id: str) -> AsyncIterator[tuple[str, WorkflowHistory]]:
-    """Each Temporal run of a tree that is still retained, with its id."""
+    """Yield the Temporal run id and history of each retained execution of a run and its sub-agents."""
     waiting = [run_id]
     for workflow_id in waiting:
         for temporal_run, history in await _chain(reader, workflow_id):
@@ -107,7 +114,7 @@ async def histories_of(reader: HistoryReader, run_id: str) -> AsyncIterator[tupl
 
 
 async def _chain(reader: HistoryReader, run_id: str) -> list[tuple[str, WorkflowHistory]]:
-    """One run's Temporal runs in order. They are found from the last, since retention takes the first."""
+    """A run's continue-as-new chain, oldest first. It is read backwards, as the oldest expire first."""
     chain = []
     with suppress(RunNotFoundError):
         temporal_run = (await reader.describe(run_id)).workflow_execution_info.execution.run_id

@@ -1,7 +1,7 @@
-"""Work out what a run had done before one of its turns. No worker is needed.
+"""Reconstruct a run's state before one of its turns, for a fork. No worker is needed.
 
-A turn is a model call of an agent with a loop, a member of a sequential team, a step of a pipeline or
-a speaker in a discussion. Any other shape has only one.
+A turn is a model call of an agent with a loop, a member of a sequential team, a step of a pipeline or a
+speaker in a group chat. Any other shape has only one turn.
 """
 
 import json
@@ -28,18 +28,18 @@ class PastRun:
     run_id: str
     input: RunInput
     earlier: list[Message] = field(default_factory=list)
-    """What was said before the run began."""
+    """The messages from before the run started."""
     own: list[Message] = field(default_factory=list)
-    """What followed its prompt."""
+    """The messages that followed the run's prompt."""
     summary: Summary | None = None
     children: list[RunOutcome] = field(default_factory=list)
-    """Those that have ended, in the order they were started."""
+    """The outcomes of the sub-agents that have ended, in the order they were started."""
     outcome: RunOutcome | None = None
     """None while the run is open, and if it was terminated."""
 
     @property
     def last_turn(self) -> int:
-        """The latest turn that can be done again, or done for the first time."""
+        """The highest turn to fork from: the run's final turn if it finished, else the next one due."""
         agent = self.input.agent
         if agent.traits.runs_loop:
             replies = self._replies()
@@ -56,6 +56,7 @@ class PastRun:
         return self._after(len(self._standing_steps()) if agent.steps is not None else self.outcome.turns)
 
     def before(self, turn: int) -> Fork:
+        """The messages and state that a fork keeps when it starts at `turn`."""
         fork, unit = Fork(run_id=self.run_id, turn=turn), self.input.agent.traits.turn
         if turn == 1:
             return fork
@@ -75,7 +76,7 @@ class PastRun:
         return self.own[-1].role == "assistant"
 
     def _replies(self) -> list[int]:
-        """Where the model's replies are. The agent's `first_calls` look like one, but are no turn."""
+        """The indexes of the model's replies in `own`. The message that holds `first_calls` is not one."""
         found = [index for index, message in enumerate(self.own) if message.role == "assistant"]
         return found[bool(self.input.agent.first_calls) :]
 
@@ -94,7 +95,7 @@ class PastRun:
         return fork.replace(messages=tuple(kept), progress=progress)
 
     def _tasks(self, kept: Sequence[Message]) -> tuple[Task, ...]:
-        """A supervisor's tasks. One that was in the background then is kept as it later ended."""
+        """A supervisor's tasks in the kept messages. A background task keeps the result it later reached."""
         if not self.input.agent.traits.manages_tasks:
             return ()
         results = [message for message in self.own if message.role == "tool"]
@@ -167,16 +168,16 @@ async def read_past(reader: HistoryReader, transcripts: TranscriptStore, run_id:
                 past.outcome = outcome if outcome.transcript.length or outcome.steps else None
     past.children.sort(key=lambda child: names.launch_number(child.run_id))
     past.summary, past.earlier = latest.summary, await transcripts.recorded(earlier)
-    # A sub-agent's outcome may leave out what it was handed.
+    # A sub-agent's outcome may omit the messages that it inherited.
     whole, start = (past.outcome.transcript, past.outcome.start) if past.outcome else (latest, earlier.length)
     said = (await transcripts.recorded(whole))[start:]
     if not given.prompt and said[:1] and said[0].role == "user" and given.agent.guardrails_on("input"):
-        # Its input guardrail mended the request, so it began with that in place of the conversation.
+        # An input guardrail fixed the request, so the run started with that instead of the conversation.
         return replace(past, input=given.replace(prompt=(said[0],)), earlier=[], own=said[1:])
     opening = len(introductions(given.agent)) if given.agent.traits.is_group_chat else 0
     return replace(past, own=said[opening + len(given.prompt) :])
 
 
 def extended(latest: Transcript, view: TranscriptDelta) -> Transcript:
-    """The transcript that a view stands for, given the one that the view before it stood for."""
+    """Apply a transcript delta to the transcript that the previous delta produced."""
     return Transcript(head=view.base, tail=(*latest.tail[: view.known], *view.new), summary=view.summary)

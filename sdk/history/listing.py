@@ -1,7 +1,7 @@
-"""Find runs, and the approvals that wait in any of them. No worker is needed.
+"""List runs and their pending approvals. No worker is needed.
 
-Temporal's index narrows a list by agent and by how a run closed. The rest of a filter is in each
-run's memo, which may be encrypted, so it is checked here.
+Temporal's visibility query filters by agent and by execution status. The other filters depend on each
+run's memo, which may be encrypted, so they are applied here.
 """
 
 import base64
@@ -23,7 +23,7 @@ from perdure.sdk.history.reader import HistoryReader
 from perdure.sdk.history.status import RunSummary, by_age, describe_open, pending_in, posted_in, summary_of
 
 WAITING = "WAITING"
-"""As a status to filter by: open, and held for a person's decision in the run or a sub-agent."""
+"""A status to filter by: the run is open, and it or a sub-agent has a pending approval."""
 
 _RUNS = f"WorkflowType = '{names.RUN_WORKFLOW}'"
 _CLOSED_AS: dict[str, tuple[str, ...]] = {
@@ -49,7 +49,7 @@ class Filter(Frozen):
 
     agent: str = ""
     status: str = ""
-    """A `Status` or `WAITING`, in either case."""
+    """A `Status` or `WAITING`, in upper or lower case."""
     session_id: str = ""
     tenant: str = ""
     text: str = ""
@@ -57,6 +57,7 @@ class Filter(Frozen):
 
     @property
     def state(self) -> str:
+        """`status` in its canonical spelling. An unknown status raises `DefinitionError`."""
         state = (
             self.status.strip().upper().replace("CANCELED", "CANCELLED").replace("-", "_").replace(" ", "_")
         )
@@ -68,6 +69,7 @@ class Filter(Frozen):
 
     @property
     def query(self) -> str:
+        """The visibility query for this filter. It can match too much, so check rows with `admits`."""
         query = query_for([self.state] if self.state else _CLOSED_AS)
         # A slug holds no quote, so it is safe in a query.
         return (
@@ -77,6 +79,7 @@ class Filter(Frozen):
         )
 
     def admits(self, run_id: str, label: RunLabel) -> bool:
+        """Whether a run's id and label match every field but `status`."""
         exact = ((self.agent, label.agent), (self.session_id, label.session_id), (self.tenant, label.tenant))
         words = f"{run_id} {label.agent} {label.session_id or ''} {label.tenant} {label.prompt}".casefold()
         return all(wanted in ("", own) for wanted, own in exact) and all(
@@ -85,19 +88,23 @@ class Filter(Frozen):
 
 
 class RunPage(Frozen):
+    """One page of a list of runs."""
+
     runs: list[RunSummary]
     next: str = ""
-    """Pass it as `after` for what follows. Empty at the end of the list."""
+    """The cursor to pass as `after` for the next page. Empty at the end of the list."""
 
 
 class Inbox(Frozen):
+    """Pending approvals across all runs, oldest first."""
+
     approvals: list[Approval]
     more: int = 0
-    """About how many younger ones were left out."""
+    """Roughly how many newer approvals the limit left out."""
 
 
 class _UnreadableRuns:
-    """Leaves out the runs that were written under a retired key or a foreign codec."""
+    """Collects errors from runs written under a retired key or another codec, so a list can skip them."""
 
     def __init__(self) -> None:
         self._errors: list[UnreadableError] = []
@@ -113,7 +120,7 @@ class _UnreadableRuns:
             self._has_read = True
 
     def report(self, *, is_all: bool = True) -> None:
-        """If a whole list cannot be read, the key is missing, and an empty answer would mislead."""
+        """Warn of skipped runs. If none in a whole list was readable, raise: an empty list would mislead."""
         if self._errors and is_all and not self._has_read:
             raise self._errors[0]
         if self._errors:
@@ -121,7 +128,7 @@ class _UnreadableRuns:
 
 
 async def listed(reader: HistoryReader, query: str) -> AsyncIterator[WorkflowExecutionInfo]:
-    """Temporal's list, which follows the runs themselves by a moment."""
+    """Every workflow that matches a visibility query. The list lags slightly behind the workflows."""
     async for info, _ in _from(reader, query, "", _LARGEST_PAGE):
         yield info
 
@@ -147,27 +154,27 @@ async def page(
     waiting_roots = set(map(names.root_of, held or ()))
     if state == WAITING and not held:
         return RunPage(runs=[])
-    last, sieve = None, _UnreadableRuns()
+    last, unreadable = None, _UnreadableRuns()
     async with aclosing(_from(reader, wanted.query, after, limit)) as rows:
         async for info, token in rows:
             if len(found) >= limit or (scan and looked >= scan):
                 break
             run_id, looked = info.execution.workflow_id, looked + 1
             last = (token, info)
-            # A run that the user's own workflow started has a parent, so only the id tells a root.
+            # A run that the user's own workflow started has a parent, so only the id identifies a root.
             if run_id != names.root_of(run_id) or (state == WAITING and run_id not in waiting_roots):
                 continue
-            with sieve.reading():
+            with unreadable.reading():
                 if wanted.admits(run_id, await reader.label(info.memo)):
                     summary = await summary_of(reader, info)
                     found += [summary] if state in ("", WAITING, summary.status) else []
         else:
             last = None
-    sieve.report(is_all=not after)
+    unreadable.report(is_all=not after)
     if open_ones := {run.workflow_id for run in found if not run.is_complete}:
         held = held or await _held(reader, indexed)
         below = [run_id for run_id in held if names.root_of(run_id) in open_ones]
-        pending = await _pending(reader, below, sieve)
+        pending = await _pending(reader, below, unreadable)
         waiting = {names.root_of(approval.run_id) for approval in pending}
         found = [run.replace(is_waiting=run.workflow_id in waiting) for run in found]
     following = _cursor(wanted.query, *last) if last else ""
@@ -186,19 +193,19 @@ async def runs(reader: HistoryReader, wanted: Filter, limit: int, *, indexed: bo
 
 
 async def inbox(reader: HistoryReader, *, indexed: bool, limit: int = sys.maxsize) -> Inbox:
-    """The oldest pending approvals. Only the runs that hold those are asked about theirs."""
-    sieve, posted = _UnreadableRuns(), dict[str, list[datetime]]()
+    """The oldest `limit` pending approvals. Only the runs that hold those are described."""
+    unreadable, posted = _UnreadableRuns(), dict[str, list[datetime]]()
     for run_id, info in (await _held(reader, indexed)).items():
-        with sieve.reading():
+        with unreadable.reading():
             posted[run_id] = [each.requested_at for each in await posted_in(reader, info)] or [
                 datetime.now(UTC)
             ]
     queue = sorted(posted, key=lambda run_id: min(posted[run_id]))
     approvals: list[Approval] = []
     while queue and (room := limit - len(approvals)) > 0:
-        approvals += await _pending(reader, queue[:room], sieve)
+        approvals += await _pending(reader, queue[:room], unreadable)
         del queue[:room]
-    sieve.report()
+    unreadable.report()
     approvals.sort(key=by_age)
     more = len(approvals[limit:]) + sum(len(posted[run_id]) for run_id in queue)
     return Inbox(approvals=approvals[:limit], more=more)
@@ -207,7 +214,7 @@ async def inbox(reader: HistoryReader, *, indexed: bool, limit: int = sys.maxsiz
 async def _from(
     reader: HistoryReader, query: str, after: str, limit: int
 ) -> AsyncGenerator[tuple[WorkflowExecutionInfo, bytes], None]:
-    """The rows after a cursor, each with the token of its page. Pages grow, for a filter that few pass."""
+    """Yield the rows after a cursor, each with its page token. Pages grow, in case few rows match."""
     token, last = _place(query, after) if after else (b"", "")
     size = _LARGEST_PAGE if after else min(2 * limit + 20, _LARGEST_PAGE)
     while True:
@@ -229,7 +236,10 @@ def _cursor(query: str, token: bytes, info: WorkflowExecutionInfo) -> str:
 
 
 def _place(query: str, cursor: str) -> tuple[bytes, str]:
-    """Temporal reports a damaged token as an outage, so a cursor carries a checksum."""
+    """Split a cursor into a page token and a row mark.
+
+    The cursor carries a checksum, because Temporal reports a damaged token as if it were an outage.
+    """
     checksum, _, place = cursor.partition(":")
     if checksum != digest(query, place, length=8):
         raise DefinitionError(
@@ -240,12 +250,12 @@ def _place(query: str, cursor: str) -> tuple[bytes, str]:
 
 
 def _mark(info: WorkflowExecutionInfo) -> str:
-    """A row's place. A run moves down the list when it ends, and a cursor must not move with it."""
+    """Identify a row. It includes the status, so that a cursor does not follow a run that ends and moves."""
     return f"{info.execution.run_id}.{info.status}"
 
 
 async def _held(reader: HistoryReader, indexed: bool) -> dict[str, WorkflowExecutionInfo]:
-    """The runs and sub-agents that have posted an approval. It may have been decided since."""
+    """The open runs and sub-agents with an approval in their memo. It may have been decided since."""
     query = query_for([WAITING]) + (f" AND {names.WAITING_ATTRIBUTE} = true" if indexed else "")
     return {
         info.execution.workflow_id: info
@@ -254,9 +264,11 @@ async def _held(reader: HistoryReader, indexed: bool) -> dict[str, WorkflowExecu
     }
 
 
-async def _pending(reader: HistoryReader, run_ids: Collection[str], sieve: _UnreadableRuns) -> list[Approval]:
+async def _pending(
+    reader: HistoryReader, run_ids: Collection[str], unreadable: _UnreadableRuns
+) -> list[Approval]:
     approvals: list[Approval] = []
     for run in await describe_open(reader, run_ids):
-        with sieve.reading():
+        with unreadable.reading():
             approvals += await pending_in(reader, run)
     return sorted(approvals, key=by_age)

@@ -1,4 +1,4 @@
-"""Read a run from Temporal: its description, its history and its ending. No worker is needed."""
+"""Read a run from Temporal: its description, its history and its outcome. No worker is needed."""
 
 import asyncio
 import time
@@ -30,7 +30,7 @@ _LONG_POLL = timedelta(seconds=30)
 TRANSIENT = (
     *(RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED),
     *(RPCStatusCode.RESOURCE_EXHAUSTED, RPCStatusCode.UNKNOWN, RPCStatusCode.INTERNAL, RPCStatusCode.ABORTED),
-    RPCStatusCode.NOT_FOUND,  # Where `is_not_found` has said that it is not.
+    RPCStatusCode.NOT_FOUND,  # A stalled server answers this too. Check `is_not_found` first.
 )
 
 
@@ -39,7 +39,7 @@ def not_found(run_id: str) -> RunNotFoundError:
 
 
 def refused(client: Client, error: RPCError) -> PerdureError:
-    """An RPC error as an outage, or else as a wrong setting."""
+    """Translate an RPC error: `UnavailableError` if it is transient, else `ConfigurationError`."""
     address = client.service_client.config.target_host
     if error.status in TRANSIENT:
         return UnavailableError(f"Temporal at {address} does not answer ({error}). Check that it is running.")
@@ -47,12 +47,15 @@ def refused(client: Client, error: RPCError) -> PerdureError:
 
 
 def continued_from(event: HistoryEvent) -> str:
-    """The earlier Temporal run, if this event is the start of one that continues it."""
+    """The previous Temporal run's id if this event starts a run after continue-as-new, else ""."""
     return event.workflow_execution_started_event_attributes.continued_execution_run_id
 
 
 class HistoryReader(Decoder):
-    """A `patient` reader outlasts any outage of the server. Another gives up within seconds."""
+    """Reads runs through a Temporal client, retrying transient errors.
+
+    A `patient` reader retries for as long as an outage lasts. Any other gives up after `RPC_TIMEOUT`.
+    """
 
     def __init__(self, client: Client, *, patient: bool = False) -> None:
         super().__init__(client.data_converter)
@@ -62,7 +65,7 @@ class HistoryReader(Decoder):
     async def ask(
         self, run_id: str, call: Callable[..., Awaitable[T]], request: Any, wait: timedelta = RPC_TIMEOUT
     ) -> T:
-        """Make a call that is safe to repeat."""
+        """Make an idempotent RPC, with retries. A missing run raises `RunNotFoundError` for `run_id`."""
         started, warned = time.monotonic(), False
         while True:
             try:
@@ -79,6 +82,7 @@ class HistoryReader(Decoder):
             await asyncio.sleep(0.2)
 
     async def describe(self, run_id: str, temporal_run: str = "") -> api.DescribeWorkflowExecutionResponse:
+        """Describe a run. A workflow that is not a Perdure run raises `RunNotFoundError` too."""
         request = api.DescribeWorkflowExecutionRequest(**self._about(run_id, temporal_run))
         described = await self.ask(run_id, self.client.workflow_service.describe_workflow_execution, request)
         if described.workflow_execution_info.type.name != names.RUN_WORKFLOW:
@@ -86,7 +90,7 @@ class HistoryReader(Decoder):
         return described
 
     async def is_polled(self, queue: str, since: datetime, *, for_workflows: bool = False) -> bool:
-        """Temporal lists a poller for minutes after it has gone, so only one that polled lately counts."""
+        """Whether a worker has polled `queue` after `since`. Temporal lists dead pollers for minutes."""
         request = api.DescribeTaskQueueRequest(
             namespace=self.client.namespace,
             task_queue=TaskQueue(name=queue),
@@ -100,7 +104,7 @@ class HistoryReader(Decoder):
     async def pages(
         self, run_id: str, temporal_run: str = "", *, follow: bool = False, **options: Any
     ) -> AsyncIterator[list[HistoryEvent]]:
-        """One Temporal run's history. With `follow`, go on until it closes."""
+        """Yield one Temporal run's history, page by page. With `follow`, long-poll until it closes."""
         request = api.GetWorkflowExecutionHistoryRequest(
             **self._about(run_id, temporal_run), wait_new_event=follow, skip_archival=True, **options
         )
@@ -133,7 +137,7 @@ class HistoryReader(Decoder):
                 return
 
     async def records_backwards(self, run_id: str, temporal_run: str = "") -> AsyncIterator[Timed]:
-        """A history from its end, as far back as Temporal retains it, without regular activities' ends."""
+        """Yield a run's retained records, newest first. `ActivityEnded` appears only for local activities."""
         call = self.client.workflow_service.get_workflow_execution_history_reverse
         request = api.GetWorkflowExecutionHistoryReverseRequest(
             **self._about(run_id, temporal_run), maximum_page_size=16
@@ -165,7 +169,7 @@ class HistoryReader(Decoder):
         raise not_found(run_id)
 
     async def activity(self, run_id: str, temporal_run: str, activity_id: str) -> ActivityScheduled | None:
-        """The request behind an activity that is pending."""
+        """Find the record that scheduled an activity, searching from the end of the history."""
         async for _, record in self.records_backwards(run_id, temporal_run):
             if isinstance(record, ActivityScheduled) and record.id == activity_id:
                 return record

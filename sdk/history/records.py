@@ -36,7 +36,7 @@ _ENDINGS = ("completed", "failed", "canceled", "terminated", "timed_out")
 
 
 class Started(NamedTuple):
-    """A Temporal run began: the run's first, or one that it continued as."""
+    """A Temporal run started: the run's first, or one after continue-as-new."""
 
     input: Stored[RunInput]
     temporal_run: str
@@ -44,7 +44,7 @@ class Started(NamedTuple):
 
 
 class ActivityScheduled(NamedTuple):
-    """The workflow asked for a regular activity."""
+    """The workflow scheduled a regular (not local) activity."""
 
     id: str
     name: str
@@ -63,7 +63,7 @@ class ActivityEnded(NamedTuple):
 
 
 class WorkflowTaskEnded(NamedTuple):
-    """A worker finished a step of the workflow's own code, or failed at it with `error`."""
+    """A workflow task completed, or failed with `error`."""
 
     error: Stored[BaseException] | None = None
 
@@ -76,13 +76,13 @@ class Signal(NamedTuple):
 
 
 class PauseChanged(NamedTuple):
-    """The run took a request to pause or to resume."""
+    """The run was paused or resumed."""
 
     paused: bool
 
 
 class ChildRequested(NamedTuple):
-    """The run asked for a sub-agent's run."""
+    """The run asked Temporal to start a sub-agent as a child workflow."""
 
     child_id: str
     agent: str
@@ -103,7 +103,7 @@ class Ended(NamedTuple):
 
 
 class CaughtUp(NamedTuple):
-    """A walk that follows an open run has given all that it has for now."""
+    """Marks the end of a page of history. The next record of an open run may take a while to come."""
 
 
 Record = (
@@ -127,15 +127,16 @@ class Decoder:
         return value
 
     async def memo(self, memo: Memo, key: str, kind: type[T]) -> T | None:
-        """An entry of a memo or of a change to one, in which a removed entry is null."""
+        """Decode one entry of a memo or a memo upsert. Returns None if it is absent or was removed."""
         payload = memo.fields.get(key)
         return await self.decode(payload, kind | None) if payload and payload.data else None  # type: ignore[arg-type]
 
     async def label(self, memo: Memo) -> RunLabel:
+        """The run's label from its memo, or an empty label if there is none."""
         return await self.memo(memo, names.LABEL_MEMO, RunLabel) or RunLabel(agent="")
 
     async def last_memo(self, run_id: str) -> Memo:
-        """A closed run's memo, where a server can be asked for it."""
+        """A closed run's memo. It is empty here; `HistoryReader` fetches it from the server."""
         return Memo()
 
     async def parse(
@@ -208,7 +209,7 @@ class Decoder:
         return await self.decode(payload, str) if payload.data else ""
 
     async def _outcome(self, run_id: str, how: str, about: Any) -> RunOutcome:
-        """Read the event that closed a run: its own, or its parent's record of it."""
+        """Build an outcome from a run's close event, or from the matching event in its parent's history."""
         reason, error = StopReason.CANCELLED, "The run was cancelled."
         if how == "completed":
             return await self.decode(about.result.payloads[0], RunOutcome)

@@ -34,46 +34,53 @@ _CLOSED = {
 
 
 class RunSummary(Frozen):
-    """A run as a list shows it."""
+    """One run in the list that `runtime.runs()` returns."""
 
     workflow_id: str
     agent: str
     status: Status
     stop_reason: StopReason | None = None
+    """Why the run ended. None while it is open."""
     is_waiting: bool = False
-    """A person must decide something, in the run or a sub-agent."""
+    """Whether the run or a sub-agent has a pending approval."""
     prompt: str = ""
     """The beginning of the request."""
     session_id: str | None = None
     tenant: str = ""
     forked_from: str | None = None
+    """For a fork: the id of the original run."""
     task_queue: str = ""
     started_at: datetime | None = None
     ended_at: datetime | None = None
 
     @property
     def is_running(self) -> bool:
+        """Whether the run is open and not paused."""
         return self.status is Status.RUNNING
 
     @property
     def is_complete(self) -> bool:
-        """The run has ended, in whatever way."""
+        """Whether the run has ended, successfully or not."""
         return self.status not in (Status.RUNNING, Status.PAUSED)
 
 
 class RunStatus(RunSummary):
-    """A run and its sub-agents, at one moment."""
+    """A snapshot of a run and its sub-agents, from `handle.get_status()`."""
 
     pending_approvals: list[Approval] = []
+    """The approvals that the run and its sub-agents are waiting for."""
     holdups: list[str] = []
     """The lines of `waiting_for` that are not about an approval."""
     waiting_for: str = ""
-    """Whatever holds the run up, one thing a line. A step counts once it has taken ten seconds."""
+    """What the run is waiting for, one item a line. A running activity is listed after ten seconds."""
     output: Json = None
+    """The answer as a JSON value, once the run has ended."""
     error: str = ""
+    """What went wrong, once the run has ended."""
 
 
 async def summary_of(reader: HistoryReader, info: WorkflowExecutionInfo) -> RunSummary:
+    """Summarise a run from its execution info and memo, without reading its history."""
     label, reason = await reader.label(info.memo), _CLOSED.get(info.status)
     if reason and (named := await reader.memo(info.memo, names.STOP_MEMO, str)) in tuple(StopReason):
         reason = StopReason(named)
@@ -91,7 +98,7 @@ async def summary_of(reader: HistoryReader, info: WorkflowExecutionInfo) -> RunS
 
 
 async def status_of(reader: HistoryReader, run_id: str) -> tuple[RunStatus, Described]:
-    """An ended run's status still lacks its output, which only its result holds."""
+    """A run's status and Temporal's description of it. The status lacks an ended run's output and error."""
     described = await reader.describe(run_id)
     summary = await summary_of(reader, described.workflow_execution_info)
     approvals: list[Approval] = []
@@ -115,7 +122,7 @@ async def status_of(reader: HistoryReader, run_id: str) -> tuple[RunStatus, Desc
 
 
 async def describe_open(reader: HistoryReader, run_ids: Iterable[str]) -> list[Described]:
-    """Those of the runs that exist and have not ended."""
+    """Describe those of the runs that exist and have not ended."""
     slots = asyncio.Semaphore(_AT_ONCE)
 
     async def one(run_id: str) -> Described | None:
@@ -129,7 +136,7 @@ async def describe_open(reader: HistoryReader, run_ids: Iterable[str]) -> list[D
 
 
 async def pending_in(reader: HistoryReader, described: Described) -> list[Approval]:
-    """One run's own approvals, less those that have expired or have a decision on its way to a worker."""
+    """One run's own approvals, except those that have expired or already have a decision in history."""
     info, now = described.workflow_execution_info, datetime.now(UTC)
     approvals = [
         each for each in await posted_in(reader, info) if not each.expires_at or each.expires_at > now
@@ -158,7 +165,7 @@ async def decisions_on(
 
 
 async def posted_in(reader: HistoryReader, info: WorkflowExecutionInfo) -> list[Approval]:
-    """The approvals in a run's memo. A decision may be on its way to some."""
+    """The approvals in a run's memo, oldest first. Some may have a decision that no worker has seen yet."""
     keys = [key for key in info.memo.fields if key.startswith(names.APPROVAL_MEMO)]
     found = [await reader.memo(info.memo, key, Approval) for key in keys]
     return sorted(filter(None, found), key=by_age)
@@ -196,6 +203,7 @@ async def _holdups(reader: HistoryReader, described: Described) -> list[str]:
 
 
 async def _trouble(reader: HistoryReader, activity: PendingActivityInfo) -> str:
+    """Why a pending activity is stalled or being retried, or ""."""
     details = activity.heartbeat_details.payloads
     if details and (note := (await reader.decode(details[0], HeartbeatDetails)).note):
         return f"the payload store: {note}"
@@ -217,7 +225,7 @@ async def _task_failure(reader: HistoryReader, info: WorkflowExecutionInfo) -> s
 
 
 def _message(failure: BaseException) -> str:
-    """A failure's words, or the payload store's if Temporal has wrapped those in its own."""
+    """A failure's message, or that of its cause when Temporal has wrapped a payload store error."""
     cause = failure.__cause__
     return (
         _message(cause) if isinstance(cause, ApplicationError) else getattr(failure, "message", str(failure))
@@ -232,7 +240,7 @@ async def _summary(reader: HistoryReader, info: WorkflowExecutionInfo, activity_
 async def _busy(
     reader: HistoryReader, queue: str, scheduled: Timestamp, *, for_workflows: bool = False
 ) -> str:
-    """Workers that poll, though a task has long been on their queue, are behind and not absent."""
+    """Describe a backlog if workers have polled `queue` while the task waited. Otherwise return ""."""
     since = max(_time(scheduled) + _UNTAKEN, datetime.now(UTC) - _LATELY)
     with suppress(PerdureError):
         if names.CLIENT_QUEUE_MARK not in queue and await reader.is_polled(

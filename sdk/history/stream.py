@@ -29,9 +29,10 @@ _BUFFER = 256
 
 @dataclass
 class EventSubscription:
-    """With `ordered`, sub-agents are followed one at a time, so every reading gives the same order.
+    """One reader's stream of the events of a run and its sub-agents, starting `after` a cursor.
 
-    Without `follow`, the stream ends with the events that exist now.
+    With `ordered`, sub-agents are followed one at a time, so the order is the same on every read. Without
+    `follow`, the stream ends at the end of the current history.
     """
 
     reader: HistoryReader
@@ -50,6 +51,7 @@ class EventSubscription:
         self.queue: asyncio.Queue[Event | BaseException | None] = asyncio.Queue(_BUFFER)
 
     async def events(self, first_run: str) -> AsyncGenerator[Event, None]:
+        """Yield each event with its cursor. `first_run` is the first Temporal run's id, or "" if unknown."""
         task = asyncio.create_task(self._produce(first_run))
         position, cursor = dict(self.seen), _spelled(self.seen)
         try:
@@ -66,6 +68,7 @@ class EventSubscription:
             task.cancel()
 
     def path(self, run_id: str) -> str:
+        """A run's key in a cursor: "" for the subscribed run, `1.2` for its first child's second child."""
         steps = run_id.split(".")[self.run_id.count(".") + 1 :]
         return ".".join(step.partition("-")[0] for step in steps)
 
@@ -82,8 +85,8 @@ def _spelled(position: dict[str, int]) -> str:
     return ",".join(f"{path}:{count}" if path else str(count) for path, count in position.items())
 
 
-def _unquoted(event: Event, given: RunInput) -> Event:
-    """The event without any draft that an output guardrail has refused or has yet to check."""
+def _without_withheld(event: Event, given: RunInput) -> Event:
+    """The event without any text that an output guardrail has refused or has yet to check."""
     if event.approval and event.approval.kind == "guardrail":
         return event.replace(args={}, approval=event.approval.replace(args={}))
     if event.type is EventType.TOOL_RESULT:
@@ -95,7 +98,7 @@ def _unquoted(event: Event, given: RunInput) -> Event:
 
 
 class _Run:
-    """One run of the stream."""
+    """Follows one run's history, and puts its events and its sub-agents' on the subscription's queue."""
 
     def __init__(self, stream: EventSubscription, run_id: str) -> None:
         self._stream, self._id = stream, run_id
@@ -149,14 +152,14 @@ class _Run:
                     await task
             case records.Ended():
                 await self._end_turn()
-                if not self._is_top:  # Its parent tells of its end.
+                if not self._is_top:  # Its parent emits `agent_done` for it.
                     return await self._release(found[-1].output)
         for item in found:
             if item.type is EventType.DONE:
                 await self._release(item.output)
             self._seq += 1
             if self._seq > self._skip:
-                shown = _unquoted(item, given) if given.withholds_text else item
+                shown = _without_withheld(item, given) if given.withholds_text else item
                 await self._emit(shown, seq=self._seq, time=time)
             if isinstance(record, records.ActivityScheduled) and self._streams and not given.withholds_text:
                 tokens = TokenStream(self._stream.reader, self._id, self._temporal_run, record.id, self._emit)
@@ -171,7 +174,7 @@ class _Run:
 
     @property
     def _is_caught_up(self) -> bool:
-        """Whether the viewer has yet to see what comes next."""
+        """Whether the events before the cursor have all been skipped, so that the next one is new."""
         return self._seq >= self._skip
 
     async def _end_turn(self) -> None:
@@ -182,7 +185,7 @@ class _Run:
             self._turn = None
 
     async def _release(self, output: Json) -> None:
-        """Give the answer that was held for this run's guardrails, unless an ancestor's are yet to come."""
+        """Emit the answer that output guardrails withheld, unless an ancestor's have yet to check it."""
         given = self._projection.input
         is_due = given.withholds_text and not given.options.withhold
         if is_due and self._streams and self._is_caught_up and output is not None:

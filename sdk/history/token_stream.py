@@ -1,4 +1,4 @@
-"""Follow one model turn's text as it is written, in this process or in another."""
+"""Stream one model call's token deltas, whether its worker is in this process or another."""
 
 import asyncio
 import time
@@ -15,12 +15,12 @@ from perdure.sdk.history.reader import HistoryReader
 _POLL_SECONDS = 0.08
 _REST_SECONDS = 0.005
 _SINGLY = 256
-"""Past this many pieces of a turn, those that arrive together are joined. With the rest between
-batches, that bounds what a viewer costs however fast the model writes."""
+"""After this many deltas in a turn, those that arrive together are joined. With the pause between
+batches, that bounds the cost of a reader however fast the model writes."""
 
 
 class TokenStream:
-    """Whatever happens, the deltas after the last `reset` add up to the recorded reply."""
+    """Emits one model call's deltas. Those after the last `reset` always add up to the recorded reply."""
 
     def __init__(
         self,
@@ -33,33 +33,33 @@ class TokenStream:
         self._reader, self._emit = reader, emit
         self._ids, self._activity_id = (run_id, temporal_run), activity_id
         self._held = ExitStack()
-        self._draft = self._held.enter_context(token_buffer(temporal_run, activity_id))
+        self._buffer = self._held.enter_context(token_buffer(temporal_run, activity_id))
         self._read, self._attempt = 0, 0
         self._sent: list[str] = []
         self.stale = False
-        """The viewer may hold text of this turn from an earlier connection."""
+        """Whether the reader may hold text of this turn from an earlier connection, and needs a `reset`."""
         self._woken = asyncio.Event()
         self._ending = False
         self._relay: asyncio.Task[None] | None = None
         self._poller: asyncio.Task[None] | None = None
 
     def go_live(self) -> None:
-        """The turn has not ended yet, so watch it."""
+        """Start relaying deltas as they arrive, for a model call that is still running."""
         if self._relay:
             return
         loop = asyncio.get_running_loop()
 
         def wake() -> None:
             if not self._woken.is_set():
-                with suppress(RuntimeError):  # The viewer's loop has closed.
+                with suppress(RuntimeError):  # The reader's loop has closed.
                     loop.call_soon_threadsafe(self._woken.set)
 
-        self._draft.wakers.append(wake)
-        self._held.callback(self._draft.wakers.remove, wake)
+        self._buffer.wakers.append(wake)
+        self._held.callback(self._buffer.wakers.remove, wake)
         self._relay, self._poller = asyncio.create_task(self._pass_on()), asyncio.create_task(self._poll())
 
     async def finish(self, turn: Turn | None) -> None:
-        """Square what was sent with the reply that history holds, or with none."""
+        """Emit what makes the sent text match the recorded reply. `turn` is None if the call gave none."""
         self._ending = True
         self._woken.set()
         await (self._relay or self._flush())
@@ -89,7 +89,7 @@ class TokenStream:
             await self._woken.wait()
 
     async def _flush(self) -> None:
-        pieces = self._draft.pieces[self._read :]
+        pieces = self._buffer.pieces[self._read :]
         self._read += len(pieces)
         if self._read > _SINGLY:
             attempts = groupby(pieces, key=lambda piece: piece[0])
@@ -107,17 +107,17 @@ class TokenStream:
         await self._emit(Event(type=EventType.RESET, attempt=attempt))
 
     async def _poll(self) -> None:
-        """Copy heartbeat details into the draft. The viewers in one process share the polling."""
-        draft = self._draft
+        """Copy a remote worker's heartbeat details into the buffer. Readers in a process share polls."""
+        buffer = self._buffer
         while True:
             await asyncio.sleep(_POLL_SECONDS / 4)
-            if draft.is_local or time.monotonic() - draft.polled_at < _POLL_SECONDS:
+            if buffer.is_local or time.monotonic() - buffer.polled_at < _POLL_SECONDS:
                 continue
-            draft.polled_at = time.monotonic()
+            buffer.polled_at = time.monotonic()
             with suppress(PerdureError):  # The recorded reply makes up for anything missed.
                 for activity in (await self._reader.describe(*self._ids)).pending_activities:
                     if activity.activity_id == self._activity_id and activity.heartbeat_details.payloads:
-                        draft.merge(
+                        buffer.merge(
                             await self._reader.decode(
                                 activity.heartbeat_details.payloads[0], HeartbeatDetails
                             )

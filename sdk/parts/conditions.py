@@ -20,6 +20,11 @@ class Predicate(Callback):
 
 @dataclass(frozen=True)
 class Rule:
+    """A condition on the latest turn, for `termination`, `gate` and `handoffs`.
+
+    Create one with a function such as `text_mention` or `when`. Combine rules with `|` and `&`.
+    """
+
     condition: Condition
     function: Callback | None = None
     parts: tuple["Rule", ...] = ()
@@ -36,34 +41,37 @@ class Rule:
 
 
 def text_mention(text: str, *, case_sensitive: bool = False) -> Rule:
-    """The latest reply contains the text."""
+    """A rule that holds when the latest reply contains `text`."""
     return Rule(Condition(kind="mention", text=text, case_sensitive=case_sensitive))
 
 
 def stop_message(text: str = "TERMINATE") -> Rule:
-    """The latest reply is exactly the text."""
+    """A rule that holds when the latest reply is exactly `text`, apart from surrounding whitespace."""
     return Rule(Condition(kind="message", text=text))
 
 
 def max_messages(count: int) -> Rule:
-    """The run has this many messages."""
+    """A rule that holds once the run has at least `count` messages."""
     return Rule(Condition(kind="max_messages", limit=count))
 
 
 def token_usage(
     tokens: int, *, counter: Literal["total_tokens", "input_tokens", "output_tokens"] = "total_tokens"
 ) -> Rule:
-    """The run has used this many tokens."""
+    """A rule that holds once the run has used at least this many tokens, as measured by `counter`."""
     return Rule(Condition(kind="tokens", limit=tokens, counter=counter))
 
 
 def tool_result(tool: str, *, contains: str = "") -> Rule:
-    """The tool has returned a result, with this text in it."""
+    """A rule that holds when `tool` has returned a successful result that includes `contains`."""
     return Rule(Condition(kind="tool_result", tool=tool, text=contains))
 
 
 def when(test: Rule | Callable[..., Any]) -> Rule:
-    """A function of the latest reply's text, and of `turn` if it asks, returns true."""
+    """A rule that holds when `test` returns a true value.
+
+    The function is given the latest reply's text, and the turn's number if it has a `turn` parameter.
+    """
     if isinstance(test, Rule):
         return test
     if not callable(test):

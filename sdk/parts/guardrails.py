@@ -15,6 +15,8 @@ _INLINE_FLAGS = {re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBO
 
 
 class GuardrailOptions(TypedDict, total=False):
+    """The options that every guardrail takes. `Guardrail` describes them."""
+
     name: str
     position: Literal["input", "output", "tool"]
     on_fail: Literal["retry", "raise", "fix", "human"]
@@ -22,12 +24,12 @@ class GuardrailOptions(TypedDict, total=False):
 
 
 class Guardrail:
-    """A check by a function, which returns True, False or a `GuardrailResult`.
+    """A check on input, output or tool calls, by a function that returns a bool or a `GuardrailResult`.
 
-    It is given the text, or a tool call's arguments and, if it asks, the `tool_name`.
+    The function is given the text, or a tool call's arguments. It may also take a `tool_name` parameter.
 
     Args:
-        position: `output` by default. On a tool, it always checks that tool's calls.
+        position: `input`, `output` (the default) or `tool`. On a tool, it always checks that tool's calls.
         on_fail: `raise` (the default) ends the run, `retry` tells the model up to `max_retries` times,
             `fix` uses the check's `fixed_output`, and `human` waits for an approval.
     """
@@ -51,7 +53,7 @@ class Guardrail:
 
 
 class RegexGuardrail(Guardrail):
-    """Text fails if it matches a pattern or, with `mode="allow"`, if it matches none.
+    """A guardrail that fails text which matches a pattern or, with `mode="allow"`, which matches none.
 
     With `on_fail="fix"`, blocked matches are replaced by `[removed]`.
     """
@@ -84,7 +86,7 @@ class RegexGuardrail(Guardrail):
 
 
 class ModelGuardrail(Guardrail):
-    """A model judges the text against a `policy`. Anything but a clear pass is a failure."""
+    """A guardrail in which a model judges the text against a `policy`. Only a clear pass counts."""
 
     def __init__(
         self,
@@ -105,7 +107,7 @@ def guardrail(function: Callable[..., Any], /, **options: Unpack[GuardrailOption
 @overload
 def guardrail(**options: Unpack[GuardrailOptions]) -> Callable[[Callable[..., Any]], Guardrail]: ...
 def guardrail(function: Any = None, /, **options: Unpack[GuardrailOptions]) -> Any:
-    """`Guardrail` as a decorator."""
+    """Turn a function into a `Guardrail`. Use it as `@guardrail`, or with options as `@guardrail(...)`."""
     return Guardrail(function, **options) if function else lambda target: Guardrail(target, **options)
 
 

@@ -23,6 +23,8 @@ _TEN_YEARS = 10 * 365 * 86_400
 
 
 class StepOptions(TypedDict, total=False):
+    """The options of a step or a custom agent. They mean the same as those of `tool`."""
+
     effect: Effect
     timeout_seconds: float
     retries: int
@@ -32,16 +34,16 @@ class StepOptions(TypedDict, total=False):
 
 
 class Step:
-    """One stage of a pipeline: a function of the previous stage's output, or an agent.
+    """One step of a pipeline: an agent, or a function that takes the previous step's output.
 
-    Values pass between stages as JSON, and arrive as the type that the function's parameter names.
+    Values pass between steps as JSON, and are converted to the type hint of the function's parameter.
 
     Args:
-        validate: A function of the step's input. Unless it returns a true value, the step fails unrun.
-        rollback: Undoes the completed step if the pipeline later fails or is cancelled. It is given
-            the step's output, and the step's input if it has a parameter named `input`.
-        options: As for `tool`, and a tool that is made a step brings its own. `approval_required` may be
-            a function of the step's input. Timeout, retries and queue cover `validate` and `rollback` too.
+        validate: A function of the step's input. Unless it returns true, the step fails without running.
+        rollback: Undoes the completed step if the pipeline later fails or is cancelled. It is given the
+            step's output, and the step's input if it has a parameter named `input`.
+        options: As for `tool`. A tool used as a step keeps its own. `approval_required` may be a function
+            of the step's input. Timeout, retries and queue also apply to `validate` and `rollback`.
     """
 
     def __init__(
@@ -59,7 +61,7 @@ class Step:
             )
         own_name = run.name if isinstance(run, BaseAgent | FunctionTool) else innermost(run).__name__
         self.name = name or ("" if own_name == "<lambda>" else own_name)
-        """Empty for a lambda, which the pipeline then numbers."""
+        """The step's name. Empty for a lambda, which the pipeline names `step_<number>`."""
         label = self.name or "step"
         refuse_unknown(
             options, ("name", "validate", "rollback", *StepOptions.__annotations__), f"Step {label!r}"
@@ -86,7 +88,7 @@ class Step:
 
 
 class StepFunction(Callback):
-    """The function of a step or a custom agent. Like a tool's, its need for approval binds every run."""
+    """The function of a step or a custom agent. The worker enforces its approval, whatever a run says."""
 
     gate: ApprovalPredicate | bool = False
 
@@ -109,12 +111,13 @@ class CodeAgent(BaseAgent[Any]):
     steps: Sequence[Step | BaseAgent[Any] | Callable[..., Any]] = field(default_factory=list)
     """Steps, or functions and agents that become steps."""
     continue_on_error: bool = False
-    """Go on past a failed step, with the input that it had. The run still fails, and nothing rolls back."""
+    """After a failed step, pass its input to the next one. The run still fails, and nothing rolls back."""
     function: StepFunction | None = None
+    """The function of a custom agent, which `define_agent` sets."""
 
 
 def step_function(function: Any, name: str, extra: str, options: dict[str, Any]) -> StepFunction:
-    """Wrap a function or a tool for the worker. It may also take the argument named `extra`."""
+    """Wrap a function or a tool as a step. `extra` names an optional parameter that it may declare."""
     options = dict(options)
     gate = options.pop("approval_required", False)
     expiry = options.pop("approval_timeout_seconds", None)

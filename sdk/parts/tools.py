@@ -1,4 +1,4 @@
-"""Make tools: of functions, of an object's methods, of agents and of people."""
+"""Create tools from functions, an object's methods, agents and questions to a person."""
 
 import inspect
 from collections.abc import Callable
@@ -27,21 +27,21 @@ def tool(function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> Functio
 @overload
 def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
-    """Make a tool of a function or a method. Its type hints and docstring describe it to the model.
+    """Turn a function or a method into a tool. Its type hints and docstring describe it to the model.
 
     Args:
-        name: The default is the function's.
+        name: The name that the model sees. The default is the function's name.
         description: Replaces the docstring's prose. `doc` adds to it.
         input_schema: A JSON Schema, in place of the type hints.
         approval_required: True, or a function of the arguments that says whether a person must approve.
         approval_timeout_seconds: When an unanswered request expires, which counts as a rejection.
-        timeout_seconds: 120 by default.
+        timeout_seconds: The time limit for a call, 120 by default.
         effect: After a lost worker, `read` and `write` (the default) run again, and `once` does not.
-        retries: Further attempts after the function raises or times out. None by default.
+        retries: Further attempts after the function raises or times out. The default is 0.
         task_queue: Run on the workers of this queue.
         guardrails: Checks of each call's arguments.
         max_calls: The most calls that one run may make.
-        formerly: Where the function used to be, as `module:name`, for runs that began before it moved.
+        formerly: The function's previous location, as `module:name`, for runs that started before it moved.
     """
     refuse_unknown(options, ToolOptions.__annotations__, "@tool")
 
@@ -71,7 +71,7 @@ def _is_method(function: Any) -> bool:
 
 
 def tools_from(holder: object) -> list[Tool | Toolset]:
-    """The tools among an object's methods, or a module's functions, in the order they were written."""
+    """Collect the tools among an object's methods or a module's functions, in definition order."""
     classes = reversed(holder.__mro__ if isinstance(holder, type) else type(holder).__mro__)
     members = {name: value for owner in (*classes, holder) for name, value in _attributes(owner).items()}
     names = [
@@ -104,7 +104,10 @@ def ask_person(
     *,
     timeout_seconds: float | None = None,
 ) -> ToolDef:
-    """A tool that holds the run until someone calls `handle.answer(text)`."""
+    """A tool with which the model asks a person a question. The run waits for `handle.answer(text)`.
+
+    With `timeout_seconds`, an unanswered question expires after that long.
+    """
     properties = {
         "question": {"type": "string"},
         "options": {"type": "array", "items": {"type": "string"}, "description": "Suggested answers."},

@@ -33,17 +33,21 @@ _MAX_INPUT_BYTES = 1_900_000
 
 
 def encryption_codec(encryption_keys: str | None = None) -> PayloadCodec:
-    """Perdure's AES-GCM codec for a data converter of your own. The default keys are the setting's."""
+    """Return Perdure's AES-GCM payload codec, for a data converter of your own.
+
+    The keys default to `PERDURE_ENCRYPTION_KEYS`. Without any, this raises `ConfigurationError`.
+    """
     if not (keys := keyring(Settings(encryption_keys=encryption_keys))):
         raise ConfigurationError("There is no key to encrypt with. Set PERDURE_ENCRYPTION_KEYS.")
     return EncryptionCodec(keys)
 
 
 class PerdurePlugin(SimplePlugin):
-    """For `Client.connect(plugins=...)` and `Replayer`. That client's workers can then use `run_agent`.
+    """A Temporal plugin that lets your own workflows call `run_agent`.
 
-    While one of them runs, it also serves `agents`, on their own task queues. The arguments are those
-    of `AsyncAgentRuntime`.
+    Pass it to `Client.connect(plugins=...)`, or to a `Replayer`. While any worker of that client runs,
+    the plugin also serves `agents`, on their own task queues. The arguments are those of
+    `AsyncAgentRuntime`.
     """
 
     def __init__(
@@ -65,9 +69,10 @@ class PerdurePlugin(SimplePlugin):
         self._task_queue, self._settings = task_queue, Settings(**settings)
         self._options: dict[str, Any] = {"task_queue": task_queue, "services": services, **settings}
         self._runtimes: dict[Client, tuple[AsyncAgentRuntime, int]] = {}
-        """Each with the number of workers that use it."""
+        """Each client's runtime, with the number of running workers that use it."""
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
+        """Add the local activity that `run_agent` needs. Temporal calls this when it creates a worker."""
         client = config["client"]
         if not any(isinstance(plugin, PerdurePlugin) for plugin in client.config()["plugins"]):
             raise ConfigurationError(
@@ -89,6 +94,7 @@ class PerdurePlugin(SimplePlugin):
         return super().configure_worker(config)
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        """Serve the agents for as long as the worker runs. Temporal calls this when it runs a worker."""
         client = worker.client
         runtime, users = self._runtimes.get(client) or (self._runtime(client), 0)
         self._runtimes[client] = (runtime, users + 1)

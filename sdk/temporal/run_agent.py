@@ -39,24 +39,28 @@ _PREPARE_RETRY = RetryPolicy(maximum_interval=timedelta(seconds=30))
 
 @dataclass(frozen=True)
 class AgentResult:
-    """How the agent's run ended, in plain values that any data converter takes."""
+    """What `run_agent` returns: how the run ended, in plain values that any data converter accepts."""
 
     workflow_id: str
     status: str
+    """The value of a `Status`, such as `COMPLETED`."""
     stop_reason: str
+    """The value of a `StopReason`, such as `end_turn`."""
     output: Any = None
     """Text, or the JSON value of a typed answer."""
     error: str | None = None
     total_tokens: int = 0
     cost_usd: float | None = None
+    """The cost of the run and its sub-agents, or None if it is unknown."""
 
     @property
     def is_success(self) -> bool:
+        """Whether the run completed."""
         return self.status == "COMPLETED"
 
 
 def as_raw(value: Any) -> RawValue:
-    """JSON that passes a payload converter unchanged. A codec still applies."""
+    """Encode a value as a JSON payload that bypasses the payload converter. A codec still applies."""
     return RawValue(Payload(metadata={"encoding": b"json/plain"}, data=to_json(value)))
 
 
@@ -69,10 +73,11 @@ async def run_agent(
     budget: Budget | Mapping[str, float] | None = None,
     stream: bool = False,
 ) -> AgentResult:
-    """In a workflow: run an agent that the plugin or any Perdure worker serves, and wait for it.
+    """Run an agent as a child of the calling workflow, and wait for its result.
 
-    A failed run is returned. An unknown agent or a bad prompt raises `ApplicationError`. Cancelling
-    the caller cancels the run, and waits for it to end.
+    The plugin or any Perdure worker must serve the agent. A failed run is returned, not raised. An
+    unknown agent or a bad prompt raises `ApplicationError`. Cancelling the caller cancels the run, and
+    waits for it to end.
     """
     name = agent if isinstance(agent, str) else agent.name
     options = {"session_id": session_id, "context": context, "budget": budget}

@@ -25,30 +25,37 @@ _STREAM_HEADERS = {"Content-Type": "text/event-stream"}
 
 @dataclass(frozen=True)
 class Received:
-    """One request, as it arrived."""
+    """One HTTP request that a `ModelServer` received."""
 
     path: str
     headers: Mapping[str, str]
     """Looked up without regard to case."""
     body: JsonObject
     at: float
-    """On the clock of `time.monotonic`."""
+    """When it arrived, by `time.monotonic`."""
     port: int
     """The client's port, which tells one connection from another."""
 
     @property
     def request(self) -> ModelRequest:
+        """The body, parsed as a `ModelRequest`."""
         return _wire(self.path, self.body).request()
 
 
 class ModelServer:
-    """A context manager that serves one script, or one for each model id, from a thread.
+    """A local OpenAI-compatible HTTP server that plays scripts. Use it as a context manager.
 
-    The wire names no agent, so a request's place in its script is the number of all its
-    assistant messages. With `record=False` nothing is kept, which suits benchmarks.
+    It serves Chat Completions and Responses from a thread. A request does not name its agent, so its
+    position in the script is the number of all its assistant messages.
+
+    Args:
+        script: A scripted model or a single turn, or a mapping from model ids to those.
+        port: The port on loopback. The default is any free one.
+        record: False keeps no requests, which suits benchmarks.
     """
 
     key = "scripted-model-key"
+    """The API key that `env` gives to clients. The server does not check it."""
 
     def __init__(
         self, script: Script | Mapping[str, Script] = "OK", *, port: int = 0, record: bool = True
@@ -56,14 +63,16 @@ class ModelServer:
         self.script = script
         self.port = port
         self.received: list[Received] = []
+        """Every request in order of arrival, with its path, headers and time."""
         self.open_streams = 0
-        """Requests that are being answered now."""
+        """The number of requests that are being answered."""
         self.disconnects = 0
-        """Requests whose client left before the reply ended."""
+        """The number of requests whose client disconnected before the reply ended."""
         self._record = record
 
     @property
     def script(self) -> ScriptedModel | dict[str, ScriptedModel]:
+        """The script being played, or one for each model id. Assign to it to change the replies."""
         return self._script
 
     @script.setter
@@ -76,11 +85,12 @@ class ModelServer:
 
     @property
     def url(self) -> str:
+        """The base URL for an OpenAI client."""
         return f"http://127.0.0.1:{self.port}/v1"
 
     @property
     def env(self) -> dict[str, str]:
-        """The settings that send `openai/…` models here."""
+        """The environment variables that send `openai/…` models to this server."""
         return {"OPENAI_BASE_URL": self.url, "OPENAI_API_KEY": self.key}
 
     @property

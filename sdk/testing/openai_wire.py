@@ -10,7 +10,7 @@ from perdure.sdk.testing.scripted_model import Turn, event
 
 
 class ChatWire:
-    """One exchange over Chat Completions."""
+    """Parses one Chat Completions request, and encodes a scripted turn as its response."""
 
     def __init__(self, body: JsonObject) -> None:
         self.body = body
@@ -19,7 +19,7 @@ class ChatWire:
         self._opened: set[int] = set()
 
     def request(self) -> ModelRequest:
-        """The request as the engine made it, less what the wire does not carry."""
+        """The request as a `ModelRequest`, without the fields that HTTP does not carry."""
         entries, system = self.entries, ""
         if entries and entries[0]["role"] in ("system", "developer"):
             entries, system = entries[1:], _message(entries[0], {}).content
@@ -27,7 +27,7 @@ class ChatWire:
         body = self.body
         wanted = body.get("response_format", {}).get("json_schema") or body.get("text", {}).get("format", {})
         functions = [tool.get("function", tool) for tool in body.get("tools", ())]
-        frame = RequestConfig(
+        config = RequestConfig(
             system=system,
             tools=tuple(
                 ToolSpec(
@@ -42,12 +42,14 @@ class ChatWire:
             or body.get("max_output_tokens"),
             reasoning_effort=body.get("reasoning_effort") or body.get("reasoning", {}).get("effort"),
         )
-        return ModelRequest(frame, tuple(_message(entry, names) for entry in entries))
+        return ModelRequest(config, tuple(_message(entry, names) for entry in entries))
 
     def opening(self) -> bytes:
+        """The server-sent events that start a streamed reply."""
         return self._chunk({"role": "assistant", "content": ""})
 
     def piece(self, turn: Turn, index: int | None, text: str) -> bytes:
+        """The events for one delta: of the text if `index` is None, else of that call's arguments."""
         if index is None:
             return self._chunk({"content": text})
         call: JsonObject = {"index": index, "function": {"arguments": text}}
@@ -58,13 +60,16 @@ class ChatWire:
         return self._chunk({"tool_calls": [call]})
 
     def error(self, turn: Turn) -> bytes:
+        """The event that reports an error in the middle of a stream."""
         return event({"error": turn.error()})
 
     def ending(self, turn: Turn) -> bytes:
+        """The events that end a streamed reply, with its finish reason and usage."""
         usage = self._head("chat.completion.chunk") | {"choices": [], "usage": _chat_usage(turn)}
         return self._chunk({}, _finish_reason(turn)) + event(usage) + event("[DONE]")
 
     def whole(self, turn: Turn) -> JsonObject:
+        """The body of a reply that is not streamed."""
         message: JsonObject = {"role": "assistant", "content": turn.text or None}
         if turn.calls:
             message["tool_calls"] = [
@@ -90,7 +95,7 @@ class ChatWire:
 
 
 class ResponsesWire(ChatWire):
-    """One exchange over the Responses API, whose input is read as the chat messages it equals."""
+    """`ChatWire` for the Responses API. Input items are read as the equivalent chat messages."""
 
     _sequence = 0
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @pytest.fixture(scope="session")
 def perdure_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[dict[str, str]]:
-    """A real Temporal server for the session, apart from any other, as the settings that reach it."""
+    """Run a private Temporal server for the test session, and give the variables that select it."""
     from perdure.worker.embedded.lease import Lease
     from perdure.worker.settings import Settings
 
@@ -25,7 +25,7 @@ def perdure_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[dict[st
 
 @pytest.fixture
 def perdure_env(perdure_server: dict[str, str], monkeypatch: pytest.MonkeyPatch) -> dict[str, str]:
-    """Point this test's runtimes and subprocesses at that server, whatever the environment says."""
+    """Point this test's runtimes and subprocesses at `perdure_server`, overriding the environment."""
     import os
 
     for name in list(os.environ):
@@ -42,7 +42,7 @@ def perdure_env(perdure_server: dict[str, str], monkeypatch: pytest.MonkeyPatch)
 
 @pytest.fixture
 def perdure_runtime(perdure_env: dict[str, str]) -> Iterator["AgentRuntime"]:
-    """A runtime on that server. Its task queue is its own, so no test works on another's runs."""
+    """An `AgentRuntime` on `perdure_server`, with its own task queue so that tests share no runs."""
     import secrets
 
     from perdure.sdk.client.sync import AgentRuntime
@@ -53,7 +53,7 @@ def perdure_runtime(perdure_env: dict[str, str]) -> Iterator["AgentRuntime"]:
 
 @pytest.fixture
 def model_server(monkeypatch: pytest.MonkeyPatch) -> Iterator["ModelServer"]:
-    """A scripted model over HTTP, to which every `openai/…` model goes. Set its `script`."""
+    """A running `ModelServer` that receives every `openai/…` model call. Set its `script`."""
     from perdure.sdk.testing.model_server import ModelServer
 
     with ModelServer() as server:

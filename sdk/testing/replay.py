@@ -1,4 +1,4 @@
-"""Check that recorded runs replay on today's workflow code. No model, tool or server is called."""
+"""Check that recorded runs replay on the installed workflow code. No model, tool or server is called."""
 
 import asyncio
 import os
@@ -21,20 +21,22 @@ Replayable = Recording | WorkflowHistory | str | os.PathLike[str] | dict[str, An
 
 
 class ReplayError(PerdureError, AssertionError):
-    """A history does not replay, so a run in that state would be stranded by this version."""
+    """A history does not replay, so an open run in that state could not continue on this version."""
 
 
 def replay(history: Replayable, **settings: Unpack[SettingsOptions]) -> int:
-    """Replay `handle.history()`, a file from `perdure export`, or a Temporal history.
+    """Check that a recorded run replays on this version of Perdure, without calling models or tools.
 
-    Returns how many histories were replayed, or raises `ReplayError`. `settings` are a runtime's,
-    of which only `encryption_keys` and `payload_store` matter here.
+    `history` is `handle.history()`, a file from `perdure export`, or a Temporal history. Returns the
+    number of histories replayed, or raises `ReplayError`. `settings` are those of a runtime, of which
+    only `encryption_keys` and `payload_store` matter here.
     """
     # On a thread of its own, since the caller may be inside an event loop.
     return in_background(lambda: asyncio.run(_replay(as_recording(history), Settings(**settings)))).result()
 
 
 def as_recording(history: Replayable) -> Recording:
+    """Convert a history, a dict, JSON text or a file's path to a `Recording`."""
     if isinstance(history, Recording):
         return history
     if isinstance(history, WorkflowHistory):
@@ -45,7 +47,7 @@ def as_recording(history: Replayable) -> Recording:
 
 
 def blobs_of(recording: Recording, settings: Settings) -> Blobs:
-    """A bare history holds no payloads, so they must still be in the store."""
+    """The recording's own payloads or, for a bare history that has none, the configured payload store."""
     store, keys = settings.payload_store or settings.home / "payloads", keyring(settings)
     return Blobs.holding(recording.payloads, keys) if recording.payloads else Blobs.at(store, keys)
 
@@ -60,7 +62,7 @@ async def _replay(recording: Recording, settings: Settings) -> int:
         build_id="perdure",
     )
     for history in recording.histories:
-        for event in history.events[:1]:  # A missing key is named as such, and not as a failed replay.
+        for event in history.events[:1]:  # Report a missing encryption key as that, not as a failed replay.
             memo = event.workflow_execution_started_event_attributes.memo.fields
             if names.LABEL_MEMO in memo:
                 await converter.decode([memo[names.LABEL_MEMO]])

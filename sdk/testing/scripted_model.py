@@ -26,6 +26,8 @@ PIECE_CHARS = 8
 
 @dataclass(frozen=True)
 class ScriptedCall:
+    """A tool call in a scripted turn. `arguments` is JSON text, and an `id` of None is generated."""
+
     name: str
     arguments: str
     id: str | None = None
@@ -38,27 +40,35 @@ class Turn:
     text: str = ""
     calls: tuple[ScriptedCall, ...] = ()
     finish: Finish = "stop"
+    """The finish reason to report, such as `stop` or `length`."""
     input_tokens: int = 10
     output_tokens: int = 5
     cost_usd: float = 0.0
-    """In process only. Over HTTP the price follows from the model's name."""
+    """The cost to report, in process only. Over HTTP the price follows from the model's name."""
     delay: float = 0.0
     """Seconds before the reply starts."""
     piece_delay: float = 0.0
     """Seconds before each piece of text or arguments."""
     piece_chars: int = PIECE_CHARS
+    """The number of characters in each streamed piece of text."""
     chunks: tuple[bytes, ...] | None = None
+    """The exact response body, as `raw` sets it."""
 
     fault: Literal["status", "cut", "drop", "error", "stall", "raw"] | None = None
+    """How the reply fails, if it does. `fails`, `stalls`, `raw` and the `…_after` methods set it."""
     after: int = 0
-    """Pieces sent before the fault."""
+    """The number of pieces sent before the fault."""
     status: int = 500
+    """The HTTP status of a `fails` turn."""
     code: str | None = None
+    """The `code` of the provider's error object."""
     message: str = ""
+    """The `message` of the provider's error object."""
     retry_after: float | str | None = None
+    """The `Retry-After` header of a `fails` turn."""
 
     def but(self, *, id: str | None = None, raw: str | None = None, **changes: Any) -> "Turn":
-        """Change any field. `id` and `raw` (the argument text, as is) apply to the last call."""
+        """Return a copy with fields changed. `id` and `raw` (exact argument text) set the last call's."""
         refuse_unknown(changes, (*vars(self), "id", "raw"), "A turn")
         turn = replace(self, **changes)
         if id is None and raw is None:
@@ -75,23 +85,23 @@ class Turn:
         return replace(replace(self, **changed), text=self.text + other.text, calls=self.calls + other.calls)
 
     def cut_after(self, pieces: int) -> "Turn":
-        """A fault: the stream ends after this many pieces, all of which reach the client."""
+        """Make the stream end early, after this many pieces, all of which reach the client."""
         return replace(self, fault="cut", after=pieces)
 
     def drop_after(self, pieces: int) -> "Turn":
-        """A fault: the connection drops after this many pieces, and may take the last ones with it."""
+        """Make the connection drop after this many pieces. The last ones may not reach the client."""
         return replace(self, fault="drop", after=pieces)
 
     def error_after(self, pieces: int, *, code: str = "server_error", message: str = "") -> "Turn":
-        """A fault: an error object follows this many pieces."""
+        """Make the stream send an error object after this many pieces."""
         return replace(self, fault="error", after=pieces, code=code, message=message)
 
     def stall_after(self, pieces: int) -> "Turn":
-        """A fault: only keep-alive comments follow this many pieces."""
+        """Make the stream send only keep-alive comments after this many pieces."""
         return replace(self, fault="stall", after=pieces)
 
     def pieces(self) -> list[tuple[int | None, str]]:
-        """What is streamed before the end or the fault: text under None, arguments by call."""
+        """The pieces streamed before the end or the fault, as `(call index, text)`. Text has index None."""
         size = self.piece_chars
         pieces: list[tuple[int | None, str]] = []
         pieces += [(None, self.text[at : at + size]) for at in range(0, len(self.text), size)]
@@ -103,9 +113,11 @@ class Turn:
         return pieces[: self.after] if self.fault else pieces
 
     def call_ids(self, position: int) -> list[str]:
+        """The ids of the turn's calls. A call without its own gets `call_<position>_<index>`."""
         return [f"call_{position}_{i}" if call.id is None else call.id for i, call in enumerate(self.calls)]
 
     def error(self) -> JsonObject:
+        """The provider's error object for this turn's fault."""
         return {"message": self.message or "A scripted failure.", "code": self.code}
 
 
@@ -113,29 +125,29 @@ Step = Turn | str | Callable[[ModelRequest], Turn | str | Awaitable[Turn | str]]
 
 
 def says(text: str, **settings: Any) -> Turn:
-    """Answer with text. `settings` are fields of `Turn`, such as `delay` or `output_tokens`."""
+    """A turn that answers with text. `settings` are fields of `Turn`, such as `delay` or `output_tokens`."""
     return Turn(text=text).but(**settings)
 
 
 def calls(name: str, /, **args: Json) -> Turn:
-    """Call a tool. Add turns together for several calls at once, and adjust one with `but`."""
+    """A turn that calls a tool. Join turns with `+` for parallel calls, and adjust one with `but`."""
     return Turn(calls=(ScriptedCall(name, json.dumps(args)),))
 
 
 def fails(
     status: int = 500, *, code: str | None = None, message: str = "", retry_after: float | str | None = None
 ) -> Turn:
-    """A fault: an HTTP error."""
+    """A turn that fails with an HTTP error."""
     return Turn(fault="status", status=status, code=code, message=message, retry_after=retry_after)
 
 
 def stalls() -> Turn:
-    """A fault: a stream that opens and then sends only keep-alive comments."""
+    """A turn whose stream opens and then sends only keep-alive comments."""
     return Turn(fault="stall")
 
 
 def raw(*chunks: JsonObject | str | bytes, fault: bool = False) -> Turn:
-    """Send exactly this body: a dict or a string as one `data:` event, and bytes as they are.
+    """A turn that sends exactly this body: a dict or a string as one `data:` event, and bytes unchanged.
 
     No end marker is added. With `fault`, the turn is played once, like any other fault.
     """
@@ -158,7 +170,7 @@ def scripted(*turns: Step) -> "ScriptedModel":
 
 
 class ScriptedModel:
-    """A script as a model. `requests` holds what it was asked in process."""
+    """A model that plays a script, for use as an agent's `model`. Create one with `scripted`."""
 
     name = "scripted/model"
 
@@ -166,6 +178,7 @@ class ScriptedModel:
         if not turns:
             raise DefinitionError("A script needs at least one turn, as in scripted(says('Hello')).")
         self.requests: list[ModelRequest] = []
+        """The requests that it received in process. A `ModelServer` records those made over HTTP."""
         self._steps: list[Step] = []
         self._faults: dict[int, list[Turn]] = {}
         self._lock = threading.Lock()
@@ -178,7 +191,7 @@ class ScriptedModel:
                 self._steps.append(turn)
 
     async def turn_at(self, position: int, request: Callable[[], ModelRequest]) -> Turn:
-        """The turn for a transcript that holds `position` earlier ones."""
+        """The turn to play after `position` earlier replies. Any unplayed fault there comes first."""
         position = min(position, len(self._steps) - 1)
         with self._lock:
             if faults := self._faults.get(position):
@@ -198,42 +211,43 @@ class ScriptedModel:
         return says(turn) if isinstance(turn, str) else turn
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelReply:
+        """Play the turn that follows this agent's replies in the request, streaming text to `on_text`."""
         request = replace(request, messages=tuple(request.messages))
         self.requests.append(request)
         authors = [message.agent for message in request.messages if message.role == "assistant"]
         turn = await self.turn_at(authors.count(request.agent), lambda: request)
         if turn.delay:
             await asyncio.sleep(turn.delay)
-        draft = ReplyBuilder(on_text, "scripted")
+        builder = ReplyBuilder(on_text, "scripted")
         if turn.chunks is not None:
-            reader = ChatParser(draft, request.frame.tools)
+            parser = ChatParser(builder, request.frame.tools)
             for chunk in turn.chunks:
-                reader.feed(chunk)
-            reader.close()
-            return draft.reply(draft.tokens())
-        await _play(turn, draft, len(authors))
+                parser.feed(chunk)
+            parser.close()
+            return builder.reply(builder.tokens())
+        await _play(turn, builder, len(authors))
         tokens = {"input_tokens": turn.input_tokens, "output_tokens": turn.output_tokens}
-        return draft.reply(Usage(**tokens, requests=1, priced_usd=turn.cost_usd))
+        return builder.reply(Usage(**tokens, requests=1, priced_usd=turn.cost_usd))
 
 
-async def _play(turn: Turn, draft: ReplyBuilder, position: int) -> None:
-    """Do to the draft what the turn would do over HTTP."""
+async def _play(turn: Turn, builder: ReplyBuilder, position: int) -> None:
+    """Feed a turn to the reply builder, with the delays and faults that it would have over HTTP."""
     if turn.fault == "status":
         headers = {} if turn.retry_after is None else {"retry-after": str(turn.retry_after)}
         raise errors.from_response(turn.status, headers, json.dumps({"error": turn.error()}).encode())
     for scripted_call, call_id in zip(turn.calls, turn.call_ids(position), strict=True):
-        call = draft.new_call()
+        call = builder.new_call()
         call.id, call.name = call_id, scripted_call.name
     for index, piece in turn.pieces():
         if turn.piece_delay:
             await asyncio.sleep(turn.piece_delay)
         if index is None:
-            draft.say(piece)
+            builder.say(piece)
         else:
-            draft.calls[index].arguments.append(piece)
+            builder.calls[index].arguments.append(piece)
     if turn.fault == "error":
         raise errors.from_error(turn.error())
     if turn.fault == "stall":
         await asyncio.sleep(seconds := idle_seconds())
         raise ModelFailure("unavailable", f"The model made no progress for {seconds:g} s.")
-    draft.finish = None if turn.fault else turn.finish
+    builder.finish = None if turn.fault else turn.finish

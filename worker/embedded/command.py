@@ -54,7 +54,7 @@ def temporal_binary(settings: Settings | None = None) -> Path:
 
 
 def server_version(binary: Path) -> str:
-    """Ask a Temporal CLI which server it holds."""
+    """The version of Temporal Server that a Temporal CLI binary contains."""
     try:
         said = subprocess.run(
             [binary, "--version"],

@@ -1,4 +1,4 @@
-"""The process that runs the embedded server for as long as it has clients.
+"""The keeper: a process that runs the embedded server for as long as it has clients.
 
 It runs as a script in the server's folder, on the standard library alone so that it starts at once.
 It inherits `keeper.lock`, and ends when the server does: a live client then starts another keeper.
@@ -33,7 +33,7 @@ def keep(keeper_lock: int, command: list[str]) -> None:
     try:
         Path("server.pid").write_text(str(server.pid))
         _serve(server, int(command[command.index("--port") + 1]), clients)
-        # If the folder was deleted, a clean stop could remove a successor's journal by its name.
+        # If the folder was deleted, a clean stop could remove a newer server's journal at that path.
         if os.fstat(clients).st_nlink:
             server.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -41,12 +41,12 @@ def keep(keeper_lock: int, command: list[str]) -> None:
     finally:
         server.kill()
         server.wait()
-        # A client that waits at clients.lock must find this one free when it gets in.
+        # A client that is waiting for clients.lock must find keeper.lock free once it has that.
         os.close(keeper_lock)
 
 
 def _claim_database() -> int:
-    """Take the lock that the server itself holds, so that a file never has two servers."""
+    """Take `server.lock`, which the server inherits, so that a database never has two servers."""
     lock = os.open("server.lock", os.O_RDWR | os.O_CREAT, 0o600)
     if sys.platform != "linux" and not _take(lock):
         # Only Linux ends a server with its keeper. The held lock shows that this pid is still ours.
@@ -54,7 +54,7 @@ def _claim_database() -> int:
             os.kill(int(Path("server.pid").read_text()), signal.SIGKILL)
     fcntl.flock(lock, fcntl.LOCK_EX)
     if Path("creating").exists():
-        # The server writes its schema only to a new file, and no client has seen this one.
+        # Creation was interrupted. The server writes its schema only to a new file; no client used this one.
         for part in Path().glob("temporal.db*"):
             part.unlink()
     elif not Path("temporal.db").exists():
@@ -63,6 +63,7 @@ def _claim_database() -> int:
 
 
 def _serve(server: "subprocess.Popen[bytes]", port: int, clients: int) -> None:
+    """Announce the server once it is ready, and return when it exits or its clients have all gone."""
     assert server.stdout is not None
     new, ready, needed_at = Path("creating").exists(), False, time.monotonic()
     while server.poll() is None:
@@ -71,7 +72,7 @@ def _serve(server: "subprocess.Popen[bytes]", port: int, clients: int) -> None:
         )
         if spoke and not os.read(server.stdout.fileno(), 65536):
             return
-        # The server prints its addresses once a new file is set up. It answers half a second sooner.
+        # Output shows that a new database is set up. With an existing one, the port answers 0.5 s sooner.
         if not ready and (spoke or (not new and _answers(port))):
             ready = True
             _announce(server.pid)
@@ -84,7 +85,7 @@ def _serve(server: "subprocess.Popen[bytes]", port: int, clients: int) -> None:
 
 
 def _answers(port: int) -> bool:
-    """Say whether the port greets a caller, as gRPC does and the server's own check of the port does not."""
+    """Whether the port sends data on connect. gRPC does; the server's check for a free port does not."""
     try:
         with socket.create_connection(("127.0.0.1", port), _TICK_SECONDS) as connection:
             return bool(connection.recv(1))
@@ -94,7 +95,7 @@ def _answers(port: int) -> bool:
 
 def _announce(pid: int) -> None:
     Path("creating").unlink(missing_ok=True)
-    # Were the marker to come back after a power cut, the next start would drop a used file.
+    # If `creating` reappeared after a power cut, the next start would delete a database that has runs.
     folder = os.open(".", os.O_RDONLY)
     os.fsync(folder)
     os.close(folder)

@@ -1,4 +1,4 @@
-"""Share one embedded Temporal server among the processes that use a home.
+"""Share one embedded Temporal server among the processes that use the same `PERDURE_HOME`.
 
 Four locks in `<home>/temporal` decide everything, and the kernel frees each when its holder dies:
 
@@ -38,7 +38,7 @@ _START_ATTEMPTS = 3
 _WATCH_SECONDS = 0.2
 _RETRY_SECONDS = 2
 _PORTS = range(20_000, 32_000)
-"""Below the ports that the system hands to outgoing connections, which could take ours in a restart."""
+"""Below the ephemeral range, so that no outgoing connection takes the server's port during a restart."""
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,16 @@ class Server:
 
 
 def running_server(settings: Settings | None = None) -> Server | None:
-    """Describe the home's server if it is up, without starting it or keeping it alive."""
+    """Describe the embedded server if it is up, without starting it or keeping it alive."""
     return _running((settings or Settings()).home / "temporal")
 
 
 class Lease:
-    """Keeps the home's server up until `release` or the end of this process. Making one blocks."""
+    """Keeps the embedded server running until `release` or the end of this process.
+
+    The constructor starts the server if necessary and blocks until it is ready. A background thread
+    restarts it if it dies.
+    """
 
     def __init__(self, settings: Settings) -> None:
         if os.name != "posix":
@@ -101,7 +105,7 @@ class Lease:
                     _log.warning("The embedded Temporal server is down. %s", error)
 
     def _ensure(self, *, may_move: bool) -> Server:
-        """Return the server once it answers, starting it if need be."""
+        """Return the server once it answers, starting it if need be. `may_move` allows a new gRPC port."""
         keeper, starts = self._folder / "keeper.lock", 0
         binary = None
         deadline = time.monotonic() + _START_SECONDS
@@ -112,7 +116,7 @@ class Lease:
                 time.sleep(POLL_SECONDS)
             elif binary is None:
                 binary = temporal_binary(self._settings)
-                deadline = time.monotonic() + _START_SECONDS  # A download takes what it takes.
+                deadline = time.monotonic() + _START_SECONDS  # Download time does not count.
             elif starts < _START_ATTEMPTS:
                 with Lock(self._folder / "start.lock") as turn:
                     turn.wait(shared=False)
@@ -213,6 +217,6 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _write(path: Path, record: dict[str, Any]) -> None:
-    draft = path.with_suffix(".new")
-    draft.write_text(json.dumps(record))
-    draft.replace(path)
+    temporary = path.with_suffix(".new")
+    temporary.write_text(json.dumps(record))
+    temporary.replace(path)

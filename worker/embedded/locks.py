@@ -42,7 +42,7 @@ class Lock:
             time.sleep(POLL_SECONDS)
 
     def close(self) -> None:
-        """Let go. A process that was handed the descriptor keeps the lock."""
+        """Close this handle. A child process that was passed the descriptor keeps the lock."""
         try:
             _open.remove(self)
         except KeyError:

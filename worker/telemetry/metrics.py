@@ -16,6 +16,8 @@ BUCKETS = {"perdure_model_call_seconds": _SECONDS, "perdure_tool_call_seconds": 
 
 
 class Metrics(worker.Interceptor):
+    """A worker interceptor that records run counts, token usage, cost and the durations of calls."""
+
     def __init__(self, meter: MetricMeter) -> None:
         self.runs = meter.create_counter("perdure_runs_total", "Runs that have ended")
         self.tokens = meter.create_counter("perdure_tokens_total", "Tokens that models reported")

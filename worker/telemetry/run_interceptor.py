@@ -1,4 +1,4 @@
-"""What traces and metrics both watch for: the end of a run, and how an activity went."""
+"""What tracing and metrics share: a hook for the end of a run, and labels for activity errors."""
 
 import asyncio
 import threading
@@ -14,13 +14,14 @@ from perdure.core import names
 from perdure.core.runs import RunInput, RunOutcome
 
 DECLINED = "declined"
-"""An attempt that a worker handed back. It is neither a call nor a failure."""
+"""The error type of an attempt that a worker left for another. It counts as neither a call nor a failure."""
 
 _reported: LRUCache[str, bool] = LRUCache(10_000)
 _lock = threading.Lock()
 
 
 def error_type(error: BaseException) -> str:
+    """A short label for an error: `cancelled`, an `ApplicationError`'s type, or the class name."""
     if isinstance(error, asyncio.CancelledError):
         return "cancelled"
     return (error.type if isinstance(error, ApplicationError) else None) or type(error).__name__
@@ -30,6 +31,7 @@ class RunInterceptor(WorkflowInboundInterceptor):
     """Calls `ended` once for a run: not when it continues as new, and not on replay."""
 
     def ended(self, given: RunInput, outcome: RunOutcome) -> None:
+        """Record the end of a run. Subclasses implement this."""
         raise NotImplementedError
 
     async def execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
@@ -48,7 +50,7 @@ class RunInterceptor(WorkflowInboundInterceptor):
     def _report(self, input: ExecuteWorkflowInput, outcome: object) -> None:
         if not isinstance(outcome, RunOutcome) or workflow.unsafe.is_replaying():
             return
-        # A signal that arrives just as a run ends makes Temporal ask for that last step again.
+        # A signal that arrives just as a run ends makes Temporal repeat the last workflow task.
         key = f"{type(self).__name__} {workflow.info().run_id}"
         with _lock:
             if _reported.get(key):

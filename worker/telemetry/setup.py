@@ -1,4 +1,4 @@
-"""Traces, metrics and logs. What is off adds nothing to a worker, and imports nothing."""
+"""Set up traces, metrics and logs. A feature that is off adds no interceptor and imports nothing."""
 
 import logging
 import os
@@ -17,12 +17,13 @@ from perdure.worker.settings import Settings
 
 
 class RunIdFilter(logging.Filter):
-    """Gives each record a `run_id`: the run whose tool or other function logged it, else `-`.
+    """A logging filter that sets each record's `run_id` to the run whose function logged it, or `-`.
 
     Add it to a handler, and put `%(run_id)s` in that handler's format.
     """
 
     def filter(self, record: logging.LogRecord) -> bool:
+        """Set `record.run_id` unless it is already set. No record is dropped."""
         if not hasattr(record, "run_id"):
             own = activity.info().workflow_id if activity.in_activity() else None
             record.run_id = own or getattr(record, "temporal_workflow", {}).get("workflow_id") or "-"
@@ -30,7 +31,7 @@ class RunIdFilter(logging.Filter):
 
 
 def interceptors(settings: Settings, runtime: Runtime) -> list[worker.Interceptor]:
-    """What a worker needs for the traces and metrics that are on."""
+    """The worker interceptors for whichever of metrics and tracing are enabled."""
     found: list[worker.Interceptor] = []
     if settings.metrics_address:
         from perdure.worker.telemetry.metrics import Metrics

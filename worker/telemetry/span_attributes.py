@@ -28,6 +28,7 @@ _PROVIDERS = {
 
 
 def of_run(given: RunInput, outcome: RunOutcome, *, content: bool) -> Attributes:
+    """The attributes of a run's span."""
     found = {
         "gen_ai.operation.name": "invoke_agent",
         "gen_ai.agent.name": outcome.agent,
@@ -49,6 +50,7 @@ def of_run(given: RunInput, outcome: RunOutcome, *, content: bool) -> Attributes
 
 
 def of_model_call(call: ModelCall, *, content: bool) -> Attributes:
+    """The attributes of a model call's request. Its content is only the new messages."""
     found = {"gen_ai.operation.name": "chat", "gen_ai.agent.name": call.agent, **_model(call.model.name)}
     if content:
         found["gen_ai.input.messages"] = _messages(call.view.new)
@@ -60,6 +62,7 @@ def of_model_call(call: ModelCall, *, content: bool) -> Attributes:
 
 
 def of_reply(call: ModelCall, reply: Turn | Compacted, *, content: bool) -> Attributes:
+    """The attributes that a model's reply adds to its call's span."""
     found = _usage(reply.usage)
     if isinstance(reply, Turn):
         finish = "tool_call" if reply.message.calls else reply.finish
@@ -71,6 +74,7 @@ def of_reply(call: ModelCall, reply: Turn | Compacted, *, content: bool) -> Attr
 
 
 def of_call(call: Call, *, content: bool) -> Attributes:
+    """The attributes of a call to a tool or another function."""
     found: Attributes = {"gen_ai.agent.name": call.agent}
     if call.role == "tool":
         found["gen_ai.operation.name"] = "execute_tool"
@@ -83,10 +87,12 @@ def of_call(call: Call, *, content: bool) -> Attributes:
 
 
 def of_result(call: Call, outcome: CallResult, *, content: bool) -> Attributes:
+    """The attributes that a tool's result adds to its call's span."""
     return {"gen_ai.tool.call.result": text(outcome.value.text)} if content and call.role == "tool" else {}
 
 
 def text(written: str) -> str:
+    """Text that is safe to export: secrets are scrubbed, and long text is cut short."""
     masked = scrub(written)
     return masked if len(masked) <= _CHARS else f"{masked[:_CHARS]}…"
 

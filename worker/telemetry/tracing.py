@@ -1,7 +1,7 @@
 """OpenTelemetry spans for runs, model calls and function calls.
 
-No process need see both ends of a run, so its span is never held open. The span's id follows from the
-run's, which lets any worker file calls under it, and whichever worker ends the run exports it.
+A run can start and end in different processes, so its span is never held open. The span's id is derived
+from the run's, so any worker can use it as a parent, and the worker that ends the run exports it.
 """
 
 import contextvars
@@ -86,6 +86,8 @@ class _Ids(IdGenerator):
 
 
 class Tracing(worker.Interceptor):
+    """A worker interceptor that creates spans. With `content`, they carry prompts, arguments and results."""
+
     def __init__(self, tracer: Tracer, *, content: bool) -> None:
         self.tracer, self.content = tracer, content
         self.overrunning: LRUCache[str, Span] = LRUCache(2_000)
@@ -101,6 +103,7 @@ class Tracing(worker.Interceptor):
 
 
 def _carried(headers: Mapping[str, Payload]) -> dict[str, str]:
+    """The trace context in a workflow's or an activity's headers. Empty if it is absent or malformed."""
     payload = headers.get(names.TRACE_HEADER) or headers.get(names.CALLER_TRACE_HEADER)
     try:
         carrier = json.loads(payload.data) if payload else {}
@@ -110,6 +113,8 @@ def _carried(headers: Mapping[str, Payload]) -> dict[str, str]:
 
 
 class _Run(RunInterceptor):
+    """Derives a run's span context when its workflow starts, and exports the span when the run ends."""
+
     tracing: Tracing
     below: Mapping[str, Payload] = {}
     """Headers for activities and children."""
@@ -165,6 +170,8 @@ class _Run(RunInterceptor):
 
 
 class _Commands(worker.WorkflowOutboundInterceptor):
+    """Adds the run's trace context to the headers of activities, children and continue-as-new."""
+
     def __init__(self, next: worker.WorkflowOutboundInterceptor, run: _Run) -> None:
         super().__init__(next)
         self._run = run
@@ -189,7 +196,7 @@ class _Commands(worker.WorkflowOutboundInterceptor):
 
 
 class _Activity(worker.ActivityInboundInterceptor):
-    """A span that is never ended is never exported. That is the fate of an attempt that ran nothing."""
+    """Wraps each call in a span. If an attempt ran nothing, its span is not ended, so it is not exported."""
 
     def __init__(self, next: worker.ActivityInboundInterceptor, tracing: Tracing) -> None:
         super().__init__(next)

@@ -1,1 +1,1 @@
-"""Run today's agent against a recorded run."""
+"""Rerun an agent's current code against a recorded run."""

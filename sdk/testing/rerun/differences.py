@@ -1,4 +1,4 @@
-"""Say, for a person, how what an agent does now differs from what it was recorded doing."""
+"""Describe, as readable diffs, how a rerun differs from its recording."""
 
 import difflib
 import json
@@ -20,7 +20,7 @@ _SETTINGS = {"output_schema", "temperature", "max_tokens", "reasoning_effort"}
 
 
 class Comparison:
-    """Each method returns the first difference, or an empty string."""
+    """Compares the recording (`then`) with the rerun (`now`). Methods return the first difference, or ""."""
 
     def __init__(self, ignore: Collection[str], masks: Iterable[str | re.Pattern[str]]) -> None:
         if unknown := set(ignore) - set(ASPECTS):
@@ -80,14 +80,14 @@ def _diff(before: Sequence[str], after: Sequence[str]) -> Iterator[str]:
 
 
 def _parts(request: Request) -> dict[tuple[str, str], str]:
-    """A request's text, by its aspect and its name for a person."""
-    frame = request.frame
+    """The parts of a request as text, keyed by their aspect in `ASPECTS` and a readable name."""
+    config = request.frame
     return {
         ("model", "its model"): request.model,
-        ("instructions", "its instructions"): frame.system,
-        ("tools", "its tools"): "\n".join(sorted(tool.name for tool in frame.tools)),
-        **{("tools", f"its tool {tool.name!r}"): _value(tool.model_dump()) for tool in frame.tools},
-        ("settings", "its settings"): _value(frame.model_dump(include=_SETTINGS)),
+        ("instructions", "its instructions"): config.system,
+        ("tools", "its tools"): "\n".join(sorted(tool.name for tool in config.tools)),
+        **{("tools", f"its tool {tool.name!r}"): _value(tool.model_dump()) for tool in config.tools},
+        ("settings", "its settings"): _value(config.model_dump(include=_SETTINGS)),
     }
 
 

@@ -1,4 +1,4 @@
-"""Play a recording to a real run, and notice where the run leaves it."""
+"""Answer a real run's calls from a recording, and detect where the run diverges from it."""
 
 import concurrent.futures
 import contextvars
@@ -31,7 +31,10 @@ _calling: contextvars.ContextVar[Call] = contextvars.ContextVar("perdure_calling
 
 
 class StandIn(Function):
-    """A function with its checks and its need for approval. Unless it is `live`, it has no effect."""
+    """Wraps a function for a rerun. It checks arguments and approval as usual, but may not run.
+
+    A tool or step that is not `live` returns a marker, which `Player` replaces with the recorded result.
+    """
 
     def __init__(self, real: Function, live: Live) -> None:
         self.definition, self._real, self._live = real.definition, real, live
@@ -61,7 +64,7 @@ class StandIn(Function):
 
 
 def on_own_queue(part: Part) -> Part:
-    """A definition with no function on a queue that real workers poll."""
+    """Clear every function's task queue, so that no call of a rerun reaches a real worker."""
     return with_functions(part, lambda function: function.replace(task_queue=""))
 
 
@@ -74,6 +77,8 @@ def _name(call: Call) -> str:
 
 
 class Player(Interceptor):
+    """A worker interceptor that plays a `Tape` to a run. `diverged` resolves with the first difference."""
+
     def __init__(self, tape: Tape, run_id: str, comparison: Comparison, copier: Copier) -> None:
         self._tape, self._run_id, self._compare, self._copier = tape, run_id, comparison, copier
         self.diverged: concurrent.futures.Future[str] = concurrent.futures.Future()
@@ -94,9 +99,11 @@ class Player(Interceptor):
         return failure("The run has diverged from its recording.", StopReason.ERROR)
 
     def sealed(self, seal: StoreTranscript) -> None:
+        """Track the transcript delta that a `StoreTranscript` activity carries."""
         self._requests[activity.info().workflow_run_id].sealed(seal)
 
     async def reply(self, call: ModelCall) -> Turn | Compacted:
+        """Answer a model call from the recording, and resend the user messages that followed it."""
         info = activity.info()
         key = (info.workflow_run_id, info.activity_id)
         if key not in self._answered:
@@ -106,7 +113,7 @@ class Player(Interceptor):
         reply = self._answered[key].reply
         if isinstance(reply, ApplicationError):
             raise failure(reply.message, reply.type or StopReason.ERROR)
-        if reply is None:  # It was cancelled, as a supervisor's task may be, and so will this one be.
+        if reply is None:  # The recorded call was cancelled, as a supervisor's task can be. Expect the same.
             return await _until_cancelled()
         return reply
 
@@ -117,7 +124,7 @@ class Player(Interceptor):
             self._track(run_id),
         )
         left = [each for each in track.exchanges if id(each) not in self._used]
-        # Questions on the side, such as guardrails' on parallel calls, may come in any order.
+        # Calls outside the main loop, such as guardrail checks of parallel tools, may come in any order.
         candidates = [each for each in left if each.request.activity == asked.activity]
         differences = []
         for exchange in candidates if asked.activity == names.ASK_MODEL_ACTIVITY else candidates[:1]:
@@ -129,7 +136,7 @@ class Player(Interceptor):
         raise self.diverge(run_id, call.agent, f"model call {len(track.exchanges) - len(left) + 1}", how)
 
     async def result(self, call: Call, outcome: CallResult) -> CallResult:
-        """The result of a call that has come to its end: its own if it ran, else the recorded one."""
+        """Check a finished call, and return its own result if it really ran, else the recorded one."""
         run_id = activity.info().workflow_id or ""
         track, is_held = self._track(run_id), outcome.value.text == _HELD_BACK
         if call.role == "step":
@@ -152,7 +159,7 @@ class Player(Interceptor):
         return None, "the recording has no such step."
 
     def decision(self, asked: Approval) -> Decision | None:
-        """What the person decided then, for what is being asked now."""
+        """The recorded decision on this approval. If none matches, report a divergence and return None."""
         track, how = self._track(asked.run_id), "it now asks a person, and the recording does not."
         for then in track.approvals.values():
             if (then.kind, then.call_id) == (asked.kind, asked.call_id) and id(then) not in self._used:
@@ -167,6 +174,7 @@ class Player(Interceptor):
         return None
 
     async def ended(self, now: RunOutcome) -> None:
+        """Compare the final outcome with the recording, and check that nothing recorded was skipped."""
         then = self._tape.outcome
         how = self._compare.texts("its stop reason", _ending(then), _ending(now))
         how = how if then.stop_reason != now.stop_reason else ""

@@ -1,4 +1,4 @@
-"""Run today's agent against a recorded run's model replies, and say where it first does otherwise.
+"""Run an agent against a recorded run's model replies, and report where it first behaves differently.
 
 The run is a real one, on a task queue of its own. The recording answers its model calls, its requests
 for approval, and the calls of any tool or step that could change something.
@@ -40,7 +40,7 @@ _CANCEL_SECONDS = 10
 
 
 class Divergence(PerdureError, AssertionError):
-    """The agent no longer does what it was recorded doing."""
+    """`rerun` found that the agent behaves differently from its recording. The message shows where."""
 
 
 def rerun(
@@ -61,7 +61,8 @@ def rerun(
             default, those with `effect="read"`. The rest check their arguments and give the recorded result.
         ignore: Parts of a request that may change: `model`, `instructions`, `tools`, `settings`.
         mask: Regular expressions for text that differs every time, such as dates.
-        settings: A runtime's.
+        services: Live objects for `ToolContext.services`.
+        settings: The settings of a runtime, such as `encryption_keys`.
     """
     __tracebackhide__ = True
     if not isinstance(agent, BaseAgent):
@@ -69,7 +70,7 @@ def rerun(
             f"rerun() takes an Agent and then its recording, not {type(agent).__name__} first."
         )
     compiled, comparison = compile_agent(agent), Comparison(list(flatten(ignore)), list(flatten(mask)))
-    held = _held_back(compiled, live if live is None or isinstance(live, bool) else list(flatten(live)))
+    held = _with_stand_ins(compiled, live if live is None or isinstance(live, bool) else list(flatten(live)))
     settings.setdefault("drain_seconds", 1)
     recorded, configured = as_recording(recording), Settings(**settings)
     link = RuntimeConnection(configured, worker=True, task_queue=None, services=services)
@@ -84,8 +85,8 @@ def rerun(
         thread.stop()
 
 
-def _held_back(compiled: Compiled, live: Live) -> Compiled:
-    """The agent with stand-ins for its functions."""
+def _with_stand_ins(compiled: Compiled, live: Live) -> Compiled:
+    """The compiled agent with each function wrapped in a `StandIn`."""
     pairs = compiled.runnables.values()
     known = {real.tool.name if isinstance(real, Tool) else function.name for function, real in pairs}
     lists_more = any(isinstance(real, Toolset) for _, real in pairs)
@@ -101,7 +102,7 @@ def _held_back(compiled: Compiled, live: Live) -> Compiled:
 async def _rerun(
     link: RuntimeConnection, held: Compiled, recording: Recording, comparison: Comparison
 ) -> RunOutcome | str:
-    """The outcome, or else the divergence."""
+    """Run the agent, and return its outcome, or the description of its first divergence."""
     recorded = TranscriptStore(blobs_of(recording, link.settings))
     tape = await read_tape(recording, data_converter(link.settings, recorded.blobs), recorded)
     connection, unique = await link.connect(), f"rerun-{secrets.token_hex(6)}"
@@ -151,7 +152,7 @@ async def _input(tape: Tape, held: Compiled, copier: Copier) -> RunInput:
 
 
 async def _decide(link: RuntimeConnection, handle: AsyncHandle, player: Player) -> None:
-    """Give the recorded decisions until the run ends."""
+    """Answer each approval with its recorded decision, until the run ends."""
     client = (await link.connect()).client
     async with aclosing(handle.events(tokens=False)) as events:
         async for event in events:

@@ -25,7 +25,7 @@ from perdure.sdk.history.records import Decoder
 
 @dataclass(frozen=True)
 class Request:
-    """All that one model call was asked."""
+    """One model call's complete request."""
 
     activity: str
     agent: str
@@ -35,24 +35,28 @@ class Request:
 
 
 class Requests:
-    """Makes one run's requests whole, each of which names only what is new."""
+    """Rebuilds one Temporal run's complete model requests from the deltas that its activities carry."""
 
     def __init__(self) -> None:
-        self._frame, self._transcript = RequestConfig(), Transcript()
+        self._config, self._transcript = RequestConfig(), Transcript()
 
     def sealed(self, seal: StoreTranscript) -> None:
+        """Apply the transcript delta of a `StoreTranscript` activity."""
         self._transcript = extended(self._transcript, seal.view)
 
     def whole(self, activity: str, call: ModelCall) -> Request:
+        """The complete request of a model call. Calls must be given in the order they were scheduled."""
         is_own = activity != names.ASK_MODEL_ACTIVITY
-        frame, transcript = call.frame or self._frame, extended(self._transcript, call.view)
+        config, transcript = call.frame or self._config, extended(self._transcript, call.view)
         if is_own:
-            self._frame, self._transcript = frame, transcript
-        return Request(activity, call.agent, call.model.name, frame, transcript)
+            self._config, self._transcript = config, transcript
+        return Request(activity, call.agent, call.model.name, config, transcript)
 
 
 @dataclass
 class Exchange:
+    """A recorded model call and its reply."""
+
     request: Request
     at: datetime
     reply: Turn | Compacted | ApplicationError | None = None
@@ -67,7 +71,7 @@ class Track:
 
     exchanges: list[Exchange] = field(default_factory=list)
     results: dict[str, Message] = field(default_factory=dict)
-    """Of its tools, by call id."""
+    """The tool results, by call id."""
     steps: list[tuple[Call, CallResult]] = field(default_factory=list)
     approvals: dict[str, Approval] = field(default_factory=dict)
     decisions: dict[str, Decision] = field(default_factory=dict)
@@ -76,21 +80,24 @@ class Track:
 
 @dataclass
 class Tape:
+    """A recording, indexed for playback: the root run's input and outcome, and a `Track` for each run."""
+
     run_id: str
     input: RunInput
     outcome: RunOutcome
     tracks: dict[str, Track]
-    """By `path_of` their run."""
+    """Keyed by `path_of` each run."""
     sent_first: list[str]
     """What the user sent before any model call."""
 
 
 def path_of(run_id: str, root_id: str) -> str:
-    """Where a run is in its tree, whatever the id of that tree. The root's path is empty."""
+    """A run's id relative to its root, which is the same in a recording and a rerun. "" for the root."""
     return ".".join(run_id.split(".")[root_id.count(".") + 1 :])
 
 
 async def read_tape(recording: Recording, converter: DataConverter, transcripts: TranscriptStore) -> Tape:
+    """Index a recording. Raises `DefinitionError` unless it holds a whole run that ended by itself."""
     reader = _Reader(recording.workflow_id, transcripts)
     for history in recording.histories:
         await reader.read(
@@ -112,6 +119,8 @@ async def read_tape(recording: Recording, converter: DataConverter, transcripts:
 
 
 class _Reader:
+    """Builds a tape's tracks from the histories of a recording."""
+
     def __init__(self, root_id: str, transcripts: TranscriptStore) -> None:
         self._root_id, self._transcripts = root_id, transcripts
         self.input: RunInput | None = None
