@@ -6,7 +6,7 @@ WORKERS ?= 4
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: help demo test soak chaos histories bench lint format wheel-check constraints
+.PHONY: help demo test soak chaos histories reference bench lint format wheel-check constraints
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -26,6 +26,9 @@ chaos: .venv/.installed-dev ## Kill workers and the server at random, and check 
 
 histories: .venv/.installed-dev ## Record histories for the replay corpus
 	$(BIN)/python tests/histories/record.py $(ARGS)
+
+reference: .venv/.installed-dev ## Write docs/reference.md from the docstrings
+	$(BIN)/python docs/write_reference.py
 
 bench: .venv/.installed-dev ## Measure Perdure beside its rivals, for about half an hour
 	$(BIN)/python benchmarks/rivals $(ARGS)

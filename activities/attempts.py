@@ -59,7 +59,7 @@ class Attempt:
         self.run_id = self.info.workflow_id or ""
         details = self.info.heartbeat_details
         before = self.before = HeartbeatDetails.model_validate(details[0]) if details else _FIRST
-        self.beat = HeartbeatDetails(declined=before.declined, raised=before.raised) if details else _FIRST
+        self.details = HeartbeatDetails(declined=before.declined, raised=before.raised) if details else _FIRST
         self.spent = self.info.attempt - 1 - before.declined
         """Earlier attempts that may have done something."""
         self.lost = self.spent - before.raised
@@ -77,16 +77,16 @@ class Attempt:
 
     def send(self, **changes: Any) -> None:
         """Update the heartbeat details, heartbeat at once, and restart the timer."""
-        self.beat = self.beat.replace(**changes)
+        self.details = self.details.replace(**changes)
         if not self.info.is_local:
-            activity.heartbeat(self.beat)
+            activity.heartbeat(self.details)
             self.__exit__()
             self.__enter__()
 
     @property
     def is_unclaimed(self) -> bool:
         """Whether workers have declined for so long that the one with the run's own code must be gone."""
-        return self.beat.declined >= 10 and datetime.now(UTC) - self.info.scheduled_time > _TIMEOUT
+        return self.details.declined >= 10 and datetime.now(UTC) - self.info.scheduled_time > _TIMEOUT
 
     async def confirm(self) -> None:
         """Raise a decline if the attempt is old, as after a freeze, and Temporal does not confirm it."""
@@ -94,18 +94,18 @@ class Attempt:
             return
         own = activity.client().get_async_activity_handle(task_token=self.info.task_token)
         try:
-            await own.heartbeat(self.beat, rpc_timeout=_TIMEOUT)
+            await own.heartbeat(self.details, rpc_timeout=_TIMEOUT)
         except (RPCError, AsyncActivityCancelledError):
             raise self.decline("The call reached its worker too late.") from None
 
     def decline(self, why: str) -> ApplicationError:
         """The error to raise to hand the attempt back, without counting it against any retry limit."""
-        self.send(declined=self.beat.declined + 1, text="", note="")
-        return failure(why, "declined", retry_in=min(0.05 * self.beat.declined, 10))
+        self.send(declined=self.details.declined + 1, text="", note="")
+        return failure(why, "declined", retry_in=min(0.05 * self.details.declined, 10))
 
     def retry(self, why: str, kind: str, delay: float) -> ApplicationError:
         """The error to raise to count a failed attempt and try again after `delay` seconds."""
-        self.send(raised=self.beat.raised + 1, text="", note="")
+        self.send(raised=self.details.raised + 1, text="", note="")
         logger.info("Run %s: %s Trying again in %.1f s.", self.run_id, safe_error_text(why), delay)
         return failure(why, kind, retry_in=delay)
 

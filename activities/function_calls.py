@@ -75,7 +75,9 @@ class FunctionCalls:
             try:
                 outcome = await self._wait_as_regular(call, job, attempt)
             except RetryCall as again:
-                raise attempt.retry(str(again), "tool_error", min(0.2 * 2**attempt.beat.raised, 30)) from None
+                raise attempt.retry(
+                    str(again), "tool_error", min(0.2 * 2**attempt.details.raised, 30)
+                ) from None
             return await self._recordable(call, outcome, attempt)
 
     async def _start(self, call: Call, attempt: Attempt) -> "asyncio.Task[CallResult]":
@@ -110,7 +112,7 @@ class FunctionCalls:
         await attempt.confirm()
         executor.current_execution.set(execution)
         executor.interruptible.set(call.function.effect != "once")
-        may_retry = call.function.effect != "once" and attempt.beat.raised < call.function.retries
+        may_retry = call.function.effect != "once" and attempt.details.raised < call.function.retries
         return asyncio.create_task(_execute(call, found, args, context, may_retry))
 
     async def _loaded(self, values: dict[str, Value]) -> JsonObject:

@@ -78,7 +78,7 @@ class ModelCalls:
         async with self._attempt(call) as (attempt, model):
             _, messages, _ = await self._cache.readable(call)
             compacted = await compact(model, messages, call.view.summary, attempt.run_id)
-            return compacted.replace(usage=compacted.usage + (attempt.beat.usage or Usage()))
+            return compacted.replace(usage=compacted.usage + (attempt.details.usage or Usage()))
 
     async def _turn(self, call: ModelCall, *, own: bool) -> Turn:
         async with self._attempt(call) as (attempt, model):
@@ -104,7 +104,7 @@ class ModelCalls:
                 turn = Turn(message=reply.message, finish=reply.finish, usage=reply.usage)
             seed = f"{attempt.info.workflow_run_id}:{attempt.info.activity_id}"
             calls = turns.with_unique_ids(turn.message.calls, known.call_ids, seed)
-            if discarded := attempt.beat.usage:
+            if discarded := attempt.details.usage:
                 turn = turn.replace(usage=turn.usage + discarded, discarded_tokens=discarded.total_tokens)
             return turn.replace(
                 message=turn.message.replace(agent=call.agent, calls=calls), attempt=attempt.info.attempt
@@ -117,7 +117,7 @@ class ModelCalls:
         assert task
         with Attempt() as attempt:
             if usage := attempt.before.usage:
-                attempt.beat = attempt.beat.replace(usage=usage)
+                attempt.details = attempt.details.replace(usage=usage)
             key = (names.root_of(attempt.run_id), call.model.encoded())
             if attempt.lost >= MAX_LOST:
                 raise failure(
@@ -148,8 +148,10 @@ class ModelCalls:
                 if error.retryable and error.retry_after and error.retry_after > _MAX_WAIT_WITH_FALLBACK:
                     self._blocked_until[key] = time.monotonic() + error.retry_after
                 if error.usage:
-                    attempt.beat = attempt.beat.replace(usage=error.usage + (attempt.beat.usage or Usage()))
-                raise _billed(_retry_or_fail(error, call, attempt), attempt.beat.usage) from None
+                    attempt.details = attempt.details.replace(
+                        usage=error.usage + (attempt.details.usage or Usage())
+                    )
+                raise _billed(_retry_or_fail(error, call, attempt), attempt.details.usage) from None
             except Exception as error:
                 if isinstance(error, ApplicationError) and error.type == "declined":
                     raise
@@ -174,7 +176,7 @@ class ModelCalls:
 
 def _retry_or_fail(error: ModelFailure, call: ModelCall, attempt: Attempt) -> ApplicationError:
     """Retry with backoff, never sooner than the provider asked, or else fail for good."""
-    tries = attempt.beat.raised + 1
+    tries = attempt.details.raised + 1
     if not error.retryable:
         return failure(str(error), error.kind)
     is_mistake = error.kind == "model_mistake"

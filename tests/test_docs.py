@@ -1,6 +1,10 @@
 """A page's `python` blocks run in order as one script. Blocks fenced as `py` are fragments."""
 
+import os
 import re
+import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -28,7 +32,9 @@ def test_a_pages_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert anchor.removesuffix("-1") in [
+                re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
+            ]
 
 
 def test_the_readme_links_to_every_page():
@@ -49,3 +55,36 @@ def test_the_readme_links_to_every_page():
 )
 def test_an_example_runs(example, typed, shows, perdure_env, tmp_path):
     assert shows in run_script(ROOT / "examples" / f"{example}.py", tmp_path, typed)
+
+
+def test_the_tutorial_does_what_it_says(perdure_env, tmp_path):
+    """Its `py` blocks are files, its `sh` blocks are commands, and its `text` blocks are what they print."""
+    blocks = re.findall(r"^```(py|sh|text)\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.M | re.S)
+    for source in (text for kind, text in blocks if kind == "py"):
+        (tmp_path / source.split()[1]).write_text(source)
+    printed = subprocess.run(
+        ["sh", "-ec", "".join(text for kind, text in blocks if kind == "sh")],
+        cwd=tmp_path,
+        env={**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"},
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    ).stdout
+
+    *shown, tested = (text for kind, text in blocks if kind == "text")
+    assert printed.startswith("".join(shown)) and tested.strip() in printed
+
+
+def test_the_reference_is_up_to_date_and_describes_every_name():
+    page = runpy.run_path(str(ROOT / "docs/write_reference.py"))["page"]()
+    assert page == (ROOT / "docs/reference.md").read_text(), "Run: make reference"
+    assert re.findall(r"### `(\w+)`\n\n(?:```text\n[^`]*```\n\n)?\n", page) == []
+
+
+def test_no_command_installs_a_package_by_our_name():
+    """The name is not ours on any index, so such a command would fetch a stranger's package."""
+    sources = [
+        *PAGES,
+        *(path for folder in (ROOT / "src/perdure").iterdir() for path in folder.glob("**/*.py")),
+    ]
+    assert [path.name for path in sources if re.search(r"pip install ['\"]?perdure", path.read_text())] == []

@@ -138,7 +138,7 @@ class Reports:
                 elif event.type in (EventType.HANDOFF, EventType.AGENT_DONE):
                     state = wire_status(event.status, event.stop_reason) if event.status else "IN_PROGRESS"
                     tasks[event.child_id] = _child_task(run_id, event.child_id, event.target, state)
-                elif event.type is EventType.MESSAGE and event.usage:
+                elif event.type in (EventType.MESSAGE, EventType.COMPACTION) and event.usage:
                     usage += event.usage
         return list(tasks.values()), usage
 

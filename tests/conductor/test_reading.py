@@ -14,8 +14,8 @@ from perdure.adapters.conductor import (
     from_agent_config,
     required_workers,
     to_workflow_def,
-    wire_messages,
 )
+from perdure.adapters.conductor.tasks import wire_messages
 from perdure.core import limits
 
 MODEL = "openai/gpt-4o"

@@ -169,7 +169,7 @@ def test_the_console_is_behind_the_gateways_credentials(site, browser, ledger):
 @pytest.mark.parametrize(
     ("typed", "complaint"),
     [
-        ('{"cents": 1, "cents": 900}', "the key 'cents' appears twice"),
+        ('{"cents": 1, "cents": 900}', "the key `cents` appears twice"),
         ('{"cents": 9007199254740993.5}', "would become 9007199254740994.0"),
         ('{"cents": NaN}', "would become nan"),
         ('{"cents": 1e999}', "would become inf"),

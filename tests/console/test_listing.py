@@ -77,14 +77,14 @@ def test_a_sub_agents_approval_marks_its_root_until_it_is_decided(site, ask, pro
     with site.worker() as worker:
         asked = [pending(worker.start(desk, prompt))[0] for prompt in "abc"]
     eventually(lambda: prompts(indexed, status="waiting") == list("cba"))
-    inbox = ask(listing.inbox_page, indexed=indexed, limit=2)
+    inbox = ask(listing.inbox, indexed=indexed, limit=2)
     assert (inbox.approvals, inbox.more) == (asked[:2], 1)
 
     # With no worker up, the memo and the index still say that the first one waits.
     site.runtime.handle(asked[0].run_id).approve(asked[0].id)
-    inbox = ask(listing.inbox_page, indexed=indexed, limit=2)
+    inbox = ask(listing.inbox, indexed=indexed, limit=2)
     assert (inbox.approvals, inbox.more) == (asked[1:], 0)
-    assert ask(listing.inbox, indexed=indexed) == asked[1:]
+    assert ask(listing.inbox, indexed=indexed).approvals == asked[1:]
     assert prompts(indexed, status="waiting") == list("cb")
     assert [run.is_waiting for run in site.runtime.runs(agent=desk.name)] == [True, True, False]
     for approval in asked[1:]:

@@ -1,8 +1,11 @@
+import itertools
+
 import pytest
 
 import perdure
 from perdure import Agent, AgentRuntime, Budget, DefinitionError, tool, tools_from
-from perdure.testing import scripted
+from perdure.activities.tools.python.fingerprints import variant_of
+from perdure.testing import calls, fails, says, scripted
 
 MODEL = "openai/gpt-4o"
 
@@ -55,7 +58,7 @@ WRONG = {
     "a temperature of NaN": (lambda: Agent("a", MODEL, temperature=float("nan")), "'a'.*`temperature`"),
     "too deep": (lambda: tower(2_000), "levels deep"),
     "a misspelt option": (lambda: tool(approval=True), "no option 'approval'.*approval_required"),
-    "an unknown effect": (lambda: tool(find, effect="delete"), "'find'.*`effect`"),
+    "an unknown effect": (lambda: tool(find, effect="delete"), "'find': effect"),
     "a gate in words": (lambda: tool(find, approval_required="no"), "'find'.*`approval_required`"),
     "retries of a once tool": (
         lambda: Agent("a", MODEL, tools=[tool(find, effect="once", retries=1)]),
@@ -110,3 +113,35 @@ def test_the_default_model_comes_from_the_environment(runtime, model_server, mon
 def test_every_public_name_loads():
     assert {"Agent", "ModelRequest", "RunSummary", "ToolCallResult"} < set(perdure.__all__)
     assert all(getattr(perdure, name) for name in perdure.__all__)
+
+
+def test_a_copy_of_a_record_or_a_turn_refuses_a_field_that_it_lacks():
+    with pytest.raises(TypeError, match="no field 'token'"):
+        perdure.Budget().replace(token=5)
+    with pytest.raises(DefinitionError, match=r"no option 'dealy'.*delay"):
+        calls("pay").but(dealy=1)
+
+
+def test_unwrap_gives_the_answer_or_says_why_there_is_none(runtime):
+    assert runtime.run(Agent("a", scripted("5"), output_type=int), "Go").unwrap() == 5
+    assert runtime.run(Agent("a", scripted("null"), output_type=int | None), "Go").unwrap() is None
+    with pytest.raises(perdure.RunFailedError, match=r"stopped \(authentication\)") as raised:
+        runtime.run(Agent("a", scripted(fails(401))), "Go").unwrap()
+    assert raised.value.result.stop_reason == "authentication"
+
+
+def test_errors_that_a_caller_handles_differently_are_of_different_kinds():
+    kinds = (
+        "UnavailableError",
+        "ConfigurationError",
+        "RunNotFoundError",
+        "AgentNotFoundError",
+        "ScheduleNotFoundError",
+    )
+    for one, other in itertools.permutations(kinds, 2):
+        assert not issubclass(getattr(perdure, one), getattr(perdure, other))
+
+
+def test_models_keep_the_fingerprints_that_runs_in_flight_hold():
+    assert variant_of(perdure.Endpoint("openai/gpt-4o", base_url="http://127.0.0.1:1/v1")) == "637a31b393"
+    assert variant_of(scripted(calls("pay", cents=1), says("Paid."))) == "97e3e1a9b1"

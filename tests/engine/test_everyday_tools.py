@@ -9,7 +9,7 @@ import threading
 import pytest
 from pydantic import BaseModel, field_validator
 
-from perdure import Agent, DefinitionError, tool, tools_from
+from perdure import Agent, AgentRuntime, DefinitionError, ToolContext, tool, tools_from
 from perdure.testing import calls, scripted
 from support.processes import pending
 
@@ -162,3 +162,23 @@ def test_an_annotation_may_name_a_class_that_is_not_defined_yet():
         def branch(self, city: str) -> Missing: ...  # noqa: F821
 
     assert list(Shop().branch.tool.input_schema["properties"]) == ["city"]
+
+
+def test_tools_made_in_a_comprehension_are_not_taken_for_methods(runtime):
+    schema = {"type": "object"}
+    made = [tool(lambda **_: "ok", name=name, input_schema=schema) for name in ("a", "b")]
+    made += (tool(lambda given: "fine", name=name, input_schema=schema) for name in "c")
+    assert (told(runtime, made, "b"), told(runtime, made, "c")) == ("ok", "fine")
+
+
+def test_services_may_be_any_object_and_the_context_may_name_its_type(perdure_env):
+    class Services(list):
+        greeting = "Hello."
+
+    @tool(effect="read")
+    def greet(context: ToolContext[Services]) -> str:
+        return context.services.greeting
+
+    assert greet.tool.input_schema["properties"] == {}
+    with AgentRuntime(services=Services(), task_queue="typed-services") as runtime:
+        assert told(runtime, greet, "greet") == "Hello."

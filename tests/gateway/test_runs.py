@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from perdure import Agent, tool as python_tool
+from perdure import Agent, ToolError, text_mention, tool as python_tool
 from perdure.testing import calls, fails, says, scripted
 from support.processes import eventually
 from support.wire import agent, tool, unique
@@ -192,3 +192,28 @@ def test_half_of_a_character_in_a_config_does_not_stop_its_deployment(wire):
     assert sent.status_code == 200
     run = wire.ok("POST", "/agent/start", {"name": name, "prompt": "Go"})["executionId"]
     assert wire.ended(run)["status"] == "COMPLETED"
+
+
+def test_only_calls_that_ran_are_reported_whatever_their_errors_say(wire, runtime):
+    @python_tool
+    def ship(order: str) -> str:
+        raise ToolError("Not run: the courier is on strike.")
+
+    name, turn = unique("shipper"), calls("ship", order="A7") + calls("ship", order=7) + calls("fly")
+    runtime.register(Agent(name, scripted(turn, "Done."), tools=[ship]))
+    run = wire.start(None, name=name)
+
+    assert [call["args"] for call in wire.ended(run)["toolCalls"]] == [{"order": "A7"}]
+    assert [event["args"] for event in wire.events(run) if event["type"] == "tool_call"] == [{"order": "A7"}]
+
+
+def test_running_out_of_turns_ends_a_conductor_team_well_and_fails_a_python_one(wire, runtime, model_server):
+    rule = {"type": "text_mention", "text": "DONE"}
+    config = agent(unique("chat"), strategy="round_robin", agents=[agent("a")], maxTurns=1, termination=rule)
+    members, name = [Agent("a", scripted("More."))], unique("chat")
+    runtime.register(
+        Agent(name, agents=members, strategy="round_robin", max_turns=1, termination=text_mention("DONE"))
+    )
+
+    assert wire.ended(wire.start(config))["stopReason"] == "end_turn"
+    assert wire.ended(wire.start(None, name=name))["stopReason"] == "max_turns"

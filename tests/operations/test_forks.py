@@ -8,6 +8,7 @@ from perdure import (
     RegexGuardrail,
     RunNotFoundError,
     Step,
+    ToolCall,
     ToolContext,
     tool,
 )
@@ -247,3 +248,32 @@ def test_a_terminated_run_is_forked_from_what_its_history_holds(runtime, shop):
     fork.approve()
     assert fork.wait().output == "Refunded."
     assert shop.ran == ["find_order", "refund"]
+
+
+def test_a_fork_knows_that_a_required_tool_has_run_and_repeats_no_first_call(runtime, shop):
+    compiled = shop.agent(
+        model=scripted("unused", calls("refund", order_id="A7", cents=5), "Done.")
+    ).compile()
+    find_order, refund = compiled.definition.tools
+    definition = compiled.definition.replace(
+        tools=(find_order, refund.replace(required=True)),
+        first_calls=(ToolCall(id="first", name="find_order", args={"order_id": "A7"}),),
+    )
+    queue = connection_of(runtime)._task_queue
+    run_on(runtime, run_on(runtime, connection_of(runtime).workers()).serve(compiled, queue, served=True))
+    first = runtime.run(definition, "Refund A7")
+
+    again = runtime.fork(first.workflow_id, turn=2).wait()
+
+    assert (again.output, again.turns, again.messages) == ("Done.", 2, first.messages)
+    assert shop.ran == ["find_order", "refund"]
+
+
+def test_a_call_that_was_never_planned_does_not_use_up_a_forks_max_calls(runtime, shop):
+    scarce = tool(lambda: shop.ran.append("scarce"), name="scarce", max_calls=1)
+    agent = Agent("a", scripted(calls("scarce"), calls("scarce"), "Done."), tools=[scarce])
+    first = runtime.run(agent, "Go", budget={"tokens": 1})
+    assert (first.stop_reason, [call.ran for call in first.tool_calls]) == ("token_budget", [False])
+
+    assert runtime.fork(first.workflow_id, agent=agent, budget={}).wait().output == "Done."
+    assert shop.ran == ["scarce"]

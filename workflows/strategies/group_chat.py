@@ -148,6 +148,8 @@ async def _final_answer(run: Run, last: RunOutcome, reason: StopReason) -> Stop:
         turn = await ask_model(run, team.models, config, shared.replace(tail=(*shared.tail, user(_CLOSING))))
     except NoReply as failure:
         return failure.stop
+    if turn.finish == "content_filter":
+        return Stop(StopReason.CONTENT_FILTER, "The provider's content filter stopped the closing answer.")
     if turn.finish != "stop":
         return Stop(StopReason.MAX_TOKENS, "The closing answer was cut off. Raise max_tokens.")
     if not turn.message.content.strip():

@@ -98,9 +98,9 @@ class Player(Interceptor):
             self.diverged.set_result(f"The run diverges from {self._tape.run_id} at {place}: {how}")
         return failure("The run has diverged from its recording.", StopReason.ERROR)
 
-    def sealed(self, seal: StoreTranscript) -> None:
+    def note_stored(self, work: StoreTranscript) -> None:
         """Track the transcript delta that a `StoreTranscript` activity carries."""
-        self._requests[activity.info().workflow_run_id].sealed(seal)
+        self._requests[activity.info().workflow_run_id].note_stored(work)
 
     async def reply(self, call: ModelCall) -> Turn | Compacted:
         """Answer a model call from the recording, and resend the user messages that followed it."""
@@ -239,7 +239,7 @@ class _Activity(ActivityInboundInterceptor):
             with Attempt():
                 return await self._player.reply(work)
         if isinstance(work, StoreTranscript):
-            self._player.sealed(work)
+            self._player.note_stored(work)
         elif isinstance(work, Call):
             _calling.set(work)
         outcome = await self.next.execute_activity(input)

@@ -40,9 +40,9 @@ class Requests:
     def __init__(self) -> None:
         self._config, self._transcript = RequestConfig(), Transcript()
 
-    def sealed(self, seal: StoreTranscript) -> None:
+    def note_stored(self, work: StoreTranscript) -> None:
         """Apply the transcript delta of a `StoreTranscript` activity."""
-        self._transcript = extended(self._transcript, seal.view)
+        self._transcript = extended(self._transcript, work.view)
 
     def whole(self, activity: str, call: ModelCall) -> Request:
         """The complete request of a model call. Calls must be given in the order they were scheduled."""
@@ -141,7 +141,7 @@ class _Reader:
                         track.exchanges.append(Exchange(requests.whole(record.name, work), at))
                         begun[record.id] = track.exchanges[-1]
                     elif isinstance(work, StoreTranscript):
-                        requests.sealed(work)
+                        requests.note_stored(work)
                     elif work.role == "step":
                         begun[record.id] = work
                 case records.ActivityEnded() if record.scheduled and record.scheduled.id in begun:
