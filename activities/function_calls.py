@@ -240,10 +240,9 @@ def _described(error: BaseException) -> str:
 
 def _text_of(error: BaseException) -> str:
     """`str(error)`, or empty if that raises, which must not fail the activity and repeat the call."""
-    try:
+    with suppress(Exception):
         return str(error)
-    except Exception:
-        return ""
+    return ""
 
 
 def _place_of(error: Exception) -> str:

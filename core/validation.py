@@ -54,7 +54,7 @@ def _faults(agent: AgentDef) -> Iterator[str]:
             yield f"`{field}` must be at least 1, not {count}."
     if agent.temperature is not None and not 0 <= agent.temperature <= 2:
         yield f"`temperature` must be from 0 to 2, not {agent.temperature}."
-    yield from _duration("timeout_seconds", agent.timeout_seconds)
+    yield from duration_faults("timeout_seconds", agent.timeout_seconds)
     if agent.traits.model == "required" and not agent.models:
         yield 'it has no `model`. Pass model="provider/model", or set AGENT_LLM_MODEL.'
     if agent.traits.model != "required" and (agent.tools or agent.toolsets):
@@ -82,8 +82,8 @@ def _repeated(field: str, values: Iterable[str]) -> Iterator[str]:
             yield f"`{field}` holds the name {value!r} {count} times. Rename or remove one."
 
 
-def _duration(field: str, seconds: float | None) -> Iterator[str]:
-    if seconds is not None and not 0 < seconds <= 10 * _YEAR:
+def duration_faults(field: str, seconds: float | None) -> Iterator[str]:
+    if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds <= 10 * _YEAR):
         yield f"`{field}` must be above 0 and under ten years, not {seconds}."
 
 
@@ -98,7 +98,7 @@ def _model(model: ModelDef) -> Iterator[str]:
 def function_faults(function: FunctionDef | str | None) -> Iterator[str]:
     """What is wrong with a function's timeout and retries."""
     if isinstance(function, FunctionDef):
-        yield from _duration(f"{function.name}.timeout_seconds", function.timeout_seconds)
+        yield from duration_faults(f"{function.name}.timeout_seconds", function.timeout_seconds)
         if not 0 <= function.retries <= 100:
             yield f"`retries` of {function.name!r} must be from 0 to 100."
         if function.retries and function.effect == "once":
@@ -127,7 +127,7 @@ def _tool(tool: ToolDef) -> Iterator[str]:
         yield f"tool {tool.name!r} needs exactly one of a function, an agent or a person."
     if too_deep(tool.input_schema):
         yield f"the schema of tool {tool.name!r} is nested more than {limits.MAX_JSON_DEPTH} levels deep."
-    yield from _duration(f"{tool.name}.approval_timeout_seconds", tool.approval_timeout_seconds)
+    yield from duration_faults(f"{tool.name}.approval_timeout_seconds", tool.approval_timeout_seconds)
     yield from function_faults(tool.function)
     yield from _guardrails(tool.guardrails)
 
@@ -173,7 +173,8 @@ def _steps(agent: AgentDef) -> Iterator[str]:
     for step in steps:
         if bool(step.function) == bool(step.agent):
             yield f"step {step.name!r} needs exactly one of a function or an agent."
-        yield from function_faults(step.function)
+        for function in (step.function, step.validator, step.rollback):
+            yield from function_faults(function)
 
 
 def _guardrails(guardrails: tuple[GuardrailDef, ...]) -> Iterator[str]:

@@ -18,7 +18,7 @@ from perdure.core.events import EventType
 from perdure.core.messages import Message, ToolCall
 from perdure.core.runs import Value
 from perdure.sdk.client.handle import AsyncHandle
-from perdure.sdk.client.internals import async_runtime, connection_of, run_on
+from perdure.sdk.client.internals import connection_of
 from perdure.sdk.client.result import Result, RunFailedError
 from perdure.sdk.client.runtime import AsyncAgentRuntime, attended_run
 from perdure.sdk.client.start import StartOptions
@@ -51,19 +51,7 @@ Interceptor = Callable[[StepMessage], Any]
 Interceptors = Mapping[object, Interceptor]
 
 
-def run_built(
-    agent: BaseAgent[Any],
-    query: Any,
-    interceptors: Interceptors,
-    runtime: AgentRuntime | None,
-    options: StartOptions,
-) -> History:
-    """Implement `BuiltAgent.run`."""
-    runtime = runtime or shared_runtime()
-    return run_on(runtime, run_built_async(agent, query, interceptors, async_runtime(runtime), options))
-
-
-async def run_built_async(
+async def run_built(
     agent: BaseAgent[Any],
     query: Any,
     interceptors: Interceptors,

@@ -93,15 +93,11 @@ class Settings(EnvSettings):
 
     @field_validator("encryption_keys", mode="before")
     @classmethod
-    def _joined(cls, value: object) -> object:
-        return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
-
-    @field_validator("encryption_keys")
-    @classmethod
-    def _keys(cls, keys: SecretStr | None) -> SecretStr | None:
-        if keys is not None:
-            parse_keys(keys.get_secret_value())
-        return keys
+    def _keys(cls, value: object) -> object:
+        text = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+        if isinstance(text, str | SecretStr):
+            parse_keys(text if isinstance(text, str) else text.get_secret_value())
+        return text
 
     @field_validator("temporal_ui")
     @classmethod

@@ -51,10 +51,9 @@ class Directory:
         return (self._root / key).read_bytes()
 
     def names(self, folder: str) -> list[str]:
-        try:
+        with contextlib.suppress(FileNotFoundError):
             return os.listdir(self._root / folder)
-        except FileNotFoundError:
-            return []
+        return []
 
     def remove(self, folder: str) -> None:
         for name in self.names(folder):

@@ -14,7 +14,7 @@ from perdure.adapters.conductor import required_workers, to_workflow_def
 from perdure.core.base import JsonObject
 from perdure.core.runs import Status
 from perdure.gateway.conductor import approvals, schemas
-from perdure.gateway.conductor.service import GatewayService, Service
+from perdure.gateway.conductor.service import Gateway, Service
 from perdure.gateway.conductor.stream import frames
 from perdure.gateway.sse import EventStream
 from perdure.sdk.history.status import RunSummary, summary_of
@@ -25,7 +25,7 @@ router = APIRouter(prefix="/api", tags=["Runs"])
 
 
 @router.post("/agent/start")
-async def start(body: schemas.Start, service: GatewayService) -> schemas.Started:
+async def start(body: schemas.Start, service: Gateway) -> schemas.Started:
     """Start a run of `agentConfig`, or of the agent called `name`."""
     run_id, agent = await service.launcher.start(body)
     return schemas.Started(
@@ -34,13 +34,13 @@ async def start(body: schemas.Start, service: GatewayService) -> schemas.Started
 
 
 @router.post("/workflow", response_class=PlainTextResponse)
-async def start_by_name(body: schemas.StartWorkflow, service: GatewayService) -> str:
+async def start_by_name(body: schemas.StartWorkflow, service: Gateway) -> str:
     """Start a deployed agent, or one that Perdure workers serve, and return the run's id."""
     return await service.launcher.start_workflow(body)
 
 
 @router.post("/agent/compile")
-async def compile_agent(body: schemas.Submission, service: GatewayService) -> schemas.Compiled:
+async def compile_agent(body: schemas.Submission, service: Gateway) -> schemas.Compiled:
     """Check an agent, and give it as a Conductor workflow definition. Nothing runs."""
     if body.agent_config and not body.agent_config.get("name"):
         body.agent_config["name"] = "agent_plan"
@@ -49,14 +49,14 @@ async def compile_agent(body: schemas.Submission, service: GatewayService) -> sc
 
 
 @router.post("/agent/deploy")
-async def deploy(body: schemas.Submission, service: GatewayService) -> schemas.Deployed:
+async def deploy(body: schemas.Submission, service: Gateway) -> schemas.Deployed:
     """Keep an agent under its name, in place of any earlier one."""
     agent = await service.launcher.deploy(body)
     return schemas.Deployed(agent_name=agent.name, required_workers=required_workers(agent))
 
 
 @router.get("/agent/{run_id}/status", response_model_exclude_none=True)
-async def status(run_id: str, service: GatewayService) -> schemas.Report:
+async def status(run_id: str, service: Gateway) -> schemas.Report:
     return await service.reports.status(run_id)
 
 
@@ -64,7 +64,7 @@ async def status(run_id: str, service: GatewayService) -> schemas.Report:
     "/agent/stream/{run_id}", response_class=Response, responses={200: {"content": {"text/event-stream": {}}}}
 )
 async def stream(
-    run_id: str, request: Request, service: GatewayService, last_event_id: Annotated[int, Header(ge=0)] = 0
+    run_id: str, request: Request, service: Gateway, last_event_id: Annotated[int, Header(ge=0)] = 0
 ) -> Response:
     """The run's events from the first, or after `Last-Event-ID`, until `done` or `error`."""
     await service.reader.describe(run_id)
@@ -76,7 +76,7 @@ async def stream(
 @router.get("/agent/execution/{run_id}", response_model_exclude_none=True)
 @router.get("/workflow/{run_id}", response_model_exclude_none=True)
 async def execution(
-    run_id: str, service: GatewayService, include_tasks: Annotated[bool, Query(alias="includeTasks")] = True
+    run_id: str, service: Gateway, include_tasks: Annotated[bool, Query(alias="includeTasks")] = True
 ) -> schemas.Execution:
     """A run with its input, output, messages, tool calls and sub-agents."""
     return await service.reports.execution(run_id, with_tasks=include_tasks)
@@ -84,7 +84,7 @@ async def execution(
 
 @router.get("/agent/executions", response_model_exclude_none=True)
 async def executions(
-    service: GatewayService,
+    service: Gateway,
     agent: Annotated[str, Query(alias="agentName")] = "",
     session_id: Annotated[str, Query(alias="freeText", description="A session id.")] = "",
     status: str = "",
@@ -96,7 +96,7 @@ async def executions(
 
 
 @router.post("/agent/{run_id}/respond", response_class=Response)
-async def respond(run_id: str, body: schemas.Reply, request: Request, service: GatewayService) -> None:
+async def respond(run_id: str, body: schemas.Reply, request: Request, service: Gateway) -> None:
     """Decide what the run waits for. One decision covers a turn's calls, and a rejection ends the run."""
     await approvals.respond(
         service.reader, service.seen, run_id, body, by=request.state.caller or "a gateway client"
@@ -105,39 +105,39 @@ async def respond(run_id: str, body: schemas.Reply, request: Request, service: G
 
 @router.put("/agent/{run_id}/pause", response_class=Response)
 @router.put("/workflow/{run_id}/pause", response_class=Response)
-async def pause(run_id: str, service: GatewayService) -> None:
+async def pause(run_id: str, service: Gateway) -> None:
     await service.runtime.handle(run_id).pause()
     await _settle(service, run_id, lambda run: not run.is_running)
 
 
 @router.put("/agent/{run_id}/resume", response_class=Response)
 @router.put("/workflow/{run_id}/resume", response_class=Response)
-async def resume(run_id: str, service: GatewayService) -> None:
+async def resume(run_id: str, service: Gateway) -> None:
     await service.runtime.handle(run_id).resume()
     await _settle(service, run_id, lambda run: run.status is not Status.PAUSED)
 
 
 @router.delete("/agent/{run_id}/cancel", response_class=Response)
 @router.delete("/workflow/{run_id}", response_class=Response)
-async def cancel(run_id: str, service: GatewayService, reason: str = "") -> None:
+async def cancel(run_id: str, service: Gateway, reason: str = "") -> None:
     await service.runtime.handle(run_id).cancel(reason)
     await _settle(service, run_id, lambda run: run.is_complete)
 
 
 @router.post("/agent/{run_id}/stop", response_class=Response)
-async def stop(run_id: str, service: GatewayService) -> None:
+async def stop(run_id: str, service: Gateway) -> None:
     """End the run after its current turn."""
     await service.runtime.handle(run_id).stop()
 
 
 @router.post("/agent/{run_id}/signal", response_class=Response)
-async def signal(run_id: str, body: schemas.Signal, service: GatewayService) -> None:
+async def signal(run_id: str, body: schemas.Signal, service: Gateway) -> None:
     """Give the agent text that it reads before its next turn."""
     await service.runtime.handle(run_id).send(body.message)
 
 
 @router.post("/workflow/{run_id}/messages", response_class=PlainTextResponse)
-async def send_message(run_id: str, body: JsonObject, service: GatewayService) -> str:
+async def send_message(run_id: str, body: JsonObject, service: Gateway) -> str:
     """Give the agent any object to read before its next turn."""
     handle, text = service.runtime.handle(run_id), body.get("message")
     if body == {"_signal": "stop"}:

@@ -68,5 +68,5 @@ async def _of(request: Request) -> Service:
     return service
 
 
-GatewayService = Annotated[Service, Depends(_of)]
+Gateway = Annotated[Service, Depends(_of)]
 """The FastAPI dependency that gives a route the gateway's `Service`."""

@@ -12,6 +12,7 @@ from perdure.core import limits, step_protocol, turns
 from perdure.core.base import digest, slug
 from perdure.core.errors import DefinitionError
 from perdure.core.model import Model
+from perdure.sdk.client.internals import async_runtime, run_on
 from perdure.sdk.compiler import compile_agent
 from perdure.sdk.parts.base import BaseAgent, Out
 from perdure.sdk.parts.tools import string_tool, tool
@@ -98,17 +99,18 @@ class BuiltAgent(Agent[Any]):
         A run remembers earlier ones only if it shares their `session_id`. Without a `runtime`, all built
         agents share one, which lasts until the program ends.
         """
-        from perdure.sdk.builder import run_built
+        from perdure.sdk.builder import shared_runtime
 
-        return run_built(self, query, self._interceptors, runtime, options)
+        runtime = runtime or shared_runtime()
+        return run_on(runtime, self.run_async(query, runtime=async_runtime(runtime), **options))
 
     async def run_async(
         self, query: Any, *, runtime: "AsyncAgentRuntime | None" = None, **options: "Unpack[StartOptions]"
     ) -> "History":
         """The async version of `run`. Without a `runtime`, it opens one for this run."""
-        from perdure.sdk.builder import run_built_async
+        from perdure.sdk.builder import run_built
 
-        return await run_built_async(self, query, self._interceptors, runtime, options)
+        return await run_built(self, query, self._interceptors, runtime, options)
 
 
 class AgentBuilder:

@@ -3,6 +3,7 @@
 import asyncio
 import getpass
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -111,7 +112,6 @@ async def _first_decision(reader: HistoryReader, approval: Approval, temporal_ru
 
 
 def _user() -> str:
-    try:
+    with suppress(KeyError, OSError):  # A container's user often has no name.
         return getpass.getuser()
-    except (KeyError, OSError):  # A container's user often has no name.
-        return ""
+    return ""

@@ -30,8 +30,6 @@ class EventProjection:
                 return [Event(type=EventType.THINKING, name=await record.summary())]
             case records.ActivityEnded(scheduled, result) if result:
                 return await self._finished(scheduled, await result())
-            case records.PauseChanged(paused):
-                return [Event(type=EventType.PAUSED if paused else EventType.RESUMED)]
             case Event() if record.call_id not in self._transfer_calls:
                 return [record]
             case Approval():
@@ -47,8 +45,6 @@ class EventProjection:
                 ]
             case records.Signal(names.SEND_SIGNAL) if isinstance(sent := await record.payload(), str):
                 return [Event(type=EventType.USER_MESSAGE, content=sent)]
-            case records.ChildRequested(child_id, agent):
-                return [Event(type=EventType.HANDOFF, target=agent, child_id=child_id)]
             case records.Ended() if record.child_id:
                 child = await record.outcome()
                 output = None if self.input.withholds_text else await self._output(child)

@@ -19,7 +19,7 @@ from perdure.core import names
 from perdure.core.activity_io import Call, CallResult, Compacted, ModelCall, StoreTranscript, Turn
 from perdure.core.approvals import Approval, Decision
 from perdure.core.conversations import ConversationSnapshot
-from perdure.core.events import Event
+from perdure.core.events import Event, EventType
 from perdure.core.runs import RunInput, RunLabel, RunOutcome, StopReason
 
 T = TypeVar("T")
@@ -75,19 +75,6 @@ class Signal(NamedTuple):
     payload: Stored[object]
 
 
-class PauseChanged(NamedTuple):
-    """The run was paused or resumed."""
-
-    paused: bool
-
-
-class ChildRequested(NamedTuple):
-    """The run asked Temporal to start a sub-agent as a child workflow."""
-
-    child_id: str
-    agent: str
-
-
 class ChildStarted(NamedTuple):
     """A sub-agent's run exists, so its history can be read."""
 
@@ -107,11 +94,11 @@ class CaughtUp(NamedTuple):
 
 
 Record = (
-    Started | ActivityScheduled | ActivityEnded | WorkflowTaskEnded | Signal | PauseChanged | ChildRequested
-    | ChildStarted | Ended | CaughtUp | Approval | Decision | ConversationSnapshot | Event
+    Started | ActivityScheduled | ActivityEnded | WorkflowTaskEnded | Signal | ChildStarted
+    | Ended | CaughtUp | Approval | Decision | ConversationSnapshot | Event
 )  # fmt: skip
 """An `Approval` was requested, a `Decision` was sent, a `ConversationSnapshot` came with the run's
-turn in its conversation, and an `Event` is one that the workflow emitted itself."""
+turn in its conversation, and an `Event` needs no further reading."""
 
 Timed = tuple[datetime, Record]
 
@@ -177,7 +164,8 @@ class Decoder:
                 changes = about.upserted_memo
                 for key in sorted(changes.fields):
                     if key == names.PAUSED_MEMO:
-                        yield PauseChanged(bool(await self.memo(changes, key, bool)))
+                        is_paused = await self.memo(changes, key, bool)
+                        yield Event(type=EventType.PAUSED if is_paused else EventType.RESUMED)
                     elif key == names.EVENT_MEMO or key.startswith(names.APPROVAL_MEMO):
                         noted: Any = await self.memo(
                             changes, key, Event if key == names.EVENT_MEMO else Approval
@@ -193,7 +181,8 @@ class Decoder:
                     with suppress(ValueError, RuntimeError):
                         yield await self.decode(about.input.payloads[0], typed[about.signal_name])
             case "start_child_workflow_execution_initiated":
-                yield ChildRequested(about.workflow_id, (await self.label(about.memo)).agent)
+                label = await self.label(about.memo)
+                yield Event(type=EventType.HANDOFF, target=label.agent, child_id=about.workflow_id)
             case "child_workflow_execution_started":
                 yield ChildStarted(about.workflow_execution.workflow_id, about.workflow_execution.run_id)
             case _ if kind == f"child_workflow_execution_{how}":

@@ -13,13 +13,13 @@ from perdure.core.base import JsonObject
 from perdure.core.definitions import Effect
 from perdure.core.errors import DefinitionError, refuse_unknown
 from perdure.core.problems import checking
+from perdure.core.validation import duration_faults
 from perdure.sdk.parts.base import BaseAgent
 from perdure.sdk.parts.conditions import Predicate
 
 Made = TypeVar("Made", bound=Callback)
 
 _RUNNING = ("effect", "timeout_seconds", "retries", "task_queue")
-_TEN_YEARS = 10 * 365 * 86_400
 
 
 class StepOptions(TypedDict, total=False):
@@ -132,8 +132,8 @@ def step_function(function: Any, name: str, extra: str, options: dict[str, Any])
         gate, expiry = function.gate or gate, expiry or function.tool.approval_timeout_seconds
         function = function.function
     checked_approval(gate, repr(name))
-    if not (expiry is None or (isinstance(expiry, int | float) and 0 < expiry <= _TEN_YEARS)):
-        raise DefinitionError(f"{name!r}: `approval_timeout_seconds` must be above 0 and under ten years.")
+    for fault in duration_faults("approval_timeout_seconds", expiry):
+        raise DefinitionError(f"{name!r}: {fault}")
     stage = _made(StepFunction, function, name, extra, {"effect": "write", **options})
     stage.gate = gate if isinstance(gate, bool) else ApprovalPredicate(gate, f"Step {name!r}", None)
     approval = {"gated": gate is True, "approval_timeout_seconds": expiry}

@@ -18,13 +18,7 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 
 from perdure.activities.tools.executor import run_user
-from perdure.activities.tools.function import (
-    AnyGuardrail,
-    InvalidArguments,
-    Tool,
-    ToolContext,
-    UnboundTool,
-)
+from perdure.activities.tools.function import AnyGuardrail, InvalidArguments, Tool, ToolContext, UnboundTool
 from perdure.activities.tools.python.approval_predicate import ApprovalPredicate, checked_approval
 from perdure.activities.tools.python.fingerprints import namesake, origin_of, variant_of
 from perdure.activities.tools.python.signatures import (
