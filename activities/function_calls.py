@@ -183,6 +183,12 @@ async def _execute(
     call: Call, found: object, given: JsonObject, context: ToolContext, may_retry: bool
 ) -> CallResult:
     definition, started = call.function, False
+
+    def failed(why: str) -> CallResult:
+        return CallResult.of(call, "error", safe_error_text(why)).replace(
+            not_run=None if started else "refused"
+        )
+
     try:
         async with asyncio.timeout(definition.timeout_seconds) as deadline:
             if not isinstance(found, Function):
@@ -199,10 +205,9 @@ async def _execute(
             started = True
             result = await function.run(args, context)
     except InvalidArguments as error:
-        problem = safe_error_text(f"Not run: invalid arguments. {error}")
-        return CallResult.of(call, "error", problem).replace(not_run=None if started else "refused")
+        return failed(f"Not run: invalid arguments. {error}")
     except ToolError as error:
-        return CallResult.of(call, "error", safe_error_text(_text_of(error)))
+        return failed(_text_of(error))
     except asyncio.CancelledError:
         context.cancelled.set()
         raise
@@ -225,7 +230,7 @@ async def _execute(
             raise RetryCall(f"{definition.name!r} failed: {cause}.") from None
         if unsure and started and definition.effect != "read":
             return CallResult.of(call, "unknown", safe_error_text(unknown_outcome(cause.rstrip("."))))
-        return CallResult.of(call, "error", safe_error_text(f"Error: {cause}"))
+        return failed(f"Error: {cause}")
     if call.role == "toolset":
         result = [_listed_by(call, tool) for tool in result]
     return _returned(call, result)

@@ -68,6 +68,7 @@ FailureKind = Literal[
     "unavailable",
     "model_mistake",
 ]
+"""The kinds of `ModelFailure`. Each is also a `StopReason`."""
 
 
 class ModelFailure(Exception):

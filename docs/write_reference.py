@@ -35,12 +35,16 @@ def is_second(name, names):
 def find(module, name):
     """What a public name refers to, through aliases such as `agent_tool = AgentTool`."""
     value = getattr(importlib.import_module(module), name)
+    if not hasattr(value, "__name__") or value.__module__ == "typing":  # A type alias.
+        return PACKAGE[name].final_target
     return PACKAGE[f"{value.__module__.removeprefix('perdure.')}.{value.__qualname__}"]
 
 
 def entry(name, found):
     lines = [f"### `{name}`", ""]
-    constructor = found.members.get("__init__") if found.is_class else found
+    if found.is_attribute:
+        lines += ["```text", f"{name} = {plain(found.value)}", "```", ""]
+    constructor = found.members.get("__init__") if found.is_class else found.is_function and found
     if constructor and constructor.lineno and not isinstance(constructor, griffe.Alias):
         lines += ["```text", signature(name, constructor), "```", ""]
     if found.is_class and (bases := [base.name for base in found.mro() if base.name.endswith("Error")]):
@@ -61,15 +65,16 @@ def members_of(owner):
 
 
 def member(found):
+    is_async = "async" in found.labels
     if found.is_attribute and str(found.value).startswith("blocking("):  # A blocking twin of an async method.
         owner, _, name = str(found.value).removeprefix("blocking(").rstrip(")").partition(".")
         found = find("perdure", owner).members[name]
     if found.is_function:
-        shown = signature(found.name, found, one_line=True)
-    elif found.is_attribute and (
-        found.docstring or "instance-attribute" not in found.labels or found.annotation
-    ):
+        shown = "async " * is_async + signature(found.name, found, one_line=True)
+    elif found.is_attribute and (found.docstring or "class-attribute" in found.labels or found.annotation):
         shown = f"{found.name}: {plain(found.annotation)}" if found.annotation else found.name
+        if found.annotation and found.value and not str(found.value).startswith(("field(", "Field(")):
+            shown += f" = {found.value}"
     else:
         return None
     cells = (f"`{shown}`", " ".join(prose(found).split()))

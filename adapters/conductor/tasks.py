@@ -49,13 +49,8 @@ def required_workers(definition: AgentDef) -> list[str]:
     return list(dict.fromkeys(f.name for f in functions_in(definition) if f.kind == "remote"))
 
 
-def task_name(call: Call) -> str:
-    """The Conductor queue on which a call is offered."""
-    return call.function.name
-
-
-def task_input(call: Call, state: JsonObject | None = None, messages: Sequence[Message] = ()) -> JsonObject:
-    """A task's `inputData`. `messages` is `call.transcript`, loaded. `state` replaces the call's own."""
+def task_input(call: Call, messages: Sequence[Message] = ()) -> JsonObject:
+    """A task's `inputData`. `messages` is `call.transcript`, loaded."""
     value, turn = call.args.get("value"), call.args.get("turn", 0)
     match _purpose(call):
         case "guardrail":
@@ -80,7 +75,7 @@ def task_input(call: Call, state: JsonObject | None = None, messages: Sequence[M
             return given | ({"llm_result": value} if value is not None else {})
     # Tools trust their state and context, so a model must not be able to supply its own.
     args = {name: value for name, value in call.args.items() if name not in _CONTEXT_KEYS}
-    return {**args, _STATE: call.state if state is None else state}
+    return {**args, _STATE: call.state}
 
 
 def task_outcome(call: Call, status: str, output: JsonObject | None, reason: str = "") -> CallResult:
@@ -93,7 +88,7 @@ def task_outcome(call: Call, status: str, output: JsonObject | None, reason: str
             raise ValueError(f"is nested more than {limits.MAX_JSON_DEPTH} levels deep")
         value = Value.of(_masked(_value(call, output or {})))
     except ValueError as error:
-        return CallResult.of(call, "error", f"Error: {task_name(call)!r} ran, but its result {error}.")
+        return CallResult.of(call, "error", f"Error: {call.function.name!r} ran, but its result {error}.")
     return CallResult.of(call, "ok", value).replace(state=_changes(call, output or {}))
 
 

@@ -80,11 +80,11 @@ class AsyncHandle(Generic[Answer]):
         run continues.
         """
         reader = await self._reader(patient=True)
-        if not self._first_run:
-            await reader.describe(self.workflow_id)
         watch = asyncio.create_task(self._report_holdups(HistoryReader(reader.client)))
         try:
             async with asyncio.timeout(timeout), self._link.waiting(self.workflow_id):
+                if not self._first_run:
+                    await reader.describe(self.workflow_id)
                 outcome = await self._ended(reader)
         except TimeoutError:
             holdups = await self._holdups(HistoryReader(reader.client))
@@ -107,7 +107,7 @@ class AsyncHandle(Generic[Answer]):
             ordered: Follow sub-agents one at a time, so that the order is the same on every read.
             follow: If False, stop at the end of the current history instead of waiting for more.
         """
-        reader = await self._reader(patient=True)
+        reader = await self._reader(patient=follow)
         subscription = EventSubscription(
             reader, self._link.transcripts, self.workflow_id, after or "", tokens, ordered, follow
         )
@@ -290,8 +290,8 @@ class AsyncHandle(Generic[Answer]):
         return run_id != given and names.is_within(run_id, self.workflow_id)
 
     async def _holdups(self, reader: HistoryReader, *, approvals: bool = True) -> str:
-        with suppress(PerdureError):
-            status, _ = await status_of(reader, self.workflow_id)
+        with suppress(PerdureError, TimeoutError):
+            status, _ = await asyncio.wait_for(status_of(reader, self.workflow_id), _FIRST_LOOK_SECONDS)
             if approvals or not status.is_waiting:
                 return status.waiting_for.replace("\n", "; and for ").rstrip(".")
         return ""

@@ -20,6 +20,7 @@ Out = TypeVar("Out", covariant=True, default=str)
 AnyTool: TypeAlias = (
     "Function | Callable[..., Any] | BaseAgent[Any] | AgentTool | ToolDef | str | Sequence[AnyTool]"
 )
+"""Anything that `Agent(tools=)` takes. Annotate a mixed list as `list[AnyTool]`."""
 
 
 class _Untyped(Protocol[Out]):

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict, TypeVar, Unpack
 
 from perdure.activities.tools.function import ToolContext
-from perdure.activities.tools.python.approval_predicate import ApprovalPredicate, checked_approval
+from perdure.activities.tools.python.approval_predicate import checked_approval
 from perdure.activities.tools.python.callback import Callback
 from perdure.activities.tools.python.fingerprints import innermost
+from perdure.activities.tools.python.signatures import declared_by
 from perdure.activities.tools.python.tool import FunctionTool
 from perdure.core.base import JsonObject
 from perdure.core.definitions import Effect
@@ -90,7 +91,7 @@ class Step:
 class StepFunction(Callback):
     """The function of a step or a custom agent. The worker enforces its approval, whatever a run says."""
 
-    gate: ApprovalPredicate | bool = False
+    gate: Callback | bool = False
 
     def check(self, args: JsonObject) -> dict[str, Any]:
         return {"own": super().check(args), "input": args["value"]}
@@ -98,7 +99,8 @@ class StepFunction(Callback):
     async def needs_approval(self, args: dict[str, Any], context: ToolContext) -> bool:
         if isinstance(self.gate, bool):
             return self.gate
-        return await self.gate.holds(self.gate.bind_input(args["input"]), context, self.definition.name)
+        given = self.gate.check({"value": args["input"], "tool_name": self.definition.name})
+        return bool(await self.gate.run(given, context))
 
     async def run(self, args: dict[str, Any], context: ToolContext) -> Any:
         return await super().run(args["own"], context)
@@ -131,11 +133,14 @@ def step_function(function: Any, name: str, extra: str, options: dict[str, Any])
         options = inherited | options | ({"effect": "once"} if inherited["effect"] == "once" else {})
         gate, expiry = function.gate or gate, expiry or function.tool.approval_timeout_seconds
         function = function.function
-    checked_approval(gate, repr(name))
+    if callable(checked_approval(gate, repr(name))) and str(declared_by(gate)).startswith("(**"):
+        raise DefinitionError(f"{name!r}: `approval_required` is given the step's input, not keywords.")
     for fault in duration_faults("approval_timeout_seconds", expiry):
         raise DefinitionError(f"{name!r}: {fault}")
     stage = _made(StepFunction, function, name, extra, {"effect": "write", **options})
-    stage.gate = gate if isinstance(gate, bool) else ApprovalPredicate(gate, f"Step {name!r}", None)
+    stage.gate = (
+        gate if isinstance(gate, bool) else Callback(gate, f"{name}.approval_required", extras=("tool_name",))
+    )
     approval = {"gated": gate is True, "approval_timeout_seconds": expiry}
     config = stage.definition.config | {key: value for key, value in approval.items() if value}
     stage.definition = stage.definition.replace(config=config)

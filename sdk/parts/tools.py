@@ -73,7 +73,7 @@ def _is_method(function: Any) -> bool:
 def tools_from(holder: object) -> list[Tool | Toolset]:
     """Collect the tools among an object's methods or a module's functions, in definition order."""
     classes = reversed(holder.__mro__ if isinstance(holder, type) else type(holder).__mro__)
-    members = {name: value for owner in (*classes, holder) for name, value in _attributes(owner).items()}
+    members = dict(item for owner in (*classes, holder) for item in getattr(owner, "__dict__", {}).items())
     names = [
         name
         for name, value in members.items()
@@ -86,10 +86,6 @@ def tools_from(holder: object) -> list[Tool | Toolset]:
     if not found:
         raise DefinitionError(f"{type(holder).__name__} has no tools. Put @tool on its methods.")
     return found
-
-
-def _attributes(owner: object) -> dict[str, Any]:
-    return dict(getattr(owner, "__dict__", {}))
 
 
 _TOOLS = (MethodTool, Tool, Toolset)

@@ -67,7 +67,9 @@ class PerdurePlugin(SimplePlugin):
                 "Two of PerdurePlugin's agents have one name, so run_agent() cannot choose."
             )
         self._task_queue, self._settings = task_queue, Settings(**settings)
-        self._options: dict[str, Any] = {"task_queue": task_queue, "services": services, **settings}
+        self._options: dict[str, Any] = dict(
+            settings, task_queue=task_queue, services=services, worker=bool(agents)
+        )
         self._runtimes: dict[Client, tuple[AsyncAgentRuntime, int]] = {}
         """Each client's runtime, with the number of running workers that use it."""
 
@@ -96,7 +98,7 @@ class PerdurePlugin(SimplePlugin):
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         """Serve the agents for as long as the worker runs. Temporal calls this when it runs a worker."""
         client = worker.client
-        runtime, users = self._runtimes.get(client) or (self._runtime(client), 0)
+        runtime, users = self._runtimes.get(client) or (AsyncAgentRuntime(client=client, **self._options), 0)
         self._runtimes[client] = (runtime, users + 1)
         try:
             try:
@@ -111,9 +113,6 @@ class PerdurePlugin(SimplePlugin):
                 self._runtimes[client] = (runtime, users - 1)
             else:
                 await runtime.shutdown()
-
-    def _runtime(self, client: Client) -> AsyncAgentRuntime:
-        return AsyncAgentRuntime(client=client, worker=bool(self._agents), **self._options)
 
     def _converter(self, theirs: DataConverter | None) -> DataConverter:
         return reading_agents(theirs or DataConverter.default, self._settings)

@@ -14,7 +14,6 @@ from temporalio.worker import Worker
 
 from perdure import AsyncAgentRuntime, StopReason
 from perdure.adapters.conductor import from_agent_config, task_input, task_outcome
-from perdure.adapters.conductor.tasks import task_name
 from perdure.core import names
 from perdure.core.activity_io import Call, CallResult
 from perdure.sdk.client.internals import connection_of
@@ -39,8 +38,8 @@ async def run(perdure_env, model_server):
     @activity.defn(name=names.CALL_ACTIVITY)
     async def bridge(call: Call) -> CallResult:
         given = task_input(call, messages=call.transcript.tail if call.transcript else ())
-        start.tasks.append((task_name(call), given))
-        worker = workers[task_name(call)]
+        start.tasks.append((call.function.name, given))
+        worker = workers[call.function.name]
         if call.role == "tool":
             done = worker(Task(task_id="1", workflow_instance_id="1", input_data=dict(given)))
             return task_outcome(call, done.status.name, done.output_data, done.reason_for_incompletion or "")

@@ -261,3 +261,29 @@ def test_a_blocking_tool_runs_once_and_holds_up_no_other_run(runtime):
     assert runtime.run(Agent("quick", scripted(says("Hi."))), "Go").output == "Hi."
     eventually(lambda: "block, under way since" in slow.get_status().waiting_for)
     assert slow.wait().tool_calls[0].result == "woke" and ran == [1]
+
+
+def test_static_and_class_methods_need_no_docstring():
+    class Desk:
+        @tool
+        @staticmethod
+        def double(n: int) -> int:
+            return 2 * n
+
+        @tool
+        @classmethod
+        def triple(cls, n: int) -> int:
+            return 3 * n
+
+    assert [each(2) for each in tools_from(Desk())] == [4, 6]
+
+
+def test_a_model_cannot_replace_a_value_that_a_lambda_captured(runtime):
+    schema = {"type": "object", "properties": {}}
+    tools = [tool(lambda n=n: n, name=n, input_schema=schema) for n in "ab"]
+    broken = tool(lambda: "Ran.", name="broken", approval_required=lambda: 1 / 0)
+    model = scripted(calls("a") + calls("b", n="made up") + calls("broken"), "Done.")
+
+    first, *refused = runtime.run(Agent("desk", model, tools=[*tools, broken]), "Go").tool_calls
+
+    assert (first.result, [call.ran for call in refused]) == ("a", [False, False])

@@ -77,6 +77,8 @@ async def test_a_listing_that_cannot_be_right_fails_with_the_cause(desk, kept):
         await call(kept(mcp_tool(desk.url, approval_required=["create_tickets"])))
     with pytest.raises(ToolError, match="offers 9 tools, and max_tools allows 3"):
         await call(kept(mcp_tool(desk.url, max_tools=3)))
+    with pytest.raises(DefinitionError, match="takes 'titel'"):
+        await call(kept(mcp_tool(desk.url, approval_required=lambda titel="": "!" in titel)))
     desk.endless = True
     with pytest.raises(ToolError, match="does not end"):
         await call(kept(mcp_tool(desk.url)))
@@ -254,7 +256,6 @@ async def test_a_child_that_never_answers_is_ended(kept, tmp_path):
         ({"command": "desk", "args": "--fast"}, "must be a list"),
         ({"command": "desk", "headers": {"A": "b"}}, "Use env"),
         ({"command": "desk", "env": {"A": "${no good}"}}, "opens no reference"),
-        ({"command": "desk", "approval_required": lambda args, limit: True}, "approval_required"),
         ({"command": "desk", "max_tools": 0}, "max_tools"),
     ],
 )

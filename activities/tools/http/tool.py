@@ -69,10 +69,9 @@ class HttpTool(Tool):
         enforced = {**self._layout.schema, "properties": spec.input_schema.get("properties", {})}
         self._problems = schema_checker(enforced, f"The input_schema of {owner}")
         self.gate = checked_approval(settings.get("approval_required", False), owner)
+        self._declared = self._layout.schema.get("properties", {})
         self._gate = (
-            ApprovalPredicate(self.gate, owner, self._layout.schema.get("properties", {}))
-            if callable(self.gate)
-            else None
+            ApprovalPredicate(self.gate, owner).checked(self._declared) if callable(self.gate) else None
         )
         self._client_settings = (max_bytes, allowed_hosts)
         self.connections: Connections[Any] = Connections()
@@ -108,7 +107,11 @@ class HttpTool(Tool):
         return args
 
     async def needs_approval(self, args: Any, context: ToolContext) -> bool:
-        return await self._gate.holds(args, context, self.name) if self._gate else self.tool.approval_required
+        return (
+            await self._gate.holds(args, self._declared, context, self.name)
+            if self._gate
+            else bool(self.gate)
+        )
 
     async def run(self, args: JsonObject, context: ToolContext) -> Any:
         deadline = asyncio.get_running_loop().time() + own_deadline(self.definition.timeout_seconds)

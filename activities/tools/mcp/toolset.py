@@ -65,7 +65,7 @@ class McpServer(Toolset):
         self._owner = f"MCP server {name!r}"
 
         self.gate = gate
-        self._gate = ApprovalPredicate(gate, self._owner, ()) if gate else None
+        self._gate = ApprovalPredicate(gate, self._owner) if gate else None
 
         self._source: Command | UrlTemplate
         if command:
@@ -93,7 +93,7 @@ class McpServer(Toolset):
     def select(self, config: JsonObject) -> Function:
         if "tool" not in config:
             return self
-        return McpTool(self, str(config["tool"]), config.get("input_schema"))
+        return McpTool(self, str(config["tool"]), config.get("input_schema") or {})
 
     def offers(self, tool: str) -> bool:
         """Whether a tool passes `tool_names` and `exclude`."""
@@ -106,15 +106,19 @@ class McpServer(Toolset):
         gated = self._spec.approval_required
         return gated if isinstance(gated, bool) else tool in gated
 
-    async def holds(self, tool: str, args: JsonObject, context: ToolContext) -> bool:
+    async def holds(
+        self, tool: str, args: JsonObject, declared: Collection[str], context: ToolContext
+    ) -> bool:
         """Whether this call needs approval, asking the user's predicate if there is one."""
-        return await self._gate.holds(args, context, tool) if self._gate else self.gates(tool)
+        return await self._gate.holds(args, declared, context, tool) if self._gate else self.gates(tool)
 
     async def run(self, args: Any, context: ToolContext) -> list[ToolDef]:
         """List the tools that pass the filters."""
         listed = await (await self.operation()).list_tools()
         self._refuse_unknown_names([tool.name for tool in listed])
         offered = [tool for tool in listed if self.offers(tool.name)]
+        if self._gate:
+            self._gate.checked({name for tool in offered for name in tool.input_schema.get("properties", ())})
         if len(offered) > (limit := min(self._spec.max_tools, MAX_TOOLS)):
             raise ToolError(
                 f"{self._owner} offers {len(offered):,} tools, and max_tools allows {limit:,}. "
@@ -167,7 +171,7 @@ class McpServer(Toolset):
 class McpTool(Function):
     """One tool of a server, under the name that the server gave it."""
 
-    def __init__(self, server: McpServer, name: str, schema: Json) -> None:
+    def __init__(self, server: McpServer, name: str, schema: JsonObject) -> None:
         self.definition = server.definition
         self._server, self._name, self._schema = server, name, schema
 
@@ -179,7 +183,7 @@ class McpTool(Function):
         return args
 
     async def needs_approval(self, args: Any, context: ToolContext) -> bool:
-        return await self._server.holds(self._name, args, context)
+        return await self._server.holds(self._name, args, self._schema.get("properties", ()), context)
 
     async def run(self, args: JsonObject, context: ToolContext) -> Any:
         if not self._server.offers(self._name):
@@ -235,7 +239,7 @@ def mcp_tool(
         tool_names: Offer only these, by the server's names.
         exclude: Offer all but these.
         approval_required: Whether every call waits for a person, the names of the tools that do, or a
-            function that decides from a dict of the arguments and, if it asks, `tool_name`.
+            function that decides from arguments by name, from `args` or from `tool_name`.
         effect: For all of its tools. The server's own hints are not trusted.
         timeout_seconds: For the listing and for each call, connecting included.
         max_tools: Fail the listing if more tools than this pass the filters.

@@ -1,13 +1,12 @@
 """The function in `approval_required=`, which decides whether a call waits for a person."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, Self
 
 from perdure.activities.tools.function import ToolContext
-from perdure.activities.tools.python.callback import converted
 from perdure.activities.tools.python.fingerprints import PLAIN, variant_of
 from perdure.activities.tools.python.signatures import UNTYPED, caller_names, signature_of
-from perdure.core.base import Json, digest
+from perdure.core.base import digest
 from perdure.core.definitions import FunctionDef
 from perdure.core.errors import DefinitionError
 
@@ -17,39 +16,40 @@ _ALL_ARGUMENTS = ("args", "arguments", "_")
 class ApprovalPredicate:
     """Binds a predicate's parameters in one way for Python, HTTP and MCP tools and for steps.
 
-    A parameter takes the `declared` argument of its name. Failing that, `args` takes a dict of all
-    arguments and `tool_name` the tool's name. Any other is refused unless it is a later one with a
-    default: a misspelt name would leave every call unapproved. No argument that a model makes up
-    can fill a parameter. A step declares nothing: its one input goes to the first parameter.
+    A parameter takes the declared argument of its name. Failing that, `args` takes a dict of all
+    arguments and `tool_name` the tool's name. No argument that a model makes up can fill a parameter.
     """
 
-    def __init__(self, function: Callable[..., Any], owner: str, declared: Collection[str] | None) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], owner: str) -> None:
+        self._function, self._owner = function, owner
         self._signature = signature_of(function, owner, caller_names())
-        taken = self._signature.parameters
-        self._declared = [p.name for p in taken[:1]] if declared is None else declared
-        for parameter in taken:
-            is_optional = parameter.default is not UNTYPED and parameter is not taken[0]
-            if not (is_optional or parameter.name in (*self._declared, *_ALL_ARGUMENTS, "tool_name")):
-                known = ", ".join(self._declared) or "none is declared"
+
+    def checked(self, declared: Collection[str]) -> Self:
+        """Refuse a misspelt parameter, which would leave every call unapproved.
+
+        Only a later parameter with a default may have a name of its own.
+        """
+        for index, parameter in enumerate(self._signature.parameters):
+            is_optional = index and parameter.default is not UNTYPED
+            if not (is_optional or parameter.name in (*declared, *_ALL_ARGUMENTS, "tool_name")):
                 raise DefinitionError(
-                    f"{owner}: `approval_required` takes {parameter.name!r}, which is not one of its "
-                    f"parameters ({known}). Use their names, or `args` for a dict of them all."
+                    f"{self._owner}: `approval_required` takes {parameter.name!r}, which is not one of its "
+                    f"parameters ({', '.join(declared)[:500]}). Use those, or `args` for a dict of them all."
                 )
+        return self
 
-    def bind_input(self, value: Json) -> dict[str, Any]:
-        """A step's input as the arguments for `holds`, in the type that the predicate names."""
-        return {p.name: converted(p.annotation, value) for p in self._signature.parameters[:1]}
-
-    async def holds(self, args: Mapping[str, Any], context: ToolContext, tool_name: str) -> bool:
-        """Whether the call with these arguments must wait."""
+    async def holds(
+        self, args: Mapping[str, Any], declared: Collection[str], context: ToolContext, tool_name: str
+    ) -> bool:
+        """Whether the call must wait. It must if it lacks an argument that the predicate needs."""
         signature, names = self._signature, [parameter.name for parameter in self._signature.parameters]
         offered = {**{name: dict(args) for name in _ALL_ARGUMENTS}, "tool_name": tool_name}
-        values = {name: offered[name] for name in names if name in offered and name not in self._declared}
+        values = {name: offered[name] for name in names if name in offered and name not in declared}
         for name, value in args.items():
-            if name in self._declared if name in names else signature.is_variadic:
+            if name in declared if name in names else signature.is_variadic:
                 values[name] = value
-        return bool(await signature.run(self._function, values, context))
+        lacks_one = any(p.default is UNTYPED and p.name not in values for p in signature.parameters)
+        return lacks_one or bool(await signature.run(self._function, values, context))
 
 
 def checked_approval(setting: bool | Callable[..., Any], owner: str) -> bool | Callable[..., Any]:

@@ -34,6 +34,7 @@ from perdure.activities.tools.python.signatures import (
 from perdure.activities.tools.schemas import schema_checker
 from perdure.core.base import JsonObject, flatten
 from perdure.core.definitions import Effect, FunctionDef, ToolDef
+from perdure.core.errors import DefinitionError
 from perdure.core.problems import checking, problems_in
 
 P = ParamSpec("P")
@@ -75,7 +76,7 @@ class FunctionTool(Tool, Generic[P, R]):
         owner = f"Tool {self.name!r}"
         self.signature = signature_of(function, owner, caller_names())
         self.gate = checked_approval(options.get("approval_required", False), owner)
-        self._predicate: ApprovalPredicate | None = None
+        self._names = [parameter.name for parameter in self.signature.parameters]
         prose, notes = docs_of(function)
         if (input_schema := options.get("input_schema")) is None:
             self._model, input_schema = arguments_model(self.signature, notes, owner)
@@ -89,11 +90,10 @@ class FunctionTool(Tool, Generic[P, R]):
         with checking(owner):  # Each record takes the options that are its fields.
             self.definition = FunctionDef(**given, origin=origin_of(function), variant=variant_of(function))
             self.tool = ToolDef(**given | {"guardrails": ()}, function=self.definition)
-        if callable(self.gate):
-            own = (parameter.name for parameter in self.signature.parameters)
-            self._predicate = ApprovalPredicate(
-                self.gate, owner, dict.fromkeys((*own, *self._declared, *self.signature.fixed))
-            )
+        self._known = [*dict.fromkeys((*self._names, *self._declared, *self.signature.fixed))]
+        self._predicate = (
+            ApprovalPredicate(self.gate, owner).checked(self._known) if callable(self.gate) else None
+        )
 
     if TYPE_CHECKING:
         # On a method, `@tool` gives a `MethodTool`, which no overload can tell from a function's tool.
@@ -126,20 +126,21 @@ class FunctionTool(Tool, Generic[P, R]):
             return values_of(self.signature, arguments)
         if problems := self._problems(args):
             raise InvalidArguments(problems)
-        names = [parameter.name for parameter in self.signature.parameters]
         if self._takes_all and self._takes_all not in args:
             return {self._takes_all: args}
-        is_closed = not self.signature.is_variadic
-        if extra := [n for n in args if n in self.signature.fixed or (is_closed and n not in names)]:
+        # A default that the schema does not mention holds a captured value, as in `lambda n=n: ...`.
+        own = [p.name for p in self.signature.parameters if p.default is not UNTYPED]
+        closed = {*self.signature.fixed, *(name for name in own if name not in self._declared)}
+        if extra := [n for n in args if n in closed or not (self.signature.is_variadic or n in self._names)]:
             raise InvalidArguments(f"there is no parameter {extra[0][:100]!r}")
         return args
 
     @property
     def _takes_all(self) -> str:
         """The name of a lone parameter that a raw schema does not mention. It gets all the arguments."""
-        names = [parameter.name for parameter in self.signature.parameters]
-        is_lone = self._problems and len(names) == 1 and not self.signature.is_variadic
-        return names[0] if is_lone and names[0] not in self._declared else ""
+        lone = self.signature.parameters[0] if len(self._names) == 1 and self._problems else None
+        is_free = lone and lone.default in (UNTYPED, None) and not self.signature.is_variadic
+        return lone.name if lone and is_free and lone.name not in self._declared else ""
 
     @property
     def _declared(self) -> JsonObject:
@@ -153,7 +154,7 @@ class FunctionTool(Tool, Generic[P, R]):
         defaults = {p.name: p.default for p in self.signature.parameters if p.default is not UNTYPED}
         whole = args.get(self._takes_all)
         known = {**defaults, **self.signature.fixed, **args, **(whole if isinstance(whole, dict) else {})}
-        return await self._predicate.holds(known, context, self.name)
+        return await self._predicate.holds(known, self._known, context, self.name)
 
     async def run(self, args: dict[str, Any], context: ToolContext) -> Any:
         """Run the function with checked arguments, on a thread or on the user's event loop.
@@ -180,6 +181,9 @@ class MethodTool(UnboundTool, Generic[P, R]):
     def __init__(self, method: Callable[Concatenate[Any, P], R], options: dict[str, Any]) -> None:
         self._method, self._options = method, options
         self._attribute, self.__wrapped__ = "", method
+        if isinstance(method, classmethod | staticmethod):
+            # Else `inspect` would look for a docstring by reading this attribute again, without end.
+            method.__func__.__doc__ = method.__func__.__doc__ or ""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name
@@ -187,7 +191,12 @@ class MethodTool(UnboundTool, Generic[P, R]):
     def __get__(self, instance: object, owner: type) -> Any:
         if instance is None and not isinstance(self._method, classmethod | staticmethod):
             return self
+        if isinstance(instance, type):
+            raise DefinitionError("Put @tool above @classmethod.")
         bound = FunctionTool(self._method.__get__(instance, owner), **self._options)
         # One tool per instance, so that what it captured is fingerprinted once.
         getattr(instance, "__dict__", {})[self._attribute] = bound
         return bound
+
+    def __call__(self, instance: object, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._method(instance, *args, **kwargs)

@@ -17,7 +17,7 @@ from temporalio.service import RPCError
 from perdure.activities.redaction import remember
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.adapters.conductor import task_input, task_outcome
-from perdure.adapters.conductor.tasks import CONTEXT_KEY, RETRIES, task_name
+from perdure.adapters.conductor.tasks import CONTEXT_KEY, RETRIES
 from perdure.core import limits, names
 from perdure.core.activity_io import REMOTE_LEASE_SECONDS, Call, CallResult, unknown_outcome
 from perdure.core.base import slug
@@ -113,7 +113,7 @@ class Bridge:
     async def _prepare(self, polled: PollActivityTaskQueueResponse) -> _Offer | None:
         """Turn a polled activity into an offer. Returns None if it gave the job back or ended it instead."""
         job = await Job.polled(self._reader, polled)
-        call, name = job.call, task_name(job.call)
+        call, name = job.call, job.call.function.name
         try:
             task_def = await self._task_def(job, fresh=job.spent > 0)
             messages = await self._transcripts.messages(call.transcript) if call.transcript else ()
@@ -144,7 +144,7 @@ class Bridge:
 
     async def _task_def(self, job: Job, *, fresh: bool) -> TaskDef:
         """The registered task definition, overridden by any retry settings in the agent's config."""
-        name, function = task_name(job.call), job.call.function
+        name, function = job.call.function.name, job.call.function
         task_def = await self.task_defs.get(name, fresh=fresh) or TaskDef(name=name)
         own = {
             "retry_count": None if function.retries == RETRIES else function.retries,
