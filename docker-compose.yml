@@ -80,6 +80,8 @@ services:
       temporal: { condition: service_healthy }
 
   ui:
+    # It has no login and answers to any host name, so a web page could reach it. Start it only when needed.
+    profiles: [ui]
     image: temporalio/ui:2.49.1
     restart: unless-stopped
     environment:

@@ -23,6 +23,8 @@ logger = logging.getLogger("perdure")
 MAX_LOST = 20
 """How many attempts may be lost with their worker, so that a call which crashes workers ends at last."""
 
+LATE = timedelta(seconds=1)
+
 _HEARTBEAT_SECONDS = 1.0
 _TIMEOUT = timedelta(seconds=5)
 _STALE = timedelta(seconds=2)
@@ -87,6 +89,11 @@ class Attempt:
     def is_unclaimed(self) -> bool:
         """Whether workers have declined for so long that the one with the run's own code must be gone."""
         return self.details.declined >= 10 and datetime.now(UTC) - self.info.scheduled_time > _TIMEOUT
+
+    @property
+    def is_late(self) -> bool:
+        """Whether the activity waited for a worker, so that its run may have been cancelled meanwhile."""
+        return self.info.started_time - self.info.scheduled_time > LATE
 
     async def confirm(self) -> None:
         """Raise a decline if the attempt is old, as after a freeze, and Temporal does not confirm it."""

@@ -10,13 +10,15 @@ import time
 import traceback
 from collections.abc import Sequence, Set, ValuesView
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from pydantic_core import PydanticSerializationError, to_json
 from temporalio import activity
+from temporalio.service import RPCError
 
+from perdure.activities.ancestors import HELD, must_wait
 from perdure.activities.attempts import MAX_LOST, Attempt, logger, safe_error_text
-from perdure.activities.redaction import scrub
+from perdure.activities.redaction import scrub, scrub_result
 from perdure.activities.registry import Missing, Registry
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.activities.tools import executor
@@ -27,14 +29,18 @@ from perdure.activities.tools.function import (
     OutcomeUnknown,
     ToolContext,
     ToolError,
+    context_for,
 )
 from perdure.core import limits, names
 from perdure.core.activity_io import LOCAL_SECONDS, TASK_TIMEOUT_SECONDS, Call, CallResult, unknown_outcome
 from perdure.core.base import JsonObject, encodable
+from perdure.core.call_log import MASK
+from perdure.core.definitions import FunctionDef
 from perdure.core.errors import StoreError
 from perdure.core.runs import Value
 
 _STRICTNESS = {"read": 0, "write": 1, "once": 2}
+_IDENTITY = ("name", "origin", "variant", "credentials", "captured")
 _GRACE_SECONDS = 2.0
 """How long a call that cannot be repeated may go on after its run is cancelled."""
 _UNCLAIMED_SECONDS = 30
@@ -59,14 +65,14 @@ class FunctionCalls:
             if attempt.info.is_local and time.time() - call.issued > TASK_TIMEOUT_SECONDS:
                 # This worker stalled, so another has probably been given the workflow task.
                 return CallResult(status="elsewhere")
-            if (
-                call.function.effect == "once" and attempt.spent and not call.gated
-            ) or attempt.lost >= MAX_LOST:
-                return CallResult.of(call, "unknown", unknown_outcome("its worker was lost"))
+            if _is_spent(call, call.function, attempt) or attempt.lost >= MAX_LOST:
+                return _lost(call)
             try:
                 job = self._overrunning.pop(call.encoded(), None) if self._overrunning else None
+                if not job and await _is_held(call, attempt):
+                    return CallResult(status="held")
                 job = job or await self._start(call, attempt)
-            except (Missing, StoreError) as reason:
+            except (Missing, StoreError, RPCError) as reason:
                 if attempt.info.is_local:
                     return CallResult(status="elsewhere")
                 raise attempt.decline(str(reason)) from None
@@ -93,17 +99,14 @@ class FunctionCalls:
             found, execution = self._registry.find(
                 call.function, root_id, queue, unclaimed=attempt.is_unclaimed
             )
+            if isinstance(found, Function) and attempt.lost and _is_spent(call, found.definition, attempt):
+                # The run began when this function could be repeated, and now it must not be.
+                return asyncio.create_task(asyncio.sleep(0, _lost(call)))
         args = {**call.args, **await self._loaded(call.values)}
         if call.transcript:
             args["messages"] = await self._transcripts.messages(call.transcript)
-        context = ToolContext(
-            run_id=attempt.run_id,
-            root_id=root_id,
-            idempotency_key=call.key,
-            context=call.lineage.context,
-            agent=call.agent,
-            parent_chain=call.lineage.parents,
-            session_id=call.lineage.session_id,
+        context = context_for(
+            *(attempt.run_id, call.agent, call.lineage, call.key),
             attempt=attempt.spent + 1,
             approved_by=call.approved_by,
             services=execution.services,
@@ -163,8 +166,30 @@ class FunctionCalls:
                         f"{call.function.name!r} has run, and its result is being held. {error}"
                     )
                 )
-                await asyncio.sleep(1)
+                try:
+                    await asyncio.sleep(1)
+                except asyncio.CancelledError:
+                    return CallResult.of(call, "unknown", unknown_outcome("its result could not be stored"))
         return outcome
+
+
+def _is_spent(call: Call, function: FunctionDef, attempt: Attempt) -> bool:
+    """Whether an earlier attempt may have used up a call that runs at most once."""
+    return function.effect == "once" and attempt.spent > 0 and not call.gated and call.role != "probe"
+
+
+def _lost(call: Call) -> CallResult:
+    return CallResult.of(call, "unknown", unknown_outcome("its worker was lost"))
+
+
+async def _is_held(call: Call, attempt: Attempt) -> bool:
+    """Whether to hand the call back. One that may have started before is declined, and so stays counted."""
+    if attempt.info.is_local:
+        return False
+    is_held = await must_wait(activity.client(), attempt.run_id, call, is_late=attempt.is_late)
+    if is_held and attempt.spent:
+        raise attempt.decline(HELD)
+    return is_held
 
 
 def _scope(call: Call, attempt: Attempt) -> str:
@@ -185,9 +210,7 @@ async def _execute(
     definition, started = call.function, False
 
     def failed(why: str) -> CallResult:
-        return CallResult.of(call, "error", safe_error_text(why)).replace(
-            not_run=None if started else "refused"
-        )
+        return _masked_error(call, "error", why).replace(not_run=None if started else "refused")
 
     try:
         async with asyncio.timeout(definition.timeout_seconds) as deadline:
@@ -200,6 +223,8 @@ async def _execute(
                 args = function.check(given)
             if call.gated or (call.approved_by is None and await function.needs_approval(args, context)):
                 return CallResult(status="needs_approval")
+            if call.role == "probe":
+                return CallResult()
             if _STRICTNESS[function.definition.effect] > _STRICTNESS[definition.effect]:
                 return CallResult(status="stricter")
             started = True
@@ -229,11 +254,16 @@ async def _execute(
         if may_retry and started:
             raise RetryCall(f"{definition.name!r} failed: {cause}.") from None
         if unsure and started and definition.effect != "read":
-            return CallResult.of(call, "unknown", safe_error_text(unknown_outcome(cause.rstrip("."))))
+            return _masked_error(call, "unknown", unknown_outcome(cause.rstrip(".")))
         return failed(f"Error: {cause}")
     if call.role == "toolset":
         result = [_listed_by(call, tool) for tool in result]
     return _returned(call, result)
+
+
+def _masked_error(call: Call, status: Literal["error", "unknown"], text: str) -> CallResult:
+    text = safe_error_text(text)
+    return CallResult.of(call, status, text).replace(has_masks=MASK in text)
 
 
 def _described(error: BaseException) -> str:
@@ -262,7 +292,7 @@ def _place_of(error: Exception) -> str:
 
 def _listed_by(call: Call, tool: Any) -> Any:
     """Tie a listed tool to the same object on the worker that the listing came from."""
-    identity = {"name": call.function.name, "origin": call.function.origin, "variant": call.function.variant}
+    identity = {name: getattr(call.function, name) for name in _IDENTITY}
     return tool.replace(function=tool.function.replace(**identity)).model_dump(
         mode="json", exclude_defaults=True
     )
@@ -280,10 +310,10 @@ def _returned(call: Call, result: Any) -> CallResult:
         return CallResult.of(
             call, "error", f"Error: {ran} is over the limit of {limits.MAX_RESULT_BYTES >> 20} MB."
         )
-    masked = scrub(encodable(str.__str__(text)))
-    return CallResult.of(
-        call, "ok", Value(text=masked, is_json=not isinstance(result, str) and _still_json(text, masked))
-    )
+    text = encodable(str.__str__(text))
+    masked = scrub_result(text) if call.role in ("tool", "step") else scrub(text)
+    value = Value(text=masked, is_json=not isinstance(result, str) and _still_json(text, masked))
+    return CallResult.of(call, "ok", value).replace(has_masks=masked != text)
 
 
 def _json_of(result: Any) -> str:

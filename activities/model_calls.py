@@ -15,13 +15,14 @@ from temporalio.client import WorkflowQueryFailedError
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
+from perdure.activities.ancestors import HELD, is_held
 from perdure.activities.attempts import MAX_LOST, Attempt, failure, safe_error_text
 from perdure.activities.compaction import compact
 from perdure.activities.providers.endpoint import Endpoint
 from perdure.activities.registry import Missing, Registry
 from perdure.activities.token_buffer import token_buffer
 from perdure.activities.tools import executor
-from perdure.activities.tools.function import Function
+from perdure.activities.tools.function import Function, context_for
 from perdure.activities.transcript_cache import NotReplayed, TranscriptCache
 from perdure.core import context_window, names, step_protocol, turns
 from perdure.core.activity_io import Compacted, ModelCall, Turn
@@ -128,6 +129,11 @@ class ModelCalls:
                 if self._leaving:
                     raise asyncio.CancelledError
                 await attempt.confirm()
+                is_behind = call.follows_decision or (
+                    attempt.is_late and names.root_of(attempt.run_id) != attempt.run_id
+                )
+                if is_behind and await is_held(activity.client(), attempt.run_id):
+                    raise attempt.decline(HELD)
                 if call.has_fallback and (rest := self._blocked_until.get(key, 0) - time.monotonic()) > 0:
                     raise ModelFailure(
                         "rate_limit", f"{call.model.name} was not asked again.", retry_after=rest
@@ -143,7 +149,7 @@ class ModelCalls:
             except (Missing, StoreError) as reason:
                 raise attempt.decline(str(reason)) from None
             except (RPCError, WorkflowQueryFailedError, NotReplayed) as error:
-                raise attempt.decline(f"Could not read the transcript from the workflow: {error}") from None
+                raise attempt.decline(f"Could not read from the workflow: {error}") from None
             except ModelFailure as error:
                 if error.retryable and error.retry_after and error.retry_after > _MAX_WAIT_WITH_FALLBACK:
                     self._blocked_until[key] = time.monotonic() + error.retry_after
@@ -171,6 +177,15 @@ class ModelCalls:
         if isinstance(found, Function):
             raise TypeError("it is a function, not a model")
         executor.current_execution.set(execution)
+        key = f"{attempt.info.workflow_run_id}-{attempt.info.activity_id}"
+        context_for(
+            attempt.run_id,
+            call.agent,
+            call.lineage,
+            key,
+            attempt=attempt.spent + 1,
+            services=execution.services,
+        )
         return found
 
 

@@ -5,14 +5,15 @@ closures from one factory share both. So a call is matched, in this order, with:
 
 1. the very object that its run was started with, if that happened in this process;
 2. a function with the same `variant`, that is, the same code and captured values;
-3. once no worker has claimed the call for a while, another version of the function, provided
-   that it captured nothing, that the worker was told to serve it, or that this process started
-   the same run again by its idempotency key. That is a deploy.
+3. once no worker has claimed the call for a while, another version of the function. That is a
+   deploy. The version must have been given for this very run, by its id or its idempotency key.
+   Or else it must be served or have captured nothing, and hold nothing of another tenant's.
 """
 
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cachetools import LRUCache
 
@@ -42,6 +43,15 @@ class Compiled:
         return found[1] if found else None
 
 
+class _Offer(NamedTuple):
+    """A version of a function that may take over other versions' calls."""
+
+    owner: str
+    """The prefix of its agent's run ids."""
+    function: FunctionDef
+    runnable: Runnable
+
+
 class Missing(Exception):
     """This worker must not run the call. The message says why, for the run's status."""
 
@@ -59,8 +69,8 @@ class Registry:
         """Sources of functions that no agent here defines, such as a gateway's HTTP tools."""
         self.bound: set[str] = set()
         self._variants: dict[tuple[str, Key], dict[str, Runnable]] = {}
-        self._served: dict[tuple[str, Key], dict[str, tuple[str, Runnable]]] = {}
-        """The variant and object on offer, by task queue and function, then by the agent's run id prefix."""
+        self._served: dict[tuple[str, Key], dict[tuple[str, str, str], _Offer]] = {}
+        """By task queue and function: the latest version of each agent and each tenant, oldest first."""
         self._standing_by: dict[str, Compiled] = {}
         self._adopted: LRUCache[str, None] = LRUCache(5_000)
         self._lock = threading.Lock()
@@ -81,8 +91,9 @@ class Registry:
                         del variants[next(iter(variants))]
                     if served or (function.variant.startswith(PLAIN) and place not in self._served):
                         owner = names.run_id_for(compiled.definition.name, "")
-                        offers = self._served.get(place, {})
-                        self._served[place] = {**offers, owner: (function.variant, runnable)}
+                        whose = (owner, function.credentials, function.captured)
+                        others = [each for each in self._served.get(place, {}).items() if each[0] != whose]
+                        self._served[place] = dict([*others, (whose, _Offer(owner, function, runnable))])
 
     def bind(self, root_id: str, compiled: Compiled) -> bool:
         """Tie a run to the objects that it is started with. False if it has none, or is already bound."""
@@ -98,7 +109,11 @@ class Registry:
         Its objects then take over only if no worker claims a call with the run's own version.
         """
         if bound := _bound.pop(root_id, None):
-            self._standing_by[root_id] = bound[0]
+            self.offer(root_id, bound[0])
+
+    def offer(self, root_id: str, compiled: Compiled) -> None:
+        """Let these objects take over one run, whatever credentials it began with."""
+        self._standing_by[root_id] = compiled
 
     def release(self, root_id: str) -> None:
         """Forget the objects that this registry holds for a run."""
@@ -126,7 +141,7 @@ class Registry:
         if exact := self._variants.get(place, {}).get(function.variant):
             return exact, self.execution
         spare = self._standing_by.get(root_id)
-        if other := (spare and spare.behind(function)) or self._served_for(root_id, place):
+        if other := (spare and spare.behind(function)) or self._served_for(function, root_id, place):
             if function.variant and root_id not in self._adopted:
                 if not unclaimed:
                     raise Missing(
@@ -139,12 +154,19 @@ class Registry:
                 return built, self.execution
         raise Missing(self._why_not(function, queue))
 
-    def _served_for(self, root_id: str, place: tuple[str, Key]) -> Runnable | None:
+    def _served_for(self, function: FunctionDef, root_id: str, place: tuple[str, Key]) -> Runnable | None:
         """The version that the run's own agent holds, else the one on which all served agents agree."""
-        offers = self._served.get(place, {})
+        every = self._served.get(place, {}).values()
+        offers = {offer.owner: offer for offer in every if function.accepts(offer.function)}
+        if every and not offers:
+            raise Missing(
+                f"This worker's {function.name!r} holds other credentials or values than those the run "
+                "began with, so it may be another tenant's. Serve that one, or give the run its agent with "
+                "runtime.handle(run_id, agent). To rotate keys freely, make them functions of the context."
+            )
         if own := max((owner for owner in offers if root_id.startswith(owner)), key=len, default=None):
-            return offers[own][1]
-        versions = dict(offers.values())
+            return offers[own].runnable
+        versions = {offer.function.variant: offer.runnable for offer in offers.values()}
         if len(versions) > 1:
             raise Missing(
                 f"Several agents on task queue {place[0]!r} have their own {place[1][0]!r}, and this run is "

@@ -47,9 +47,9 @@ def _tool(name, **options):
 
 TOOLS = [
     _tool("read", effect="read"),
-    _tool("write"),
-    _tool("big"),
-    _tool("once", effect="once"),
+    _tool("write", effect="write"),
+    _tool("big", effect="write"),
+    _tool("once"),
     _tool("gated", approval_required=True),
 ]
 
@@ -113,7 +113,7 @@ SHAPES = {
 """Each kind of job's agent, and the clerks whose findings its answer must hold."""
 
 
-@tool
+@tool(effect="write")
 def look_up(order: str) -> str:
     return order.ljust(4096)
 
@@ -124,7 +124,7 @@ def refund(order: str) -> str:
     return "refunded"
 
 
-desk = Agent("desk", "openai/desk", tools=[look_up, refund])
+desk = Agent("desk", "openai/desk", tools=[look_up, refund], max_repeats=None)
 """For the soaks. Its model is reached over HTTP, since one in process keeps every request."""
 
 

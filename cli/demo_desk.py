@@ -79,7 +79,8 @@ def _desk_replies(request: ModelRequest) -> str:
 def _work(queue: str, ledger: str, model: str) -> None:
     with AgentRuntime(services={"ledger": ledger}) as runtime:
         # Unlike `serve`, this keeps the demo's tools out of the catalog, where agent files look up names.
-        run_on(runtime, connection_of(runtime).take_on(make_desk(model), queue))
+        workers = run_on(runtime, connection_of(runtime).workers())
+        run_on(runtime, workers.serve(make_desk(model).compile(), queue, served=True))
         sys.stdin.read()  # The pipe closes when the demo ends, in whatever way.
 
 

@@ -58,6 +58,10 @@ class ModelCall(Frozen):
     protocol: Literal["native", "steps"] = "native"
     scope: str = ""
     """The run's folder in the payload store. See `Lineage.scope`."""
+    lineage: Lineage = Lineage()
+    """Set for a model that the worker holds as an object, which may look its key up by the context."""
+    follows_decision: bool = False
+    """A sub-agent has just waited for a person, so its root may have been cancelled or paused meanwhile."""
 
 
 class Turn(ModelReply):
@@ -96,9 +100,21 @@ class JoinConversation(Frozen):
 
 
 Role = Literal[
-    "tool", "step", "check", "guardrail", "condition", "router", "instructions", "toolset", "callback"
+    "tool",
+    "step",
+    "check",
+    "guardrail",
+    "condition",
+    "router",
+    "instructions",
+    "toolset",
+    "callback",
+    "probe",
 ]
-"""Why a function is called. Large values of a `tool` or `step` come back by reference."""
+"""Why a function is called. Large values of a `tool` or `step` come back by reference.
+
+A `probe` only checks the arguments, and asks whether they need approval.
+"""
 
 
 class Call(Frozen):
@@ -125,6 +141,8 @@ class Call(Frozen):
     """The call needs approval first, so the activity only checks the arguments."""
     approved_by: str | None = None
     """Set, perhaps to an empty name, once a person has approved these arguments."""
+    shielded: bool = False
+    """The call runs even if its run is ending, as a rollback does."""
     state: JsonObject = {}
     """For a remote tool: the state that the run's earlier remote tool calls have set."""
 
@@ -133,12 +151,14 @@ class CallResult(Frozen):
     """The result of the call activity.
 
     `ok`, `error` and `unknown` are final. The other statuses ask the workflow to dispatch the call
-    again: `needs_approval` after a person approves it, `stricter` with a stricter `effect`, and `slow`
-    or `elsewhere` as a regular activity. `slow` also keeps the function out of local activities for the
-    rest of the run.
+    again: `needs_approval` after a person approves it, `stricter` with a stricter `effect`, `held` once
+    no run above is paused or ending, and `slow` or `elsewhere` as a regular activity. `slow` also keeps
+    the function out of local activities for the rest of the run.
     """
 
-    status: Literal["ok", "error", "unknown", "needs_approval", "stricter", "slow", "elsewhere"] = "ok"
+    status: Literal["ok", "error", "unknown", "needs_approval", "stricter", "held", "slow", "elsewhere"] = (
+        "ok"
+    )
     value: Value = Value()
     call_id: str = ""
     tool_name: str = ""
@@ -146,6 +166,8 @@ class CallResult(Frozen):
     """A remote tool's changes to `Call.state`."""
     not_run: NotRun | None = None
     """Set on an `error` that came before the function was started."""
+    has_masks: bool = False
+    """A secret in `value` was masked."""
 
     @property
     def is_final(self) -> bool:

@@ -1,5 +1,6 @@
 """What a run asks of a person, and the answer."""
 
+import json
 from datetime import datetime
 from typing import Literal
 
@@ -7,6 +8,7 @@ from pydantic import AwareDatetime, ConfigDict, StrictBool
 
 from perdure.core import names
 from perdure.core.base import Frozen, JsonObject
+from perdure.core.errors import ApprovalError
 from perdure.core.messages import ToolCall
 
 
@@ -27,11 +29,17 @@ class Approval(Frozen):
     calls: tuple[ToolCall, ...] = ()
     """Every call that the decision covers, when it covers a whole turn."""
     prompt: str = ""
-    """The question, or why a guardrail wants a person to look."""
+    """The question, or what to know before deciding: a guardrail's objection, a repeat, a refused edit."""
+    is_repeat: bool = False
+    """The same call has already run in this run or conversation, or is also in this turn."""
+    edit_error: str = ""
+    """Why the latest edit of the arguments was refused. The request stays open."""
     options: tuple[str, ...] = ()
     """The answers to choose from, for a question or a speaker."""
     expires_at: datetime | None = None
     """When the request counts as rejected if nobody has decided it. None means never."""
+    deadline: datetime | None = None
+    """When the run, or one above it, runs out of time. The request ends with it."""
 
     @property
     def run_id(self) -> str:
@@ -40,13 +48,14 @@ class Approval(Frozen):
 
 
 class Decision(Frozen):
-    """The payload of the `decide` signal."""
+    """A person's answer to an `Approval`, and the payload of the `decide` signal."""
 
     model_config = ConfigDict(extra="forbid")
 
     id: str
     approved: StrictBool
     by: str = ""
+    """Who decided, by their own word."""
     reason: str = ""
     args: JsonObject | None = None
     """Arguments that replace the model's."""
@@ -54,6 +63,23 @@ class Decision(Frozen):
     """The answer to a question, the next speaker, or text that replaces what a guardrail stopped."""
     at: AwareDatetime | None = None
     """When it was sent. A decision sent in time counts even if no worker was up to see it."""
+
+    def repeats(self, other: "Decision") -> bool:
+        """Whether the same person has said the same again."""
+        return self.replace(at=other.at, reason=other.reason) == other
+
+
+class AlreadyDecidedError(ApprovalError):
+    """Another decision came first. `decision` says what was decided, by whom and when."""
+
+    def __init__(self, decision: Decision) -> None:
+        self.decision = decision
+        how = "rejected" if not decision.approved else "approved" if decision.answer is None else "answered"
+        edit = "" if decision.args is None else f", with the arguments {json.dumps(decision.args)[:500]}"
+        super().__init__(
+            f"Approval {decision.id} was already {how} by {decision.by or 'someone who gave no name'} "
+            f"at {decision.at:%Y-%m-%d %H:%M:%S} UTC{edit}. {decision.reason[:500]}".strip()
+        )
 
 
 def decision_error(approval: Approval, decision: Decision, now: datetime) -> str:

@@ -1,6 +1,7 @@
 """What a conversation keeps between its runs."""
 
 from perdure.core.base import Frozen
+from perdure.core.call_log import CallLog
 from perdure.core.messages import Transcript
 
 
@@ -11,6 +12,7 @@ class ConversationSnapshot(Frozen):
     transcript: Transcript = Transcript()
     context_tokens: int = 0
     """The size of the latest model request, by which the next run knows that compaction is due."""
+    call_log: CallLog = CallLog()
 
 
 class ConversationState(Frozen):

@@ -30,12 +30,26 @@ class FunctionDef(Frozen):
     origin: str = ""
     """Where it comes from, such as `module:qualified_name`. Empty matches by name alone."""
     variant: str = ""
-    """A fingerprint of what a closure or a bound method captured."""
+    """A fingerprint of its code, and of what a closure or a bound method captured."""
+    credentials: str = ""
+    """A fingerprint of the literal credentials that it holds. A version with others cannot take over."""
+    captured: str = ""
+    """Likewise for the other plain values that it captured, which may be one tenant's."""
     config: JsonObject = {}
     effect: Effect = "write"
     timeout_seconds: float = 120
     retries: int = 0
     task_queue: str = ""
+
+    def accepts(self, other: "FunctionDef") -> bool:
+        """Whether another version may run this one's calls, as it holds nothing of another tenant's."""
+        pairs = ((self.credentials, other.credentials), (self.captured, other.captured))
+        return all(own == theirs for own, theirs in pairs if own and theirs)
+
+
+def default_effect(retries: int) -> Effect:
+    """The effect of a tool that declares none. Asking for retries says that a repeat is safe."""
+    return "write" if retries else "once"
 
 
 class ModelDef(Frozen):
@@ -97,7 +111,11 @@ class ToolDef(ToolSpec):
     agent: "AgentDef | None" = None
     asks_person: bool = False
     approval_required: bool = False
+    has_approval_function: bool = False
+    """The worker decides for each call whether it needs approval."""
     approval_timeout_seconds: float | None = None
+    concurrent: bool = False
+    """Its calls neither wait for the other calls of their turn, nor make them wait."""
     guardrails: tuple[GuardrailDef, ...] = ()
     max_calls: int | None = None
     required: bool = False
@@ -171,6 +189,8 @@ class AgentDef(Frozen):
     toolsets: tuple[ToolDef, ...] = ()
     """Each one's function lists more tools once per run, as an MCP server does. They get its guardrails."""
     max_turns: int = 25
+    max_repeats: int | None = None
+    """End the run after this many turns in a row that repeat earlier calls and results."""
     temperature: float | None = None
     max_tokens: int | None = None
     reasoning_effort: str | None = None
@@ -307,6 +327,6 @@ def on_queue(part: Part, queue: str) -> Part:
     )
 
 
-def portable(part: Part) -> Part:
-    """Drop the functions' fingerprints, so that a worker elsewhere may run any version of them."""
-    return with_functions(part, lambda function: function.replace(variant=""))
+def without(part: Part, *fingerprints: str) -> Part:
+    """Drop some of the functions' fingerprints, so that other versions of them may run their calls."""
+    return with_functions(part, lambda function: function.replace(**dict.fromkeys(fingerprints, "")))

@@ -6,7 +6,7 @@ from enum import StrEnum
 from perdure.core.approvals import Approval
 from perdure.core.base import Frozen, Json, JsonObject
 from perdure.core.messages import NotRun
-from perdure.core.runs import Status, StopReason
+from perdure.core.runs import Problem, Status, StopReason
 from perdure.core.usage import Usage
 
 
@@ -28,7 +28,7 @@ class EventType(StrEnum):
     AGENT_DONE = "agent_done"
     """A sub-agent ended."""
     WAITING = "waiting"
-    """The run needs a person's decision. See `approval`."""
+    """The run needs a person's decision. See `approval`. It comes again if an edit was refused."""
     APPROVED = "approved"
     REJECTED = "rejected"
     EXPIRED = "expired"
@@ -86,6 +86,8 @@ class Event(Frozen):
     status: Status | None = None
     stop_reason: StopReason | None = None
     error: str = ""
+    problems: tuple[Problem, ...] = ()
+    """On `done` and `agent_done`: as `Result.problems`."""
 
     workflow_id: str = ""
     """The run it happened in: the one being followed, or a descendant."""

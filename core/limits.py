@@ -9,6 +9,12 @@ MAX_AGENTS = 5_000
 MAX_STEPS = 200
 MAX_TOOLS = 1_000
 MAX_CALLS_PER_TURN = 500
+MAX_LOGGED_CALLS = 200
+"""Earlier calls that a run or a conversation can recognise when they are repeated."""
+MAX_MESSAGE_KEYS = 1_000
+"""Idempotency keys of sent messages that a run remembers."""
+MAX_PROBLEMS = 100
+"""Different problems that one run lists."""
 MAX_JSON_DEPTH = 64
 """Nesting of tool arguments, schemas and a run's context."""
 MAX_INPUT_BYTES = 64 * 1024 * 1024

@@ -1,8 +1,12 @@
 """Messages and transcripts, in a provider-neutral form."""
 
+import base64
+import re
 from typing import Literal
 
 from perdure.core.base import Frozen, JsonObject
+
+_TEXT_TYPE = re.compile(r"text/|application/(.*\+)?(json|xml|yaml|x-yaml|toml|x-ndjson)\b", re.IGNORECASE)
 
 NotRun = Literal["refused", "run_ended"]
 """Why a call never started: a check, a limit or a person `refused` it, or the run ended first."""
@@ -24,6 +28,12 @@ class Attachment(Frozen):
     data: str = ""
     name: str = ""
     """The file name that the model is shown."""
+
+    @property
+    def text(self) -> str | None:
+        """The content of a text file, or None for anything else. Raises `ValueError` for bad base64."""
+        is_text = self.data and _TEXT_TYPE.match(self.media_type)
+        return base64.b64decode(self.data).decode(errors="replace") if is_text else None
 
 
 class ToolCall(Frozen):

@@ -9,6 +9,7 @@ RUN_WORKFLOW = "perdure.run"
 CONVERSATION_WORKFLOW = "perdure.conversation"
 CATALOG_WORKFLOW = "perdure.catalog"
 TASK_DEF_WORKFLOW = "perdure.task_def"
+CLAIM_WORKFLOW_PREFIX = "perdure.claim:"
 
 MODEL_ACTIVITY = "perdure.model"
 ASK_MODEL_ACTIVITY = "perdure.aside"
@@ -41,6 +42,7 @@ PAUSED_MEMO = "paused"
 WAITING_MEMO = "waiting"
 STARTED_MEMO = "started"
 STOP_MEMO = "stop_reason"
+PROBLEMS_MEMO = "problems"
 OUTCOME_MEMO = "outcome"
 DIGEST_MEMO = "digest"
 SCHEDULE_MEMO = "schedule"
@@ -69,13 +71,19 @@ def run_id_for(agent: str, unique: str) -> str:
     return f"{slug(agent)}-{unique}"
 
 
-def conversation_id(agent: str, tenant: str, session_id: str) -> str:
-    return run_id_for(agent, f"chat-{digest(agent, tenant, session_id, length=24)}")
+def conversation_id(agent: str, scoped: str, tenant: str, session_id: str) -> str:
+    """`scoped` is the agent's name as its application uses it in Temporal."""
+    return run_id_for(agent, f"chat-{digest(scoped, tenant, session_id, length=24)}")
 
 
 def catalog_id(source: str, agent: str) -> str:
     """The id of the workflow that holds an agent's catalog entry."""
     return f"perdure-{source}-{slug(agent)}"
+
+
+def claim_id(kind: str, name: str) -> str:
+    """The id of the workflow that says which application has an agent's name or a task queue."""
+    return f"perdure-claim-{kind.replace(' ', '-')}-{slug(name)}"
 
 
 def child_id(parent_id: str, number: int, agent: str) -> str:

@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import Field
 
 from perdure.core.base import Frozen, JsonObject, digest
-from perdure.core.definitions import Effect, FunctionDef
+from perdure.core.definitions import Effect, FunctionDef, default_effect
 from perdure.core.limits import MAX_TOOLS
 
 MAX_RESPONSE_BYTES = 16 * 1024 * 1024
@@ -48,7 +48,9 @@ class HttpSpec(RemoteSpec):
     body_argument: str | None = None
     """The argument that is the whole body. The rest go in the query."""
 
-    def function(self, name: str, effect: Effect | None = None, timeout_seconds: float = 30) -> FunctionDef:
+    def function(
+        self, name: str, effect: Effect | None = None, timeout_seconds: float = 30, retries: int = 0
+    ) -> FunctionDef:
         """The definition of a tool that sends this request."""
         method = self.method.strip().upper()
         return FunctionDef(
@@ -56,8 +58,9 @@ class HttpSpec(RemoteSpec):
             kind="http",
             origin=f"{method} {self.url}" if self.on_worker else f"submitted:{digest(self.url, method)}",
             config=self.config,
-            effect=effect or ("read" if method in ("GET", "HEAD") else "write"),
+            effect=effect or ("read" if method in ("GET", "HEAD") else default_effect(retries)),
             timeout_seconds=timeout_seconds,
+            retries=retries,
         )
 
 
@@ -71,13 +74,16 @@ class McpSpec(RemoteSpec):
     approval_required: bool | tuple[str, ...] = False
     max_tools: int = Field(default=MAX_TOOLS, ge=1)
 
-    def function(self, name: str, effect: Effect = "write", timeout_seconds: float = 120) -> FunctionDef:
+    def function(
+        self, name: str, effect: Effect | None = None, timeout_seconds: float = 120, retries: int = 0
+    ) -> FunctionDef:
         """The definition of the toolset that lists this server."""
         return FunctionDef(
             name=name,
             kind="mcp",
             origin=self.server_url if self.on_worker else f"submitted:{digest(self.server_url)}",
             config=self.config,
-            effect=effect,
+            effect=effect or default_effect(retries),
             timeout_seconds=timeout_seconds,
+            retries=retries,
         )

@@ -6,12 +6,19 @@ from enum import StrEnum
 from typing import Literal
 
 from perdure.core.base import Frozen, Json, JsonObject
+from perdure.core.call_log import CallLog
 from perdure.core.definitions import AgentDef, FunctionDef, ToolDef
 from perdure.core.messages import BlobRef, Message, Summary, Transcript
+from perdure.core.repetition import Repetition
 from perdure.core.usage import Budget, Usage
 
-FORMAT = 1
-"""The version of everything in history. A worker refuses a run of a later one."""
+FORMAT = 2
+"""The version of everything in history. A worker refuses a run of a later one.
+
+A run keeps the format that it started with. `RunInput.is_strict` says what 2 adds.
+"""
+
+_TENANT_KEYS = ("tenant", "tenant_id", "tenantId")
 
 
 class Status(StrEnum):
@@ -38,6 +45,10 @@ class StopReason(StrEnum):
     MAX_TURNS = "max_turns"
     MAX_TOKENS = "max_tokens"
     """The answer was cut off at the model's output limit."""
+    MAX_TASKS = "max_tasks"
+    """A supervisor was refused a task by its limit, so its answer covers only part of the work."""
+    REPEATED_CALL = "repeated_call"
+    """The model kept making the same call with the same result, although it was told so."""
     TOKEN_BUDGET = "token_budget"
     COST_LIMIT = "cost_limit"
     COST_UNMEASURABLE = "cost_unmeasurable"
@@ -121,6 +132,20 @@ class Lineage(Frozen):
     """The names of the agents above this one, root first."""
     context: JsonObject = {}
     session_id: str | None = None
+    app: str = ""
+    """The application that started the root run."""
+    deadline: datetime | None = None
+    """The earliest deadline of the runs above."""
+
+    @property
+    def tenant(self) -> str:
+        """The tenant that `context` names, or "". Conversations and idempotency keys are per tenant."""
+        named = (self.context.get(key) for key in _TENANT_KEYS)
+        return "/".join(dict.fromkeys(str(name) for name in named if name is not None))
+
+    def for_new_root(self) -> "Lineage":
+        """The lineage of a fork or a rerun, which is in no tree and no conversation."""
+        return self.replace(scope="", parents=(), deadline=None)
 
 
 class RunOptions(Frozen):
@@ -178,6 +203,21 @@ class Task(Frozen):
     """Whether the supervisor's model has been given the result."""
 
 
+class Problem(Frozen):
+    """Something that went wrong in a run, whether or not the run succeeded. It prints as a sentence."""
+
+    kind: Literal["lost_member", "limit", "unknown_outcome", "unread_message"]
+    message: str
+    agent: str
+    """The agent in whose run it happened."""
+    run_id: str
+    count: int = 1
+    """How many times it happened."""
+
+    def __str__(self) -> str:
+        return f"{self.agent}: {self.message}" + f" ({self.count} times)" * (self.count > 1)
+
+
 class RunOutcome(Frozen):
     """How a run ended. Usage covers its descendants; `children` holds their own outcomes."""
 
@@ -206,6 +246,14 @@ class RunOutcome(Frozen):
     """The agent has an output guardrail. Only `output` has passed it, not the transcript."""
     refused: bool = False
     """That guardrail refused or changed an answer, so earlier messages may hold the refused text."""
+    problems: tuple[Problem, ...] = ()
+    """Its own. `all_problems` adds those of its descendants."""
+    call_log: CallLog = CallLog()
+    """What it added to `RunInput.call_log`."""
+
+    @property
+    def all_problems(self) -> list[Problem]:
+        return [*self.problems, *(problem for child in self.children for problem in child.all_problems)]
 
     @property
     def is_success(self) -> bool:
@@ -255,6 +303,13 @@ class RunState(Frozen):
     """What the user last said, kept for members that take their request as a value."""
     results: tuple[Message, ...] = ()
     tasks: tuple[Task, ...] = ()
+    is_cut_short: bool = False
+    """`max_tasks` refused a task."""
+    problems: tuple[Problem, ...] = ()
+    call_log: CallLog = CallLog()
+    repetition: Repetition = Repetition()
+    message_keys: tuple[str, ...] = ()
+    """Digests of the idempotency keys of the latest messages that were sent to the run."""
 
 
 class Peer(Frozen):
@@ -298,9 +353,20 @@ class RunInput(Frozen):
     peers: tuple[Peer, ...] = ()
     watched: tuple[str, ...] = ()
     """Tools whose results the parent's rules ask about."""
+    call_log: CallLog = CallLog()
+    """The calls that came before this run, in its tree, its conversation or the run that it forks."""
     fork: Fork | None = None
     progress: RunState | None = None
     """Set when the run has continued as new."""
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether the run has format 2 or later. Histories of format 1 replay without these rules.
+
+        A turn's effects run in order, an approver's edit is checked before it counts, input guardrails
+        read text attachments, and problems show in the memo and can fail a supervisor.
+        """
+        return self.format >= 2
 
     @property
     def withholds_text(self) -> bool:
@@ -314,10 +380,11 @@ class RunInput(Frozen):
 
 
 class RunLabel(Frozen):
-    """A root run's memo: enough to list it without reading its history."""
+    """A run's memo: enough to list it without reading its history."""
 
     agent: str
     prompt: str = ""
     session_id: str | None = None
     tenant: str = ""
+    app: str = ""
     forked_from: str | None = None

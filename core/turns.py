@@ -35,6 +35,7 @@ class Refuse:
 
     call: ToolCall
     why: str
+    is_limit: bool = False
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,7 @@ def plan(
     for position, call in enumerate(calls):
         tool = tools.get(call.name) or (READ_RESULT if call.name == READ_RESULT.name else None)
         if position >= limits.MAX_CALLS_PER_TURN:
-            actions.append(Refuse(call, f"a turn may hold at most {limits.MAX_CALLS_PER_TURN} calls."))
+            actions.append(Refuse(call, f"a turn may hold at most {limits.MAX_CALLS_PER_TURN} calls.", True))
         elif call.problem:
             actions.append(Refuse(call, call.problem))
         elif call.name in targets and chosen:
@@ -189,13 +190,33 @@ def plan(
             )
         elif tool.max_calls is not None and counts.get(tool.name, 0) >= tool.max_calls:
             actions.append(
-                Refuse(call, f"{tool.name} may be called at most {tool.max_calls} times in a run.")
+                Refuse(call, f"{tool.name} may be called at most {tool.max_calls} times in a run.", True)
             )
         else:
             if tool.max_calls is not None or tool.required:
                 counts[tool.name] = counts.get(tool.name, 0) + 1
             actions.append(Use(call, tool))
     return actions, counts
+
+
+def predecessors(uses: Sequence[Use]) -> dict[str, tuple[str, ...]]:
+    """For each call of a turn, by id: the earlier calls that must end before it starts.
+
+    A call with effects follows all earlier reads and effects. A read or a sub-agent follows the latest
+    effect, and nothing waits for a sub-agent. Questions and `concurrent` tools have no place in the order.
+    """
+    waits: dict[str, tuple[str, ...]] = {}
+    effect: tuple[str, ...] = ()
+    reads: list[str] = []
+    for use in uses:
+        if use.tool.concurrent or use.tool.asks_person:
+            continue
+        waits[use.call.id] = effect
+        if use.tool.function and use.tool.function.effect == "read":
+            reads.append(use.call.id)
+        elif use.tool.function:
+            waits[use.call.id], effect, reads = (*effect, *reads), (use.call.id,), []
+    return waits
 
 
 def counts_after(agent: AgentDef, messages: Sequence[Message]) -> dict[str, int]:

@@ -49,7 +49,7 @@ def _faults(agent: AgentDef) -> Iterator[str]:
         or encodable(name) != name
     ):
         yield f"`name` must be 1 to {limits.MAX_NAME_LENGTH} printable characters."
-    for field in ("max_turns", "max_tokens", "max_messages", "context_tokens"):
+    for field in ("max_turns", "max_repeats", "max_tokens", "max_messages", "context_tokens"):
         if (count := getattr(agent, field)) is not None and count < 1:
             yield f"`{field}` must be at least 1, not {count}."
     if agent.temperature is not None and not 0 <= agent.temperature <= 2:

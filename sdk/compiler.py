@@ -11,7 +11,7 @@ from perdure.activities.registry import Compiled, Key, Runnable
 from perdure.activities.tools.function import Function, Tool, ToolContext, Toolset
 from perdure.activities.tools.python.callback import Callback
 from perdure.activities.tools.python.checks import OutputCheck
-from perdure.activities.tools.python.fingerprints import innermost, variant_of
+from perdure.activities.tools.python.fingerprints import holdings_of, innermost, variant_of
 from perdure.activities.tools.python.tool import FunctionTool, MethodTool
 from perdure.activities.tools.schemas import schema_checker
 from perdure.core import definitions as defs, limits
@@ -29,7 +29,16 @@ from perdure.sdk.parts.guardrails import Guardrail
 from perdure.sdk.parts.steps import CodeAgent, Step
 
 _COPIED = (
-    *("name", "description", "max_turns", "temperature", "max_tokens", "reasoning_effort", "protocol"),
+    *(
+        "name",
+        "description",
+        "max_turns",
+        "max_repeats",
+        "temperature",
+        "max_tokens",
+        "reasoning_effort",
+        "protocol",
+    ),
     *("timeout_seconds", "metadata", "compaction", "context_tokens", "max_messages", "strategy"),
     *("introduction", "synthesize"),
 )
@@ -206,7 +215,11 @@ class _Compiler:
                 f'`model` must be "provider/model", an Endpoint or a scripted model, not {model!r}.'
             )
         function = self._wrapped(
-            "model", model, lambda: FunctionDef(name=model.name, origin="model", variant=variant_of(model))
+            "model",
+            model,
+            lambda: FunctionDef(
+                name=model.name, origin="model", variant=variant_of(model), **holdings_of(model)
+            ),
         )
         return ModelDef(name=model.name, function=self._register(function, model))
 

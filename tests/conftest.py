@@ -2,7 +2,7 @@ import pytest
 
 from support.processes import Ledger, Processes
 
-SLOW_FOLDERS = ("durability", "gateway", "console", "engine")
+SLOW_FOLDERS = ("durability", "gateway", "console", "engine", "isolation")
 
 
 def pytest_collection_modifyitems(items):

@@ -103,7 +103,6 @@ async def connect(
     lease = await _lease(settings)
     try:
         client = await _dial_embedded(replace(target, address=lease.server.address), converter, runtime)
-        ui_url = ui_url or lease.server.ui_url
         return Connection(client, blobs, settings, True, ui_url, await _index(client), lease)
     except BaseException:
         lease.release()

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextvars
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -136,7 +137,8 @@ class WorkerPool:
             max_heartbeat_throttle_interval=timedelta(milliseconds=50),
             graceful_shutdown_timeout=timedelta(seconds=self._connection.settings.drain_seconds),
         )
-        self._workers[queue] = (worker, asyncio.create_task(self._run(worker)))
+        # An empty context, or every caller's tools would see the variables of the one who came first.
+        self._workers[queue] = (worker, asyncio.create_task(self._run(worker), context=contextvars.Context()))
 
     async def _run(self, worker: Worker) -> None:
         try:

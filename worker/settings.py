@@ -56,6 +56,8 @@ class Settings(EnvSettings):
 
     model_config = SettingsConfigDict(env_prefix="PERDURE_")
 
+    app: str = ""
+    """The application's name, which keeps it apart from others in the same namespace."""
     home: Path = Field(default_factory=_nearest_home)
     """Holds the embedded server's file and the default payload store."""
     temporal_bin: Path | None = None
@@ -78,6 +80,13 @@ class Settings(EnvSettings):
     """Where Prometheus metrics are served: `IP:PORT`, or a port on loopback."""
     trace_content: bool = False
     """Whether spans carry prompts, arguments and results."""
+
+    @field_validator("app")
+    @classmethod
+    def _app_name(cls, name: str) -> str:
+        if not re.fullmatch(r"[\w./-]{0,100}", name):
+            raise ValueError("expected up to 100 letters, digits, '-', '_', '.' or '/', such as billing")
+        return name.lower()
 
     @field_validator("home", "temporal_bin")
     @classmethod
@@ -138,6 +147,7 @@ def _blank(value: object) -> bool:
 class SettingsOptions(TypedDict, total=False):
     """The fields of `Settings` as keyword arguments, so that a type checker knows their names."""
 
+    app: str | None
     home: str | os.PathLike[str] | None
     temporal_bin: str | os.PathLike[str] | None
     payload_store: str | os.PathLike[str] | None

@@ -14,9 +14,10 @@ from pydantic import ValidationError
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from perdure.core import names
+from perdure.core import limits, names
 from perdure.core.activity_io import MessagePage
 from perdure.core.approvals import Decision
+from perdure.core.base import digest
 from perdure.core.conversations import ConversationSnapshot
 from perdure.core.messages import Message, Transcript, user
 from perdure.core.model import RequestConfig
@@ -62,6 +63,7 @@ class AgentWorkflow:
                 "transcript": run.transcript.snapshot(),
                 "progress": run.state,
                 "deadline": run.deadline,
+                "value": run.value,  # An input guardrail may have withdrawn the original.
             }
             # By default continue-as-new would pass on the initial memo, without the upserts.
             memo = {key: value for key, value in workflow.memo().items() if key != names.EVENT_MEMO}
@@ -70,6 +72,8 @@ class AgentWorkflow:
         stop = stop or run.halted
         assert stop
         outcome = self._outcome(stop)
+        if given.is_strict and run.is_root and outcome.all_problems:
+            workflow.upsert_memo({names.PROBLEMS_MEMO: True})
         if outcome.is_success:
             return outcome
         workflow.upsert_memo({names.STOP_MEMO: stop.reason.value})
@@ -130,6 +134,9 @@ class AgentWorkflow:
             stop = Stop(StopReason.STOPPED, "The run was asked to stop.")
         if not stop.reason.is_success:
             stop = run.halted or stop
+        elif run.state.is_cut_short:
+            why = f"Agent {run.agent.name!r} was refused tasks, so some work is not done. Raise max_tasks."
+            stop = Stop(StopReason.MAX_TASKS, why, None if run.input.options.withhold else stop.output)
         if run.children:
             if not run.halted:
                 await children.cancel_all(run)
@@ -211,13 +218,18 @@ class AgentWorkflow:
                 run_id=run.id,
                 transcript=await run.store_transcript(),
                 context_tokens=run.state.context_tokens,
+                call_log=run.state.call_log,
             )
             await children.signal(run, run.input.conversation, names.LEAVE_SIGNAL, snapshot)
         elif not run.is_root and run.transcript.is_bulky(run.state.start):
             await run.store_transcript()
 
     def _outcome(self, stop: Stop) -> RunOutcome:
-        run, state = self._run, self._run.state
+        run = self._run
+        unread = (*run.state.inbox, *(run.unchecked if run.is_root else ()))
+        if unread and run.is_root:
+            run.note_problem("unread_message", "A message came too late to be read.", len(unread))
+        state = run.state
         transcript, start, summary = run.transcript.snapshot(), state.start, run.transcript.summary
         if not run.is_root and start >= transcript.length - len(transcript.tail):
             transcript, start = Transcript(tail=run.transcript.since(start)), 0
@@ -236,10 +248,12 @@ class AgentWorkflow:
             route=run.route,
             transfer_to=run.transfer_to,
             results=state.results,
-            unread=(*state.inbox, *(run.unchecked if run.is_root else ())),
+            unread=unread,
             summary=summary if summary and not run.is_root and summary.upto <= state.start else None,
             guarded=run.input.is_guarded,
             refused=state.refused,
+            problems=state.problems,
+            call_log=state.call_log if run.is_root else state.call_log.since(run.input.call_log),
         )
 
     def _in_background(self, work: Coroutine[Any, Any, object]) -> None:
@@ -273,11 +287,16 @@ class AgentWorkflow:
             self._in_background(children.signal(self._run, owner, names.DECIDE_SIGNAL, decision))
 
     @workflow.signal(name=names.SEND_SIGNAL)
-    def send(self, text: Any = None, *_: Any) -> None:
-        """Take a user's message. It goes through the input guardrails before any model reads it."""
+    def send(self, text: Any = None, key: Any = None, *_: Any) -> None:
+        """Take a user's message, once for each `key`. Input guardrails check it before any model reads it."""
+        keys = self._run.state.message_keys
         if not isinstance(text, str):
-            workflow.logger.warning("Ignored a message that is not text.")
-        elif self._run.agent.guardrails_on("input"):
+            return workflow.logger.warning("Ignored a message that is not text.")
+        if isinstance(key, str):
+            if (short := digest(key, length=12)) in keys:
+                return
+            self._run.update(message_keys=(*keys, short)[-limits.MAX_MESSAGE_KEYS :])
+        if self._run.agent.guardrails_on("input"):
             self._run.unchecked.append(text)
             if len(self._run.unchecked) == 1:
                 self._in_background(self._check_sent_messages())
@@ -304,6 +323,7 @@ class AgentWorkflow:
 
     @workflow.signal(name=names.RESUME_SIGNAL)
     def resume(self, *_: Any) -> None:
+        self._run.resumes += 1
         self._set_paused(False)
 
     def _set_paused(self, paused: bool) -> None:
@@ -330,6 +350,7 @@ class AgentWorkflow:
             self._has_turn = True
             self._run.transcript = TranscriptBuffer(snapshot.transcript)
             self._run.update(start=snapshot.transcript.length, context_tokens=snapshot.context_tokens)
+            self._run.log_calls(snapshot.call_log)
 
     @workflow.query(name=names.REQUEST_CONFIG_QUERY)
     def frame(self) -> RequestConfig:

@@ -4,6 +4,7 @@ A pending approval is a memo entry, so it can be read with no worker up. Each id
 most once: the entry and its slot go with the first valid decision, and nothing is kept for later.
 """
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -13,11 +14,16 @@ from temporalio.common import SearchAttributeKey
 
 from perdure.core import names
 from perdure.core.approvals import Approval, Decision, decision_error
+from perdure.core.base import JsonObject
 from perdure.core.events import EventType
 from perdure.workflows.backpressure import ByteSemaphore
 from perdure.workflows.run_state import Halted, Run
 
 _WAITING = SearchAttributeKey.for_bool(names.WAITING_ATTRIBUTE)
+_PROBLEM_CHARS = 1_000
+
+EditCheck = Callable[[JsonObject], Awaitable[str]]
+"""Says what is wrong with edited arguments, or gives an empty string."""
 
 
 class PendingApprovals:
@@ -37,24 +43,38 @@ class PendingApprovals:
             del self._pending[decision.id]
             self._decided[decision.id] = decision
 
-    async def ask(self, timeout_seconds: float | None = None, **request: Any) -> Decision:
-        """Post an approval with the fields in `request`, and wait. Expiry is returned as a rejection."""
+    async def ask(
+        self, timeout_seconds: float | None = None, *, check_edit: EditCheck | None = None, **request: Any
+    ) -> Decision:
+        """Post an approval with the fields in `request`, and wait. Expiry is returned as a rejection.
+
+        If `check_edit` finds fault with an approver's arguments, the same approval is posted again.
+        """
         run = self._run
         approval_id = names.approval_id(run.id, workflow.uuid4().hex[:10])
-        approval = Approval(id=approval_id, agent=run.agent.name, requested_at=workflow.now(), **request)
+        approval = Approval(
+            id=approval_id,
+            agent=run.agent.name,
+            requested_at=workflow.now(),
+            deadline=run.lineage.deadline,
+            **request,
+        )
         async with self._memo.holding(approval):
             run.check()
             if timeout_seconds:
                 approval = approval.replace(expires_at=workflow.now() + timedelta(seconds=timeout_seconds))
-            self._post(approval)
-            # Not `finally`: that also runs when a stopped worker's copy of the run is collected,
-            # and its commands would go to whichever workflow the collecting thread is running.
-            with suppress(TimeoutError, Halted):
-                await run.until(lambda: approval_id in self._decided, timeout_seconds)
-            self._withdraw(approval_id)
-            run.check()
+            decision = await self._decision_on(approval)
+            while check_edit and run.input.is_strict and decision and decision.approved:
+                if decision.args in (None, approval.args) or not (
+                    problem := (await check_edit(decision.args or {}))[:_PROBLEM_CHARS]
+                ):
+                    break
+                note = f"An edit by {decision.by[:100] or 'an approver'} was refused: {problem}"
+                again = approval.replace(edit_error=problem, prompt=f"{approval.prompt} {note}".strip())
+                decision = await self._decision_on(again)
+        run.follows_decision = True
         about = {"approval_id": approval_id, "tool_name": approval.tool_name, "call_id": approval.call_id}
-        if decision := self._decided.pop(approval_id, None):
+        if decision:
             kind = EventType.APPROVED if decision.approved else EventType.REJECTED
             run.emit_event(kind, by=decision.by, content=decision.reason, args=decision.args, **about)
             return decision
@@ -62,6 +82,19 @@ class PendingApprovals:
         return Decision(
             id=approval_id, approved=False, reason="The request expired before anyone decided it."
         )
+
+    async def _decision_on(self, approval: Approval) -> Decision | None:
+        """Post an approval, wait, and withdraw it. Returns None if it expired."""
+        expiry = approval.expires_at
+        left = max((expiry - workflow.now()).total_seconds(), 0.001) if expiry else None
+        self._post(approval)
+        # Not `finally`: that also runs when a stopped worker's copy of the run is collected,
+        # and its commands would go to whichever workflow the collecting thread is running.
+        with suppress(TimeoutError, Halted):
+            await self._run.until(lambda: approval.id in self._decided, left)
+        self._withdraw(approval.id)
+        self._run.check()
+        return self._decided.pop(approval.id, None)
 
     def _post(self, approval: Approval) -> None:
         self._pending[approval.id] = approval

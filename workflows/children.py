@@ -9,10 +9,11 @@ from temporalio import workflow
 from temporalio.exceptions import ApplicationError, ChildWorkflowError, FailureError, TerminatedError
 
 from perdure.core import names
+from perdure.core.call_log import CallLog
 from perdure.core.conditions import tools_in
 from perdure.core.definitions import AgentDef, Condition
 from perdure.core.messages import Message, Transcript, user
-from perdure.core.runs import FORMAT, RunInput, RunLabel, RunOutcome, StopReason, Value
+from perdure.core.runs import FORMAT, RunInput, RunLabel, RunOutcome, Status, StopReason, Value
 from perdure.core.turns import Stop, out_of_budget
 from perdure.core.usage import Budget
 from perdure.workflows.run_state import TASK_TIMEOUT, Halted, Run
@@ -41,7 +42,7 @@ async def start_child(
     halt_if_overspent(run)
     run.update(launched=run.state.launched + 1)
     child_id = names.child_id(run.id, run.state.launched, agent.name)
-    lineage = run.input.lineage
+    lineage = run.lineage
     given = RunInput(
         format=FORMAT,
         agent=agent,
@@ -50,6 +51,7 @@ async def start_child(
         value=(value if prompt else value or run.request) if agent.takes_value else None,
         lineage=lineage.replace(parents=(*lineage.parents, run.agent.name)),
         budget=run.unspent().share(ways) if calls_a_model(agent) else Budget(),
+        call_log=run.state.call_log,
         watched=tuple(dict.fromkeys((*run.input.watched, *tools_in(rules)))),
         **{"options": run.input.options.replace(withhold=run.input.withholds_text), **fields},
     )
@@ -64,7 +66,7 @@ async def start_child(
                 result_type=RunOutcome,
                 task_timeout=TASK_TIMEOUT,
                 parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
-                memo={names.LABEL_MEMO: RunLabel(agent=agent.name)},
+                memo={names.LABEL_MEMO: RunLabel(agent=agent.name, tenant=lineage.tenant, app=lineage.app)},
             )
     except FailureError as error:
         raise run.halt(Stop(StopReason.ERROR, f"Could not start {child_id}: {error}")) from None
@@ -110,9 +112,19 @@ async def _collect(run: Run, child_id: str, agent: AgentDef) -> RunOutcome:
     if child_id in run.listeners:
         run.listeners.remove(child_id)
         run.update(inbox=(*outcome.unread, *run.state.inbox))
+    elif outcome.unread:
+        run.note_problem(
+            "unread_message", f"{agent.name} ended before it read a message.", len(outcome.unread)
+        )
+    was_asked_to = outcome.stop_reason.status is Status.CANCELLED and (
+        run.halted or run.stop_requested or child_id in run.dismissed
+    )
+    if not (outcome.is_success or was_asked_to):
+        run.note_problem("lost_member", f"{agent.name} did not finish ({outcome.stop_reason}).")
+    run.log_calls(outcome.call_log)
     watched = (result for result in outcome.results if result.name in run.input.watched)
     run.update(
-        children=(*run.state.children, outcome.replace(results=())),
+        children=(*run.state.children, outcome.replace(results=(), call_log=CallLog())),
         results=(*run.state.results, *watched),
         usage=run.state.usage + outcome.usage,
     )

@@ -1,15 +1,17 @@
 """Run a function in an activity, in the way its effect allows."""
 
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError
+from temporalio.exceptions import ActivityError, CancelledError
 
 from perdure.core import names
 from perdure.core.activity_io import REMOTE_LEASE_SECONDS, Call, CallResult, Role, unknown_outcome
 from perdure.core.base import Json
+from perdure.core.call_log import CallLog
 from perdure.core.conditions import TurnFacts, holds, parts_of
 from perdure.core.definitions import Condition, Effect, FunctionDef, Moment
 from perdure.core.events import EventType
@@ -26,34 +28,37 @@ _ONCE = RetryPolicy(
 )
 """The retry policy of a `once` call: only a declined attempt is retried. The activity checks that too."""
 _REMOTE_LEASE = timedelta(seconds=REMOTE_LEASE_SECONDS)
+_LONGEST_HOLD_SECONDS = 3_600
 _STRICTER: dict[Effect, Effect] = {"read": "write", "write": "once", "once": "once"}
 
 
-def new_call(run: Run, function: FunctionDef, role: Role, **fields: Any) -> Call:
-    """Build a call with the run's next idempotency key."""
+def new_call(run: Run, function: FunctionDef, role: Role, *, key: str = "", **fields: Any) -> Call:
+    """Build a call with this idempotency key, or else with the run's next."""
     run.update(calls=run.state.calls + 1)
-    key = f"{workflow.info().first_execution_run_id}-{run.state.calls}"
+    key = key or f"{workflow.info().first_execution_run_id}-{run.state.calls}"
     fields["issued"] = workflow.time()
-    return Call(
-        function=function, key=key, agent=run.agent.name, role=role, lineage=run.input.lineage, **fields
-    )
+    return Call(function=function, key=key, agent=run.agent.name, role=role, lineage=run.lineage, **fields)
 
 
-async def dispatch(run: Run, call: Call, *, shielded: bool = False) -> CallResult:
+async def dispatch(run: Run, call: Call) -> CallResult:
     """Run a call until its result is final or `needs_approval`.
 
-    A `read` call is first tried as a local activity, where possible. A `shielded` call runs even if the
-    run is halted.
+    A `read` call is first tried as a local activity, where possible.
     """
-    local = True
+    local, hold_seconds = True, 1
     while True:
-        if not shielded:
+        if not call.shielded:
             run.check()
-        function = call.function
+        function, resumes = call.function, run.resumes
         if local and _fits_local(run, call):
             outcome = await _as_local_activity(run, call)
         else:
-            outcome = await _as_regular_activity(run, call, shielded)
+            outcome = await _as_regular_activity(run, call)
+        if outcome.has_masks:
+            run.log_calls(CallLog(has_masks=True))
+        if outcome.status == "unknown" and function.effect != "read":
+            what = call.tool_name or function.name
+            run.note_problem("unknown_outcome", f"A call of {what} may or may not have taken effect.")
         if outcome.is_final or outcome.status == "needs_approval":
             return outcome
         local = False
@@ -61,6 +66,21 @@ async def dispatch(run: Run, call: Call, *, shielded: bool = False) -> CallResul
             call = call.replace(function=function.replace(effect=_STRICTER[function.effect]))
         elif outcome.status == "slow" and function.name not in run.state.slow:
             run.update(slow=(*run.state.slow, function.name))
+        elif outcome.status == "held" and not call.shielded:
+            await _wait_out_hold(run, resumes, hold_seconds)
+            hold_seconds = min(2 * hold_seconds, _LONGEST_HOLD_SECONDS)
+
+
+async def _wait_out_hold(run: Run, resumes: int, seconds: float) -> None:
+    """Give the cancellation, pause or deadline that held a call time to arrive, and wait for a resume."""
+    with suppress(TimeoutError):
+        await run.until(lambda: run.resumes > resumes, seconds)
+    await run.ready()
+
+
+async def probe(run: Run, function: FunctionDef, **fields: Any) -> CallResult:
+    """Have a worker check a call's arguments and its need for approval, and run nothing."""
+    return await dispatch(run, new_call(run, function.replace(effect="read", retries=0), "probe", **fields))
 
 
 def _fits_local(run: Run, call: Call) -> bool:
@@ -92,8 +112,8 @@ async def _as_local_activity(run: Run, call: Call) -> CallResult:
     return outcome
 
 
-async def _as_regular_activity(run: Run, call: Call, shielded: bool) -> CallResult:
-    function = call.function
+async def _as_regular_activity(run: Run, call: Call) -> CallResult:
+    function, shielded = call.function, call.shielded
     options: dict[str, Any] = {
         "summary": call.tool_name or function.name,
         "task_queue": function.task_queue or None,
@@ -109,11 +129,19 @@ async def _as_regular_activity(run: Run, call: Call, shielded: bool) -> CallResu
             run.check()
         try:
             return await run.activity(names.CALL_ACTIVITY, call, CallResult, shielded=shielded, **options)
-        except (ActivityError, Halted):
+        except (ActivityError, Halted) as error:
             if run.halted and (function.effect == "read" or call.gated):
                 raise Halted from None
             cause = "the run ended while the call was under way" if run.halted else "its worker was lost"
-    outcome = CallResult.of(call, "unknown", unknown_outcome(cause))
+            outcome = CallResult.of(call, "unknown", unknown_outcome(cause))
+            if (
+                function.effect == "once"
+                and function.kind != "remote"
+                and isinstance(error.__cause__, CancelledError)
+            ):
+                # Such a call answers a cancellation with a result, so no worker had started this one.
+                outcome = CallResult.of(call, "error", "Not run: the run ended first.")
+                outcome = outcome.replace(not_run="run_ended")
     if call.call_id:
         run.emit_event(
             EventType.TOOL_RESULT,
@@ -121,6 +149,7 @@ async def _as_regular_activity(run: Run, call: Call, shielded: bool) -> CallResu
             call_id=call.call_id,
             result=outcome.value.text,
             is_error=True,
+            not_run=outcome.not_run,
         )
     return outcome
 

@@ -1,19 +1,21 @@
 """Check input, output and tool calls, and act on a failed check."""
 
+import base64
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 
 from perdure.core.activity_io import GuardrailResult
 from perdure.core.base import Json, JsonObject, digest
 from perdure.core.definitions import GuardrailDef, OutputDef, ToolDef
 from perdure.core.events import EventType
-from perdure.core.messages import Transcript, user
+from perdure.core.messages import Attachment, Message, Transcript, user
 from perdure.core.model import RequestConfig
 from perdure.core.replies import json_in, without_quotes
 from perdure.core.runs import StopReason, Value
 from perdure.core.turns import Stop
 from perdure.workflows.approvals import PendingApprovals, refusal
-from perdure.workflows.function_calls import call_required, dispatch, new_call
+from perdure.workflows.function_calls import builtin, call_required, dispatch, new_call
 from perdure.workflows.model_calls import NoReply, ask_model
 from perdure.workflows.run_state import Run
 from perdure.workflows.transcript import TranscriptBuffer
@@ -45,16 +47,37 @@ async def check_input(run: Run, approvals: PendingApprovals) -> None:
     if not run.agent.guardrails_on("input"):
         return
     # A member that was handed a conversation has no prompt of its own, so it checks the request.
-    prompt = list(run.prompt) or [user(run.request.text)]
-    for index, message in enumerate(prompt):
-        if message.role == "user":
-            prompt[index] = message.replace(content=await check_message(run, approvals, message.content))
-    if run.prompt and tuple(prompt) != run.prompt:
-        run.prompt, run.value = tuple(prompt), None
-    elif not run.prompt and prompt[0].content != run.request.text:
+    given = run.prompt or (user(run.request.text).replace(attachments=await _handed_attachments(run)),)
+    prompt = tuple([await _check_whole(run, approvals, m) if m.role == "user" else m for m in given])
+    if prompt == given:
+        return
+    if not run.prompt:
         # The conversation holds the text from before the fix, so the member starts without it.
-        run.prompt, run.value, run.transcript = tuple(prompt), None, TranscriptBuffer(Transcript())
+        run.transcript = TranscriptBuffer(Transcript())
         run.update(start=0)
+    run.prompt, run.value = prompt, None
+
+
+async def _handed_attachments(run: Run) -> tuple[Attachment, ...]:
+    """The attachments of the latest request in a conversation that this run was handed."""
+    handed = run.transcript.snapshot()
+    if not (run.input.is_strict and (handed.head or any(message.attachments for message in handed.tail))):
+        return ()
+    found = await call_required(run, builtin("attachments"), "check", transcript=handed)
+    return tuple(map(Attachment.model_validate, found))
+
+
+async def _check_whole(run: Run, approvals: PendingApprovals, message: Message) -> Message:
+    """A user's message with the input guardrails' fixes, in its text and in each attached text file."""
+    content, attachments = await check_message(run, approvals, message.content), []
+    for attachment in message.attachments:
+        text = None
+        with suppress(ValueError):  # No model is sent such a file.
+            text = attachment.text if run.input.is_strict else None
+        if text is not None and (checked := await check_message(run, approvals, text)) != text:
+            attachment = attachment.replace(data=base64.b64encode(checked.encode()).decode())
+        attachments.append(attachment)
+    return message.replace(content=content, attachments=tuple(attachments))
 
 
 async def check_message(run: Run, approvals: PendingApprovals, text: str) -> str:

@@ -9,6 +9,7 @@ from perdure.core.activity_io import Turn
 from perdure.core.conditions import TurnFacts
 from perdure.core.definitions import FunctionDef, ToolDef
 from perdure.core.messages import Message, user
+from perdure.core.repetition import Repetition
 from perdure.core.runs import StopReason, Value
 from perdure.core.task_tools import task_tools
 from perdure.core.turns import Stop, Transfer
@@ -49,6 +50,8 @@ class Loop:
             if stop := turns.out_of_turns(run.agent, run.state.turns):
                 return stop
             await run.check_budget()
+            if run.state.inbox:
+                run.update(repetition=Repetition())
             run.transcript.add([*(self._supervisor.notices() if self._supervisor else ()), *run.take_inbox()])
             await run_callbacks(run, "before_model")
             turn = await take_turn(run)
@@ -107,6 +110,26 @@ class Loop:
             return await self._final(reply.content or next(notes), Stop())
         if await self._should_end(reply.content, list(turn.results.values())):
             return await self._final(reply.content, Stop(StopReason.TERMINATION))
+        return self._check_repetition(reply, turn.results)
+
+    def _check_repetition(self, reply: Message, results: dict[str, Message]) -> Stop | None:
+        """Tell a model that it is repeating itself, from half of `max_repeats` on, and stop it there."""
+        run, allowed = self._run, self._run.agent.max_repeats
+        if allowed is None:
+            return None
+        run.update(repetition=run.state.repetition.after(reply.calls, results))
+        count, called = run.state.repetition.count, ", ".join(dict.fromkeys(c.name[:64] for c in reply.calls))
+        if count >= allowed:
+            return Stop(
+                StopReason.REPEATED_CALL,
+                f"Agent {run.agent.name!r} kept calling {called} with the same arguments and results "
+                "(max_repeats). If it is meant to poll, raise that limit or set it to None.",
+            )
+        if count >= max(1, allowed // 2):
+            advice = "Repeating it changes nothing. Do something else, or give your answer."
+            run.transcript.add(
+                [user(f"You keep calling {called} with the same arguments and results. {advice}")]
+            )
         return None
 
     async def _hand_over(self, reply: Message, results: dict[str, Message], transfer: Transfer) -> Message:

@@ -115,6 +115,10 @@ async def _first_reply(
     run.check()
     try:
         work = call(model, bool(fallbacks))
+        if model.function:
+            work = work.replace(lineage=run.lineage)
+        if run.follows_decision and not run.is_root:
+            work, run.follows_decision = work.replace(follows_decision=True), False
         reply = await run.activity(activity, work, result, summary=model.name)
     except ActivityError as error:
         if isinstance(error.cause, ApplicationError) and error.cause.details:

@@ -13,13 +13,14 @@ from typing import Any, TypeVar, cast
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-from perdure.core import names
+from perdure.core import limits, names
 from perdure.core.activity_io import HEARTBEAT_TIMEOUT_SECONDS, TASK_TIMEOUT_SECONDS, StoreTranscript
 from perdure.core.base import Frozen
+from perdure.core.call_log import CallLog
 from perdure.core.events import Event, EventType
 from perdure.core.messages import Message, SegmentRef, Transcript, user
 from perdure.core.model import RequestConfig
-from perdure.core.runs import Route, RunInput, RunState, StepResult, StopReason, Value
+from perdure.core.runs import Problem, Route, RunInput, RunState, StepResult, StopReason, Value
 from perdure.core.turns import Stop, out_of_budget
 from perdure.core.usage import Budget, Usage
 from perdure.workflows.backpressure import ByteSemaphore
@@ -49,7 +50,7 @@ class HistoryFull(Exception):
 class Run:
     """The mutable state of one run inside its workflow.
 
-    Continue-as-new carries over only `input`, `state`, `transcript` and `deadline`.
+    Continue-as-new carries over only `input`, `state`, `transcript`, `value` and `deadline`.
     """
 
     def __init__(self, given: RunInput) -> None:
@@ -61,15 +62,24 @@ class Run:
         self.is_fresh = given.progress is None
         """False once the run has continued as new."""
         kept = given.fork.progress if given.fork else RunState()
-        self.state = given.progress or kept.replace(start=given.transcript.length)
+        self.state = given.progress or kept.replace(start=given.transcript.length, call_log=given.call_log)
         self.transcript = TranscriptBuffer(given.transcript)
         self.prompt, self.value = given.prompt, given.value
         self.request_config = RequestConfig()
         self.request_config_sent = False
         self.deadline = given.deadline or _deadline(given, info.workflow_start_time)
+        earliest = min(filter(None, (self.deadline, given.lineage.deadline)), default=None)
+        self.lineage = given.lineage.replace(deadline=earliest)
+        """What this run hands to its calls and its children."""
 
         self.halted: Stop | None = None
         self.stop_requested = False
+        self.resumes = 0
+        """How many resume signals have come."""
+        self.follows_decision = False
+        """A person has decided something since the latest model call."""
+        self.dismissed: set[str] = set()
+        """Children that were cancelled on purpose, and so are not lost."""
         self.in_flight: dict[asyncio.Task[Any], None] = {}
         """The operations that a halt cancels. A dict, because its order is deterministic."""
         self.children: dict[str, workflow.ChildWorkflowHandle[Any, Any]] = {}
@@ -98,6 +108,18 @@ class Run:
 
     def spend(self, usage: Usage) -> None:
         self.update(usage=self.state.usage + usage)
+
+    def log_calls(self, later: CallLog) -> None:
+        self.update(call_log=self.state.call_log + later)
+
+    def note_problem(self, kind: str, message: str, count: int = 1) -> None:
+        """Add a problem to the run's outcome. One that is there already is counted."""
+        known = {problem.message: problem for problem in self.state.problems}
+        if message in known or len(known) < limits.MAX_PROBLEMS:
+            count += known[message].count if message in known else 0
+            about = {"kind": kind, "message": message, "agent": self.agent.name, "run_id": self.id}
+            known[message] = Problem.model_validate({**about, "count": count})
+            self.update(problems=tuple(known.values()))
 
     def halt(self, stop: Stop) -> Halted:
         """Mark the run as ending, and return a `Halted` to raise. The first reason given is kept."""

@@ -59,6 +59,7 @@ class Supervisor:
                     return result_for(call, Value.of(self._describe(task)))
                 case "cancel_task":
                     task = self._running(NamedTask.model_validate(call.args).task_id)
+                    self._run.dismissed.add(task.run_id)
                     await cancel(task.run_id)
                 case _:
                     task = self._find(NamedTask.model_validate(call.args).task_id)
@@ -106,9 +107,10 @@ class Supervisor:
             known = ", ".join(member.name for member in run.agent.agents)
             raise _Refused(f"there is no agent named {request.agent[:100]!r}. The agents are: {known}.")
         if self._levels < 1:
-            raise _Refused("tasks are nested as deep as they may be (max_depth). Do the work yourself.")
+            raise self._limit("tasks are nested as deep as they may be (max_depth). Do the work yourself.")
         if self._created >= self._rules.max_tasks:
-            raise _Refused(f"a run may create at most {self._rules.max_tasks} tasks (max_tasks).")
+            run.update(is_cut_short=run.input.is_strict)
+            raise self._limit(f"a run may create at most {self._rules.max_tasks} tasks (max_tasks).")
         self._created += 1
         task_id, failures = f"task-{self._created}", self._failures
         await self._slots.acquire()
@@ -135,6 +137,10 @@ class Supervisor:
             if request.background
             else await self._wait(call, task)
         )
+
+    def _limit(self, why: str) -> _Refused:
+        self._run.note_problem("limit", f"A task was refused: {why}")
+        return _Refused(why)
 
     async def _watch(self, ending: "asyncio.Task[RunOutcome]") -> None:
         failed = (await ending).stop_reason.status in (Status.FAILED, Status.TIMED_OUT)

@@ -1,24 +1,29 @@
 """Take one turn's tool calls through guardrails and approval to their results.
 
+Calls start in the order that `turns.predecessors` gives, but all their approvals are asked at once.
 An approved call is dispatched with effect `once` and with the arguments that the approval
 showed, or those that the approver put in their place. Nothing changes them after that.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
+from typing import Any
+
+from temporalio import workflow
 
 from perdure.core.activity_io import GuardrailResult, merged
 from perdure.core.approvals import Decision
 from perdure.core.base import JsonObject
+from perdure.core.call_log import MASK, MASK_REFUSED, CallLog, LoggedCall, call_digest
 from perdure.core.definitions import ToolDef
 from perdure.core.events import EventType
 from perdure.core.messages import Message, ToolCall, user
 from perdure.core.runs import Status, StopReason, Value
 from perdure.core.task_tools import NAMES as TASK_TOOLS
-from perdure.core.turns import Action, Refuse, Stop, Use, not_run, result_for
+from perdure.core.turns import Action, Refuse, Stop, Use, not_run, predecessors, result_for
 from perdure.workflows.approvals import PendingApprovals, refusal
 from perdure.workflows.children import failure_of, run_child
-from perdure.workflows.function_calls import builtin, call_required, dispatch, new_call
+from perdure.workflows.function_calls import builtin, call_required, dispatch, new_call, probe
 from perdure.workflows.guardrails import RetryFeedback, check_call
 from perdure.workflows.run_state import Run, together
 from perdure.workflows.supervisor import Supervisor
@@ -30,22 +35,28 @@ class ToolTurn:
     def __init__(self, run: Run, approvals: PendingApprovals, supervisor: Supervisor | None) -> None:
         self._run, self._approvals, self._supervisor = run, approvals, supervisor
         self._launches = 0
+        self._uses: list[Use] = []
+        self._predecessors: dict[str, tuple[str, ...]] = {}
+        self._ended: set[str] = set()
         self.results: dict[str, Message] = {}
         """By call id. Whatever has finished is here, even if the run is halted part way."""
         self.notes: list[Message] = []
         """What approvers said or changed, for the model to read after the results."""
 
     async def carry_out(self, actions: Sequence[Action]) -> None:
-        """Record the refused calls and run the others concurrently. Handoffs are left to the caller."""
+        """Record the refused calls and run the others. Handoffs are left to the caller."""
+        run = self._run
         for action in actions:
             if isinstance(action, Refuse):
                 self.record(not_run(action.call, action.why))
-        uses = [action for action in actions if isinstance(action, Use)]
+                if action.is_limit:
+                    run.note_problem("limit", f"A call was refused: {action.why}")
+        uses = self._uses = [action for action in actions if isinstance(action, Use)]
         self._launches = sum(bool(use.tool.agent) or use.tool.name == "create_task" for use in uses)
-        if self._run.agent.approval_scope == "turn" and any(use.tool.approval_required for use in uses):
+        if run.agent.approval_scope == "turn" and any(use.tool.approval_required for use in uses):
             await self._run_with_one_approval(uses)
-        elif uses:
-            await together(self._run_call(use) for use in uses)
+        else:
+            await self._in_order([(use, self._run_call(use)) for use in uses])
 
     def record(self, result: Message) -> None:
         """Keep a result that no activity produced, and emit its event, since history would not show it."""
@@ -59,20 +70,48 @@ class ToolTurn:
             not_run=result.not_run,
         )
 
+    async def _in_order(self, work: Sequence[tuple[Use, Coroutine[Any, Any, None]]]) -> None:
+        """Begin the work for all calls. Each awaits `_its_turn` before it runs anything."""
+
+        async def one(use: Use, steps: Coroutine[Any, Any, None]) -> None:
+            await steps
+            await self._its_turn(use)  # A refused call must not let later ones overtake earlier ones.
+            self._ended.add(use.call.id)
+
+        if self._run.input.is_strict:
+            self._predecessors = predecessors([use for use, _ in work])
+        if work:
+            await together(one(use, steps) for use, steps in work)
+
+    def _must_wait(self, use: Use) -> bool:
+        return not self._ended.issuperset(self._predecessors.get(use.call.id, ()))
+
+    async def _its_turn(self, use: Use) -> None:
+        if self._must_wait(use):
+            await self._run.until(lambda: not (self._must_wait(use) or self._run.state.paused))
+
+    def _may_ask(self, tool: ToolDef) -> bool:
+        """Whether a call of this tool can need approval."""
+        rails = (*tool.guardrails, *self._run.agent.guardrails_on("tool"))
+        return (
+            tool.approval_required or tool.has_approval_function or any(r.on_fail == "human" for r in rails)
+        )
+
     async def _run_call(self, use: Use) -> None:
+        tool = use.tool
+        if not self._may_ask(tool):
+            await self._its_turn(use)
         if not (screened := await self._screen(use, use.call.args)):
             return
         args, concern = screened
-        if await self._attempt(use, args, gated=use.tool.approval_required or bool(concern)):
-            return
-        decision = await self._approvals.ask(
-            use.tool.approval_timeout_seconds,
-            tool_name=use.tool.name,
-            args=args,
-            call_id=use.call.id,
-            prompt=concern,
-        )
-        await self._apply_decision(use, args, decision)
+        gated = tool.approval_required or bool(concern)
+        if not gated and tool.function and tool.has_approval_function and self._must_wait(use):
+            gated = (await probe(self._run, tool.function, args=args)).status == "needs_approval"
+        if not gated:
+            await self._its_turn(use)
+        if not await self._attempt(use, args, gated=gated):
+            decision = await self._ask([(use, args)], [concern], tool.approval_timeout_seconds)
+            await self._apply_decision(use, args, decision)
 
     async def _run_with_one_approval(self, uses: Sequence[Use]) -> None:
         held: list[tuple[Use, JsonObject]] = []
@@ -85,20 +124,53 @@ class ToolTurn:
         if not held:
             return
         calls = tuple(ToolCall(id=use.call.id, name=use.call.name, args=args) for use, args in held)
-        shown = next(
-            (call for call, (use, _) in zip(calls, held, strict=True) if use.tool.approval_required), calls[0]
-        )
-        decision = await self._approvals.ask(
-            min(filter(None, (use.tool.approval_timeout_seconds for use, _ in held)), default=None),
-            tool_name=shown.name,
-            args=shown.args,
-            call_id=shown.id,
-            calls=calls,
-            prompt=" ".join(filter(None, concerns)),
-        )
-        await together(self._apply_decision(use, args, decision) for use, args in held)
+        timeout = min(filter(None, (use.tool.approval_timeout_seconds for use, _ in held)), default=None)
+        decision = await self._ask(held, concerns, timeout, calls)
+        await self._in_order([(use, self._apply_decision(use, args, decision)) for use, args in held])
         if decision.reason:
             self.notes.append(user(f"Feedback from the reviewer: {decision.reason}"))
+
+    async def _ask(
+        self,
+        held: Sequence[tuple[Use, JsonObject]],
+        concerns: Sequence[str],
+        timeout_seconds: float | None,
+        calls: tuple[ToolCall, ...] = (),
+    ) -> Decision:
+        """Ask for one decision on these calls, and warn of any that is a repeat."""
+        use, args = next((each for each in held if each[0].tool.approval_required), held[0])
+        warnings = [
+            f"{each.tool.name}: {warning}" if len(held) > 1 else warning
+            for each, given in held
+            if (len(held) == 1 or self._may_ask(each.tool)) and (warning := self._repeat_warning(each, given))
+        ]
+        return await self._approvals.ask(
+            timeout_seconds,
+            check_edit=lambda edited: self._edit_problem(use.tool, edited),
+            tool_name=use.tool.name,
+            args=args,
+            call_id=use.call.id,
+            calls=calls,
+            prompt=" ".join(filter(None, dict.fromkeys((*concerns, *warnings)))),
+            is_repeat=bool(warnings),
+        )
+
+    def _repeat_warning(self, use: Use, args: JsonObject) -> str:
+        if logged := self._run.state.call_log.calls.get(call_digest(use.tool, args)):
+            return logged.warning
+        twins = sum(
+            (other.call.name, other.call.args) == (use.call.name, use.call.args) for other in self._uses
+        )
+        return f"The model asked for this same call {twins} times in one turn." * (twins > 1)
+
+    async def _edit_problem(self, tool: ToolDef, args: JsonObject) -> str:
+        """Why the tool's types or guardrails would refuse an approver's arguments, or ""."""
+        if tool.function and tool.function.kind != "remote":
+            checked = await probe(self._run, tool.function, args=args, approved_by="")
+            if checked.status == "error":
+                return checked.value.text.removeprefix("Not run: ")
+        screened = await self._checked(tool, args, approved=True)
+        return screened if isinstance(screened, str) else ""
 
     async def _apply_decision(self, use: Use, args: JsonObject, decision: Decision) -> None:
         if not decision.approved:
@@ -112,8 +184,9 @@ class ToolTurn:
             self.notes.append(
                 user(f"The approver changed the arguments of {use.call.name} ({use.call.id}) to {edited}")
             )
-            if not await self._screen(use, args, approved=True):
+            if not (self._run.input.is_strict or await self._screen(use, args, approved=True)):
                 return
+        await self._its_turn(use)
         await self._run.ready()
         if not await self._attempt(use, args, approved_by=decision.by):
             self.record(not_run(use.call, "the worker did not accept the approval."))
@@ -121,17 +194,23 @@ class ToolTurn:
     async def _screen(
         self, use: Use, args: JsonObject, *, approved: bool = False
     ) -> tuple[JsonObject, str] | None:
-        """Check a call. Returns its arguments and any reason to ask for approval, or None if refused."""
-        checked = await check_call(self._run, use.tool, args, approved=approved)
-        problem = (
-            checked.feedback
-            if isinstance(checked, RetryFeedback)
-            else await self._schema_problem(use.tool, checked[0])
-        )
-        if isinstance(checked, RetryFeedback) or problem:
-            self.record(not_run(use.call, problem))
+        """As `_checked`, but record a refusal as the call's result and return None."""
+        checked = await self._checked(use.tool, args, approved=approved)
+        if isinstance(checked, str):
+            self.record(not_run(use.call, checked))
             return None
         return checked
+
+    async def _checked(
+        self, tool: ToolDef, args: JsonObject, *, approved: bool
+    ) -> tuple[JsonObject, str] | str:
+        """Check a call. Returns its arguments and any reason to ask for approval, or why it is refused."""
+        if self._run.state.call_log.has_masks and tool.function and MASK in json.dumps(args):
+            return MASK_REFUSED
+        checked = await check_call(self._run, tool, args, approved=approved)
+        if isinstance(checked, RetryFeedback):
+            return checked.feedback
+        return await self._schema_problem(tool, checked[0]) or checked
 
     async def _schema_problem(self, tool: ToolDef, args: JsonObject) -> str:
         """Check arguments against the schema, for the tools that no worker's function checks."""
@@ -151,14 +230,18 @@ class ToolTurn:
             if gated:
                 return False
             if not function:
-                self.record(await self._in_workflow(use, args, approved=approved_by is not None))
+                self.record(result := await self._in_workflow(use, args, approved=approved_by is not None))
+                if approved_by is not None:
+                    self._log(use, args, "error" if result.is_error else "ok", approved_by)
                 return True
         if approved_by is not None:
             function = function.replace(effect="once", retries=0)
+        earlier = run.state.call_log.calls and run.state.call_log.calls.get(call_digest(use.tool, args))
         work = new_call(
             run,
             function,
             "tool",
+            key=earlier.key if earlier else "",
             args=args,
             call_id=call.id,
             tool_name=call.name,
@@ -174,7 +257,19 @@ class ToolTurn:
             self.results[call.id] = result.replace(
                 not_run=outcome.not_run, ran_with=None if args == call.args else args
             )
+            is_open = outcome.status == "unknown" or (outcome.status == "error" and earlier and earlier.key)
+            if not outcome.not_run and (
+                is_open or earlier or approved_by is not None or self._may_ask(use.tool)
+            ):
+                status = "unknown" if is_open else outcome.status
+                self._log(use, args, status, approved_by, work.key if is_open else "")
         return outcome.is_final
+
+    def _log(self, use: Use, args: JsonObject, status: str, by: str | None, key: str = "") -> None:
+        """Remember a call that ran, under its own arguments and under those that the model gave."""
+        ran = LoggedCall.model_validate({"status": status, "at": workflow.now(), "by": (by or "")[:100]})
+        asked = {call_digest(use.tool, use.call.args): ran.replace(was_edited=True)}
+        self._run.log_calls(CallLog(calls={**asked, call_digest(use.tool, args): ran.replace(key=key)}))
 
     async def _in_workflow(self, use: Use, args: JsonObject, *, approved: bool) -> Message:
         """Run a tool that has no function: a question to a person, an agent, or a supervisor's task tool."""

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from perdure.activities.redaction import remember
+from perdure.activities.redaction import remember, remember_for_now
 from perdure.core.base import digest, tidy
 from perdure.core.errors import ConfigurationError
 from perdure.core.providers import PROFILES, Api, Dialect, Profile, dialect_for, hosted_at
 
 API_VARIABLE = "PERDURE_OPENAI_API"
+REDIRECT_VARIABLE = "PERDURE_MODEL_URL"
+"""Sends every model call to one address, whatever its provider or `base_url`, as tests need."""
 IDLE_VARIABLE = "PERDURE_MODEL_IDLE_SECONDS"
 DEFAULT_IDLE_SECONDS = 600.0
 
@@ -60,6 +62,8 @@ def resolve(profile: Profile, model: str, api_key: str | None, base_url: str | N
     """Build the target from the arguments and the current environment, or raise `ConfigurationError`."""
     name = f"{profile.name}/{model}"
     url_setting, url = _first(profile.url_variables) if base_url is None else ("base_url", tidy(base_url))
+    if redirect := _setting(REDIRECT_VARIABLE):
+        url_setting, url = REDIRECT_VARIABLE, redirect
     if not url and (base_url is not None or not profile.base_url):
         raise ConfigurationError(f"The model {name!r} needs an address. Set {url_setting}.")
     address = _address(url or profile.base_url, url_setting, profile.root_path)
@@ -68,13 +72,13 @@ def resolve(profile: Profile, model: str, api_key: str | None, base_url: str | N
         key_setting, key = _first(profile.key_variables)
     else:
         key_setting, key = "api_key", tidy(api_key or "")
-    is_other_server = base_url is not None or (profile.name == "openai" and bool(url))
+    is_other_server = redirect or base_url is not None or (profile.name == "openai" and bool(url))
     if not key and (address.host or (profile.needs_key and not is_other_server)):
         raise ConfigurationError(f"The model {name!r} needs a key. Set {key_setting} on the worker.")
 
     headers = {}
     if key:
-        _check_header(key_setting, remember(key))
+        _check_header(key_setting, remember_for_now(key))
         headers[profile.key_header] = f"Bearer {key}" if profile.key_header == "Authorization" else key
     if address.basic:
         headers["Authorization"] = f"Basic {address.basic}"

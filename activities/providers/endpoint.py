@@ -14,7 +14,12 @@ from perdure.activities.providers.apis.encoding import Writer
 from perdure.activities.providers.apis.registry import APIS
 from perdure.activities.providers.config import ModelTarget, resolve
 from perdure.activities.providers.reply_builder import ReplyBuilder
-from perdure.activities.redaction import remember
+from perdure.activities.redaction import remember, remember_for_now
+from perdure.activities.tools.function import ToolContext, ToolError, current_context
+from perdure.activities.tools.network.credentials import is_harmless, secret_parts
+from perdure.activities.tools.network.lookups import Lookup, checked_lookup, look_up
+from perdure.activities.tools.network.url_template import checked_headers, header_value
+from perdure.activities.tools.python.fingerprints import holdings_of
 from perdure.core.base import Json
 from perdure.core.errors import ConfigurationError, DefinitionError
 from perdure.core.model import ModelFailure, ModelReply, ModelRequest
@@ -22,6 +27,9 @@ from perdure.core.providers import Dialect, parse_model
 from perdure.core.usage import Usage
 
 _OWN_FIELDS = frozenset({"model", "messages", "input", "instructions", "tools", "stream", "n"})
+_LOOKUP_SECONDS = 60
+_NOT_YET = "unused"
+"""Stands for a key that is looked up at each call, when the other settings are checked."""
 _loading = threading.Lock()
 _loaded: set[str] = set()
 
@@ -34,9 +42,11 @@ class Endpoint:
 
     Args:
         model: The name, as `provider/model`.
-        api_key: Replaces the key in the provider's environment variable.
+        api_key: Replaces the key in the provider's environment variable. A function, plain or async,
+            is given the run's `ToolContext` at each call, so that one agent can serve many tenants.
         base_url: Replaces the provider's address, as for a proxy or a compatible server.
-        extra_headers: Sent with every request. `${NAME}` references are refused.
+        extra_headers: Sent with every request: a dict, or a function as for `api_key`. `${NAME}`
+            references are refused.
         extra_body: Added to every request's JSON, replacing fields of the same name. It cannot set those
             that the agent decides, such as `model`, `messages` and `tools`.
     """
@@ -45,18 +55,27 @@ class Endpoint:
         self,
         model: str,
         *,
-        api_key: str | None = None,
+        api_key: str | Lookup | None = None,
         base_url: str | None = None,
-        extra_headers: Mapping[str, str] | None = None,
+        extra_headers: Mapping[str, str] | Lookup | None = None,
         extra_body: Mapping[str, Json] | None = None,
     ) -> None:
-        for field, value in (("model", model), ("api_key", api_key or ""), ("base_url", base_url or "")):
+        literal = "" if callable(api_key) else api_key or ""
+        for field, value in (("model", model), ("api_key", literal), ("base_url", base_url or "")):
             if not isinstance(value, str):
                 raise DefinitionError(f"An Endpoint's `{field}` must be text, not {type(value).__name__}.")
         self._profile, self._model = parse_model(model)
-        self._api_key = api_key and remember(api_key)
+        self._api_key = (
+            checked_lookup(api_key, "An Endpoint's `api_key`")
+            if callable(api_key)
+            else api_key and remember(api_key)
+        )
         self._base_url = base_url
-        self._headers = _checked_headers(extra_headers) if extra_headers else {}
+        self._headers = (
+            checked_lookup(extra_headers, "An Endpoint's `extra_headers`")
+            if callable(extra_headers)
+            else _checked_headers(extra_headers or {})
+        )
         self._extra = _checked_body(extra_body or {})
 
     @property
@@ -69,14 +88,34 @@ class Endpoint:
 
     def check(self) -> None:
         """Raise `ConfigurationError` if a setting is missing or malformed. Nothing is sent."""
-        self._target()
+        self._target(_NOT_YET if callable(self._api_key) else self._api_key, {})
+
+    def _held_credentials(self) -> list[str]:
+        """The literal values that say whose model this is. Functions may have captured some."""
+        parts = (self._api_key, self._base_url, self._headers)
+        headers = {} if callable(self._headers) else self._headers
+        return [
+            *(part for part in parts if isinstance(part, str)),
+            *(holdings_of(part)["credentials"] for part in parts if callable(part)),
+            *(f"{name}: {value}" for name, value in headers.items() if not is_harmless(name)),
+        ]
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelReply:
         """Make one attempt at a turn, passing streamed text to `on_text`, or raise `ModelFailure`."""
         try:
-            target = self._target()
-        except ConfigurationError as error:
-            failure = ModelFailure("authentication", str(error))
+            async with asyncio.timeout(_LOOKUP_SECONDS):
+                target = self._target(*await self._looked_up())
+        except Exception as error:
+            cause = error.__cause__ or error
+            is_final = isinstance(cause, ConfigurationError | ToolError | LookupError)
+            why = (
+                error
+                if isinstance(error, ConfigurationError | ToolError)
+                else f"{self.name} found no credentials: {cause!r}"
+            )
+            failure = ModelFailure(
+                "authentication" if is_final else "unavailable", errors.safe(str(why), 1_500)
+            )
         else:
             try:
                 return await _send(target, self._extra, request, on_text)
@@ -90,19 +129,31 @@ class Endpoint:
         # Raised out here so that it has no context: the client's own errors hold the request's headers.
         raise failure
 
-    def _target(self) -> ModelTarget:
-        target = resolve(self._profile, self._model, self._api_key, self._base_url)
-        if not self._headers:
+    async def _looked_up(self) -> tuple[str | None, dict[str, str]]:
+        """The key and the extra headers of this call."""
+        key, headers = self._api_key, self._headers
+        if not (callable(key) or callable(headers)):
+            return key, headers
+        context = current_context.get(None) or ToolContext("", "", "")
+        if callable(key):
+            key = await look_up(key, context)
+            if not (isinstance(key, str) and key.strip()):
+                raise ConfigurationError(
+                    f"The `api_key` function of {self.name} returned no key for this run."
+                )
+            remember_for_now(key)
+        return key, await checked_headers(headers, context, self.name) if callable(headers) else headers
+
+    def _target(self, api_key: str | None, headers: dict[str, str]) -> ModelTarget:
+        target = resolve(self._profile, self._model, api_key, self._base_url)
+        if not headers:
             return target
         return replace(
-            target, headers={name.title(): v for name, v in target.headers.items()} | self._headers
+            target, headers={name.title(): v for name, v in (*target.headers.items(), *headers.items())}
         )
 
 
 def _checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    from perdure.activities.tools.network.credentials import secret_parts
-    from perdure.activities.tools.network.url_template import header_value
-
     if not isinstance(headers, Mapping) or not all(isinstance(x, str) for x in (*headers, *headers.values())):
         raise DefinitionError("An Endpoint's `extra_headers` must map names to text.")
     for name, value in headers.items():

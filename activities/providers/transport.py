@@ -5,6 +5,7 @@ environment whatever the address, and reads an error body of any size.
 """
 
 import asyncio
+from collections.abc import Hashable
 from contextlib import suppress
 from functools import lru_cache
 
@@ -13,7 +14,7 @@ import httpx2
 from openai import DefaultAioHttpClient
 
 from perdure.activities.providers import errors
-from perdure.activities.providers.config import IDLE_VARIABLE, Address, ModelTarget
+from perdure.activities.providers.config import IDLE_VARIABLE, ModelTarget
 from perdure.activities.providers.sse import ReplyParser
 from perdure.activities.tools.network.transport import tls_context
 from perdure.core.model import ModelFailure
@@ -34,7 +35,11 @@ _DRAIN_SECONDS = 0.25
 _MAX_ERROR_BYTES = 64 * 1024
 _NETWORK_ERRORS = (httpx2.HTTPError, httpx2.InvalidURL, aiohttp.ClientError, aiohttp.http.HttpProcessingError)
 
-_clients: dict[asyncio.AbstractEventLoop, dict[bool, httpx2.AsyncClient]] = {}
+_CLIENTS_KEPT = 200
+
+_clients: dict[asyncio.AbstractEventLoop, dict[Hashable, httpx2.AsyncClient]] = {}
+"""Least recently used first."""
+_in_use: list[httpx2.AsyncClient] = []
 
 
 class Rejection(ModelFailure):
@@ -47,10 +52,12 @@ async def exchange(target: ModelTarget, path: str, body: bytes, parser: ReplyPar
     request = httpx2.Request(
         "POST", url, headers=_HEADERS | target.headers, content=body, extensions=_TIMEOUTS
     )
-    response = None
+    response, client = None, _client(target)
+    _in_use.append(client)
     try:
+        await _close_idle()
         async with asyncio.timeout(target.idle_seconds) as deadline:
-            response = await _client(target.address).send(request, stream=True)
+            response = await client.send(request, stream=True)
             if not response.is_success:
                 raise await _rejection(response, target)
             await _read(response, parser, deadline, target.idle_seconds)
@@ -58,6 +65,7 @@ async def exchange(target: ModelTarget, path: str, body: bytes, parser: ReplyPar
         if not parser.draft.is_whole:
             raise ModelFailure("unavailable", _describe(error, target, response is not None)) from None
     finally:
+        _in_use.remove(client)
         if response is not None:
             with suppress(*_NETWORK_ERRORS):
                 await response.aclose()
@@ -121,17 +129,28 @@ def _url(url: str, query: str) -> httpx2.URL:
     return httpx2.URL(f"{url}?{query}" if query else url)
 
 
-def _client(address: Address) -> httpx2.AsyncClient:
-    """The running loop's client. It keeps a pool of connections for each address."""
+def _client(target: ModelTarget) -> httpx2.AsyncClient:
+    """The running loop's client for these credentials. It keeps cookies, which tenants must not share."""
     loop = asyncio.get_running_loop()
     if loop not in _clients:
         for closed in [other for other in list(_clients) if other.is_closed()]:
             _clients.pop(closed, None)
     clients = _clients.setdefault(loop, {})
     # A proxy from the environment cannot reach this machine's loopback, and must not see its key.
-    is_direct = address.is_loopback
-    if is_direct not in clients:
-        clients[is_direct] = DefaultAioHttpClient(
+    key = (is_direct := target.address.is_loopback, *target.headers.items())
+    clients[key] = (
+        clients.pop(key)
+        if key in clients
+        else DefaultAioHttpClient(
             limits=_LIMITS, follow_redirects=False, trust_env=not is_direct, verify=tls_context()
         )
-    return clients[is_direct]
+    )
+    return clients[key]
+
+
+async def _close_idle() -> None:
+    clients = _clients[asyncio.get_running_loop()]
+    if len(clients) > _CLIENTS_KEPT:
+        idle = [key for key, client in clients.items() if client not in _in_use]
+        for client in [clients.pop(key) for key in idle[: len(clients) - _CLIENTS_KEPT]]:
+            await client.aclose()

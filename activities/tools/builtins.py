@@ -1,6 +1,7 @@
 """The functions that every worker has. They only read, and their settings are untrusted."""
 
 import asyncio
+from itertools import takewhile
 from typing import Any
 
 from perdure.activities.storage.blobs import Blobs
@@ -12,7 +13,7 @@ from perdure.core import context_window, names
 from perdure.core.activity_io import GuardrailResult
 from perdure.core.base import JsonObject
 from perdure.core.definitions import FunctionDef
-from perdure.core.messages import BlobRef
+from perdure.core.messages import Attachment, BlobRef, Message
 
 
 class Builtin(Function):
@@ -31,6 +32,8 @@ class Builtin(Function):
                 return args["value"]
             case "join":
                 return "\n\n".join(message.content for message in args["messages"][args["start"] :])
+            case "attachments":
+                return _latest_attachments(args["messages"])
             case "regex":
                 return await asyncio.to_thread(pattern_verdict, config, args["value"])
             case "check_args":
@@ -61,3 +64,9 @@ class Builtin(Function):
             ):
                 return context_window.page(result_text(data), int(offset))
         raise InvalidArguments("there is no result with that result_id")
+
+
+def _latest_attachments(messages: list[Message]) -> list[Attachment]:
+    """What the user attached since the last answer that had no tool calls."""
+    asked = takewhile(lambda message: message.role != "assistant" or bool(message.calls), reversed(messages))
+    return [attachment for message in reversed(list(asked)) for attachment in message.attachments]

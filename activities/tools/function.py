@@ -3,13 +3,17 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol
 
 from typing_extensions import TypeVar
 
+from perdure.activities import redaction
+from perdure.core import names
 from perdure.core.base import JsonObject
 from perdure.core.definitions import FunctionDef, GuardrailDef, ToolDef
+from perdure.core.runs import Lineage
 
 Services = TypeVar("Services", covariant=True, default=Any)
 
@@ -35,7 +39,7 @@ class ToolContext(Generic[Services]):
     root_id: str
     """The top-level run. It equals `run_id` unless a sub-agent made the call."""
     idempotency_key: str
-    """The same each time this call runs again, and different for every other call."""
+    """The same each time this call runs again, and when the model repeats one whose outcome was unknown."""
     context: Mapping[str, Any] = field(default_factory=dict)
     """The `context` that the root run was started with."""
     agent: str = ""
@@ -54,6 +58,31 @@ class ToolContext(Generic[Services]):
     """In a pipeline: the outputs of earlier steps, by name."""
     cancelled: threading.Event = field(default_factory=threading.Event, repr=False)
     """Set when the call is cancelled or times out. Long blocking work can poll it and stop early."""
+
+    @property
+    def tenant(self) -> str:
+        """The `tenant` in `context`, or an empty string."""
+        return Lineage(context=dict(self.context)).tenant
+
+    def secret(self, value: str) -> str:
+        """Have this worker mask a value in results, errors and logs from now on, and return it.
+
+        Use it for a token or a password that is fetched at run time.
+        """
+        redaction.declare(str(value), self.root_id)
+        return value
+
+
+def context_for(run_id: str, agent: str, lineage: Lineage, key: str, **fields: Any) -> ToolContext:
+    """Build the context of an activity's call, and mask its run's declared secrets from here on."""
+    redaction.current_root.set(root_id := names.root_of(run_id))
+    known = (lineage.context, agent, lineage.parents, lineage.session_id)
+    current_context.set(context := ToolContext(run_id, root_id, key, *known, **fields))
+    return context
+
+
+current_context: ContextVar[ToolContext] = ContextVar("perdure_context")
+"""The context of the call under way, for a model that looks its key up."""
 
 
 class InvalidArguments(Exception):

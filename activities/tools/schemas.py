@@ -1,9 +1,11 @@
 """Check values against raw JSON Schemas."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from perdure.core.base import Json, JsonObject
 from perdure.core.errors import DefinitionError
+from perdure.core.limits import MAX_JSON_DEPTH
 
 
 def schema_checker(schema: JsonObject, owner: str) -> Callable[[Json], str]:
@@ -34,3 +36,40 @@ def schema_checker(schema: JsonObject, owner: str) -> Callable[[Json], str]:
         return "; ".join(found[:10])
 
     return problems
+
+
+def unknown_keys(schema: JsonObject, value: Json) -> Iterator[str]:
+    """Report keys, at any depth, that the schema does not name and that a parser would drop in silence."""
+
+    def choices(part: Any, depth: int = 0) -> list[JsonObject]:
+        """The schemas of which a value must fit one, with references and unions followed."""
+        if not isinstance(part, dict) or "allOf" in part or depth > MAX_JSON_DEPTH:
+            return [{}]
+        if "$ref" in part:
+            folder, _, name = str(part["$ref"]).removeprefix("#/").partition("/")
+            return choices(schema.get(folder, {}).get(name), depth + 1)
+        union = part.get("anyOf") or part.get("oneOf")
+        return [each for branch in union for each in choices(branch, depth + 1)] if union else [part]
+
+    def within(part: JsonObject, value: Json, path: str) -> Iterator[str]:
+        named, others = part.get("properties", {}), part.get("additionalProperties")
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(value, list):
+                yield from check(
+                    dict(enumerate(part.get("prefixItems", ()))).get(key, part.get("items")),
+                    item,
+                    f"{path}{key}.",
+                )
+            elif key in named or others or "properties" not in part or "patternProperties" in part:
+                yield from check(named.get(key, others), item, f"{path}{key}.")
+            else:
+                yield f"{path}{key!s:.100}: there is no such field. The fields are {', '.join(named)[:500]}"
+
+    def check(part: Any, value: Json, path: str) -> list[str]:
+        if not (isinstance(value, dict | list) and part):
+            return []
+        kind = "object" if isinstance(value, dict) else "array"
+        fitting = (each for each in choices(part) if kind in each.get("type", kind))
+        return min((list(within(each, value, path)) for each in fitting), key=len, default=[])
+
+    yield from check(schema, value, "")

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from perdure.activities.redaction import scrub
+from perdure.activities.redaction import scrub_error, scrub_result
 from perdure.adapters.conductor.schema import present
 from perdure.core import limits
 from perdure.core.activity_io import Call, CallResult
-from perdure.core.base import Json, JsonObject
+from perdure.core.base import Json, JsonObject, encodable
 from perdure.core.definitions import AgentDef, FunctionDef, functions_in
 from perdure.core.json_values import map_leaves, mended, too_deep
 from perdure.core.messages import Message
@@ -81,15 +81,18 @@ def task_input(call: Call, messages: Sequence[Message] = ()) -> JsonObject:
 def task_outcome(call: Call, status: str, output: JsonObject | None, reason: str = "") -> CallResult:
     """Convert a task's final update to a call result. Malformed output gives an error result."""
     if status != "COMPLETED":
-        cause = _masked(reason or f"the task ended as {status}")[:_REASON_CHARS]
+        cause = scrub_error(encodable(reason or f"the task ended as {status}"))[:_REASON_CHARS]
         return CallResult.of(call, "error", f"Error: {cause}")
     try:
         if too_deep(output):
             raise ValueError(f"is nested more than {limits.MAX_JSON_DEPTH} levels deep")
-        value = Value.of(_masked(_value(call, output or {})))
+        given = mended(_value(call, output or {}))
+        value = Value.of(masked := _masked(given))
     except ValueError as error:
         return CallResult.of(call, "error", f"Error: {call.function.name!r} ran, but its result {error}.")
-    return CallResult.of(call, "ok", value).replace(state=_changes(call, output or {}))
+    return CallResult.of(call, "ok", value).replace(
+        state=_changes(call, output or {}), has_masks=masked != given
+    )
 
 
 def wire_messages(messages: Sequence[Message]) -> list[JsonObject]:
@@ -153,7 +156,7 @@ def _changes(call: Call, output: JsonObject) -> JsonObject:
 
 def _masked(value: Json) -> Json:
     """A client's value as history may hold it: strict JSON, with no secret that this process knows."""
-    return map_leaves(mended(value), lambda leaf: scrub(leaf) if isinstance(leaf, str) else leaf)
+    return map_leaves(mended(value), lambda leaf: scrub_result(leaf) if isinstance(leaf, str) else leaf)
 
 
 def _flag(reply: JsonObject, key: str) -> bool:

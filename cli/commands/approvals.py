@@ -9,6 +9,7 @@ from perdure.cli.connect import NOTHING_HERE, client, has_server
 from perdure.cli.options import Json, Yes, pairs, read_json, read_text
 from perdure.cli.terminal import asking, output
 from perdure.core import errors
+from perdure.sdk.client.internals import connection_of, run_on
 
 if TYPE_CHECKING:
     from perdure.core.approvals import Approval
@@ -65,7 +66,7 @@ def approve(
     if args is not None and not isinstance(edited, dict):
         raise errors.DefinitionError("""--args takes a JSON object, such as '{"cents": 500}'.""")
     with client() as runtime:
-        handle, approval = _pending(runtime, given)
+        handle, approval = _named(runtime, given)
         if approval.kind in ("question", "speaker"):
             raise errors.ApprovalError(f"That is a question. Use `perdure answer {approval.id} TEXT`.")
         if changed:
@@ -96,7 +97,7 @@ def reject(
     if words and reason:
         raise errors.DefinitionError("Give the reason once: as REASON or as --reason.")
     with client() as runtime:
-        handle, approval = _pending(runtime, given)
+        handle, approval = _named(runtime, given)
         handle.reject(words or reason, approval.id, by=by)
     _report("rejected", approval, as_json)
 
@@ -110,7 +111,7 @@ def answer(
     """Answer an agent's question, or name the next speaker."""
     text = read_text(" ".join(words))
     with client() as runtime:
-        handle, approval = _pending(runtime, given)
+        handle, approval = _named(runtime, given)
         # Any answer would count as consent, "no" included.
         if approval.kind == "tool":
             raise errors.ApprovalError(
@@ -120,15 +121,17 @@ def answer(
     _report("answered", approval, as_json)
 
 
-def _pending(runtime: "AgentRuntime", given: str) -> tuple["Handle", "Approval"]:
-    """Find a pending approval by its id, or by the id of a run that has exactly one."""
+def _named(runtime: "AgentRuntime", given: str) -> tuple["Handle", "Approval"]:
+    """Find an approval by its id, or by the id of a run that waits for exactly one."""
     from perdure.core.names import run_of
-    from perdure.sdk.client.approvals import pick, the_one
+    from perdure.sdk.client.approvals import find, the_one
+    from perdure.sdk.history.reader import HistoryReader
 
     run_id = run_of(given := given.strip())
     handle = runtime.handle(run_id or given)
     pending = handle.get_status().pending_approvals
-    return handle, pick(pending, given if run_id else the_one(pending, given))
+    reader = HistoryReader(run_on(runtime, connection_of(runtime).connect()).client)
+    return handle, run_on(runtime, find(reader, given if run_id else the_one(pending, given)))
 
 
 def _parse_like(before: Any, text: str) -> Any:

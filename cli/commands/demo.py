@@ -51,7 +51,9 @@ def demo(
             connection = run_on(runtime, connection_of(runtime).connect())
             output.say(f"Temporal is at {connection.address}, and worker 1 is process {pid}.", "dim")
             output.say(f"customer: {demo_desk.REQUEST}")
-            handle = runtime.start(demo_desk.make_desk(model), demo_desk.REQUEST, stream=output.is_terminal())
+            # A bare definition claims no name, which the user's own agents may want.
+            desk = demo_desk.make_desk(model).compile().definition
+            handle = runtime.start(desk, demo_desk.REQUEST, stream=output.is_terminal())
             with (
                 workers.watching(lambda: run_on(runtime, async_runtime(runtime).shutdown())),
                 _leaving_nothing_open(handle, workers),

@@ -134,4 +134,8 @@ def _heading(handle: "Handle", full: bool) -> None:
 def _state(run: "RunSummary") -> str:
     from perdure.cli.terminal import wording
 
-    return "waiting" if run.is_waiting and run.is_running else wording.state(run.status, run.stop_reason)
+    return (
+        "waiting"
+        if run.is_waiting and run.is_running
+        else wording.state(run.status, run.stop_reason, run.has_problems)
+    )

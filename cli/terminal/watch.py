@@ -71,13 +71,17 @@ def summarise(done: Event) -> None:
         output.say(f"\nAnswer: {output.quoted(output.shown(done.output, indent=2))}")
     if done.error:
         output.say(f"\nError: {output.quoted(done.error)}", "red")
+    for problem in done.problems:
+        output.say(f"Problem: {output.one_line(str(problem), 500)}", "yellow")
     output.say(f"Status: {wording.ending(done)}", "bold")
 
 
 def conclude(done: Event, *, quiet: bool = False) -> None:
-    """Print a failed run's error and, unless `quiet`, its final status to standard error."""
+    """Print a run's error and problems and, unless `quiet`, its final status to standard error."""
     if done.error and exit_code(done):
         output.note(f"Error: {output.quoted(done.error)}", "red")
+    for problem in done.problems:
+        output.note(f"Problem: {output.one_line(str(problem), 500)}", "yellow")
     if not quiet:
         output.note(f"Run {done.workflow_id} {wording.ending(done)}", "dim")
 

@@ -114,15 +114,18 @@ def exact(value: Json) -> str:
     )
 
 
-def state(status: Status | None, reason: StopReason | None) -> str:
-    """`completed`, or `failed (max_turns)` where the reason adds something."""
+def state(status: Status | None, reason: StopReason | None, has_problems: bool) -> str:
+    """`completed`, `completed with problems`, or `failed (max_turns)` where the reason adds something."""
     is_plain = reason in (None, StopReason.END_TURN, StopReason.CANCELLED, StopReason.TIMEOUT)
-    return str(status).lower() + ("" if is_plain else f" ({reason})")
+    caveat = " with problems" * (has_problems and status is Status.COMPLETED)
+    return str(status).lower() + ("" if is_plain else f" ({reason})") + caveat
 
 
 def ending(done: Event) -> str:
     """A finished run's status, with its tokens and cost if it reports usage."""
-    return state(done.status, done.stop_reason) + (f", {spent(done.usage)}" if done.usage else "")
+    return state(done.status, done.stop_reason, bool(done.problems)) + (
+        f", {spent(done.usage)}" if done.usage else ""
+    )
 
 
 def spent(usage: Usage) -> str:

@@ -54,12 +54,16 @@ async def respond(reader: HistoryReader, seen: SeenApprovals, run_id: str, reply
     pending = (await status_of(reader, run_id))[0].pending_approvals
     if reply.approval_id and not names.is_within(names.run_of(reply.approval_id), run_id):
         raise ApprovalError(f"approvalId: {reply.approval_id[:300]!r} is not an approval of run {run_id}.")
-    wanted = reply.approval_id or approvals.the_one(answerable(run_id, pending), run_id)
-    approval = approvals.pick(pending, wanted)
+    # With nothing pending, a reply is taken as a repeat of the latest, and learns how that was decided.
+    wanted = reply.approval_id or ("" if pending else await seen.latest(run_id))
+    wanted = wanted or approvals.the_one(answerable(run_id, pending), run_id)
+    approval = next((each for each in pending if each.id == wanted), None) or await approvals.find(
+        reader, wanted
+    )
     verdict = _verdict(approval, reply)
     if verdict["approved"] and not reply.approval_id:
         await seen.require(wanted)
-    await seen.note(approval)
+    await seen.note(*(each for each in pending if each is approval))
     await approvals.decide(reader, wanted, by=by, **verdict)
 
 

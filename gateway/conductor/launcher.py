@@ -20,6 +20,7 @@ from perdure.core.definitions import (
     functions_in,
     on_queue,
     with_functions,
+    without,
 )
 from perdure.core.errors import AgentNotFoundError, ConfigurationError, DefinitionError, PerdureError
 from perdure.core.json_values import mended
@@ -136,7 +137,7 @@ class Launcher:
     async def _find(self, name: str) -> Entry | None:
         await self._settled(name)
         entry = await self._connection.catalog.get(name)
-        return entry and entry.replace(definition=_deciding_by_turn(entry.definition))
+        return entry and entry.replace(definition=_deciding_by_turn(without(entry.definition, "credentials")))
 
     async def _named(self, name: str) -> Entry:
         if not (entry := await self._find(name)):

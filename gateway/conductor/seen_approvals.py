@@ -14,7 +14,7 @@ from perdure.core import names
 from perdure.core.approvals import Approval
 from perdure.core.errors import ApprovalError
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader
-from perdure.sdk.history.records import Signal
+from perdure.sdk.history.records import Signal, Started
 
 
 class SeenApprovals:
@@ -32,16 +32,28 @@ class SeenApprovals:
                 await root.signal(names.SEEN_SIGNAL, approval_id, rpc_timeout=RPC_TIMEOUT)
                 self._noted[approval_id] = True
 
+    async def latest(self, run_id: str) -> str:
+        """The id of the approval in this run, or below it, that was shown last. Empty if none was."""
+        async for _, record in self._reader.records_backwards(names.root_of(run_id)):
+            if isinstance(record, Signal) and record.name == names.SEEN_SIGNAL:
+                shown = str(await record.payload())
+                if names.is_within(names.run_of(shown), run_id):
+                    return shown
+        return ""
+
     async def require(self, approval_id: str) -> None:
         """Raise `ApprovalError` if a decision that names no approval may be meant for an earlier one."""
         if self._noted.get(approval_id):
             return
-        has_earlier = False
+        has_earlier, first = False, None
         async for _, record in self._reader.records_backwards(_root_of(approval_id)):
             if isinstance(record, Signal) and record.name == names.SEEN_SIGNAL:
                 if await record.payload() == approval_id:
                     return
                 has_earlier = True
+            first = record if isinstance(record, Started) else first
+        # Retention may have removed the history from before a continue-as-new, and its records with it.
+        has_earlier = has_earlier or bool(first and (await first.input()).progress)
         if has_earlier:
             raise ApprovalError(
                 "The run now waits for another approval, which no client has been shown. "

@@ -55,7 +55,14 @@ def _add_lists(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
         limit: Annotated[int, Query(ge=1, le=500)] = 50,
     ) -> listing.RunPage:
         connection = await connection_of(runtime).connect()
-        wanted = listing.Filter(agent=agent, status=status, session_id=session_id, tenant=tenant, text=text)
+        wanted = listing.Filter(
+            app=connection.settings.app,
+            agent=agent,
+            status=status,
+            session_id=session_id,
+            tenant=tenant,
+            text=text,
+        )
         return await listing.page(
             HistoryReader(connection.client),
             wanted,
@@ -68,7 +75,12 @@ def _add_lists(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
     @routes.get("/console/api/approvals")
     async def approvals(limit: Annotated[int, Query(ge=1, le=500)] = 50) -> JsonObject:
         connection = await connection_of(runtime).connect()
-        inbox = await listing.inbox(HistoryReader(connection.client), indexed=connection.indexed, limit=limit)
+        inbox = await listing.inbox(
+            HistoryReader(connection.client),
+            indexed=connection.indexed,
+            app=connection.settings.app,
+            limit=limit,
+        )
         return {"approvals": list(map(views.approval, inbox.approvals)), "more": inbox.more}
 
     @routes.get("/console/api/agents")

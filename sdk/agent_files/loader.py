@@ -65,7 +65,7 @@ class _Files:
             agent = self._agent(document, "")
         except FieldError as error:
             raise DefinitionError(f"{path}: {error}") from None
-        self._open.pop()
+        agent._folder = self._open.pop().absolute().parent
         try:
             compile_agent(agent, _stand_in)
         except DefinitionError as error:

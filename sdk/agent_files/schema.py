@@ -127,6 +127,7 @@ class AgentFields(Fields):
     description: str | None = None
     tools: Annotated[list[Any], BeforeValidator(_names)] = []
     max_turns: Count | None = None
+    max_repeats: Count | None = None
     temperature: Number | None = None
     max_tokens: Count | None = None
     reasoning_effort: Annotated[str, _WORD] | None = None

@@ -2,23 +2,27 @@
 
 import asyncio
 import getpass
+import time
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from temporalio.service import RPCError
 
 from perdure.activities.rpc_errors import is_not_found
-from perdure.activities.tools.schemas import schema_checker
+from perdure.activities.tools.schemas import schema_checker, unknown_keys
 from perdure.core import names
 from perdure.core.activity_io import TASK_TIMEOUT_SECONDS
-from perdure.core.approvals import Approval, Decision, decision_error
-from perdure.core.errors import ApprovalError, DefinitionError
+from perdure.core.approvals import AlreadyDecidedError, Approval, Decision, decision_error
+from perdure.core.errors import ApprovalError, DefinitionError, UnavailableError
 from perdure.core.problems import checking
 from perdure.sdk.client.prompts import as_json
+from perdure.sdk.history.decisions import ApprovalState, approval_states
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
-from perdure.sdk.history.status import decisions_on, describe_open, pending_in
+from perdure.sdk.history.status import describe_open, pending_in
+
+_UNTAKEN = timedelta(seconds=1.5)
 
 
 def the_one(approvals: Sequence[Approval], run_id: str) -> str:
@@ -33,25 +37,15 @@ def the_one(approvals: Sequence[Approval], run_id: str) -> str:
     return approvals[0].id
 
 
-def pick(pending: Sequence[Approval], approval_id: str) -> Approval:
-    """Return the pending approval with this id, or raise `ApprovalError`."""
-    for approval in pending:
-        if approval.id == approval_id:
-            return approval
-    raise _not_pending(approval_id)
-
-
-def _not_pending(approval_id: str) -> ApprovalError:
-    return ApprovalError(
-        f"Approval {approval_id[:300]!r} is not pending: it is unknown, already decided or expired. "
-        f"`perdure show {names.run_of(approval_id)[:300]}` tells what happened."
-    )
+async def find(reader: HistoryReader, approval_id: str) -> Approval:
+    """An approval that is pending or has been decided. Otherwise raise `ApprovalError`, and say why not."""
+    return (await _standing(reader, approval_id)).approval
 
 
 async def decide(reader: HistoryReader, approval_id: str, *, by: str | None, **verdict: Any) -> Approval:
     """Signal a decision to its run, and return the approval that it answers.
 
-    Raises `ApprovalError` unless this is the first valid decision on a pending approval.
+    Raises `ApprovalError` unless this is the first valid decision, or the same person's repeat of it.
     """
     try:
         with checking("The decision is not valid"):
@@ -59,30 +53,60 @@ async def decide(reader: HistoryReader, approval_id: str, *, by: str | None, **v
             decision = Decision(id=approval_id, at=datetime.now(UTC), **fields)
     except DefinitionError as error:
         raise ApprovalError(str(error)) from None
-    runs = await describe_open(reader, [names.run_of(approval_id)])
-    pending = await pending_in(reader, runs[0]) if runs else []
-    approval = pick(pending, approval_id)
-    if problem := decision_error(approval, decision, datetime.now(UTC)) or await _args_error(
-        reader, approval, decision
-    ):
-        raise ApprovalError(f"Approval {approval_id} cannot be decided that way: {problem}.")
-    temporal_run = runs[0].workflow_execution_info.execution.run_id
-    try:
-        run = reader.client.get_workflow_handle(approval.run_id, run_id=temporal_run)
-        await run.signal(names.DECIDE_SIGNAL, decision, rpc_timeout=RPC_TIMEOUT)
-    except RPCError as error:
-        raise _not_pending(approval_id) if is_not_found(error) else refused(reader.client, error) from None
-    first = await _first_decision(reader, approval, temporal_run)
-    if first and first != decision:
-        how = "approved" if first.approved else "rejected"
-        raise ApprovalError(f"Approval {approval_id} was {how} first, by {first.by or 'someone else'}.")
+    state = await _standing(reader, approval_id)
+    approval = state.approval
+    if not state.decision:
+        if problem := decision_error(approval, decision, datetime.now(UTC)) or await _args_error(
+            reader, approval, decision
+        ):
+            raise _refused(approval_id, problem)
+        try:
+            run = reader.client.get_workflow_handle(approval.run_id)
+            await run.signal(names.DECIDE_SIGNAL, decision, rpc_timeout=RPC_TIMEOUT)
+        except RPCError as error:
+            if not is_not_found(error):
+                raise refused(reader.client, error) from None
+            state = await _standing(reader, approval_id)
+        else:
+            state = await _confirmed(reader, decision)
+    if state.decision and not decision.repeats(state.decision):
+        raise AlreadyDecidedError(state.decision)
     return approval
+
+
+async def _standing(reader: HistoryReader, approval_id: str) -> ApprovalState:
+    for run in await describe_open(reader, [names.run_of(approval_id)]):
+        for approval in await pending_in(reader, run):
+            if approval.id == approval_id:
+                return ApprovalState(approval)
+    state = (await approval_states(reader, [approval_id])).get(approval_id)
+    if state and state.decision:
+        return state
+    raise _not_pending(approval_id, state)
+
+
+def _not_pending(approval_id: str, state: ApprovalState | None) -> ApprovalError:
+    why, now = "it is unknown", datetime.now(UTC)
+    if state and (expiry := state.approval.expires_at) and expiry <= now:
+        why = f"it expired at {expiry:%Y-%m-%d %H:%M:%S} UTC"
+    elif state and (deadline := state.approval.deadline) and deadline <= now:
+        why = f"its run ran out of time at {deadline:%Y-%m-%d %H:%M:%S} UTC"
+    elif state:
+        why = "its run has been cancelled or has ended"
+    return ApprovalError(
+        f"Approval {approval_id[:300]!r} is not pending: {why}. "
+        f"`perdure show {names.run_of(approval_id)[:300]}` tells what happened."
+    )
+
+
+def _refused(approval_id: str, problem: str) -> ApprovalError:
+    return ApprovalError(f"Approval {approval_id} cannot be decided that way: {problem.rstrip('.')}.")
 
 
 async def _args_error(reader: HistoryReader, approval: Approval, decision: Decision) -> str:
     """Why an approver's edited arguments fail the tool's schema, or "" if they pass.
 
-    The worker checks them too, but only here can they be corrected while the approval is still open.
+    A worker checks them further, but none may be up.
     """
     if decision.args is None or not decision.approved:
         return ""
@@ -94,21 +118,46 @@ async def _args_error(reader: HistoryReader, approval: Approval, decision: Decis
     known = {**dict.fromkeys(approval.args, True), **tool.input_schema.get("properties", {})}
     closed = {"additionalProperties": False} if "properties" in tool.input_schema else {}
     schema = {**closed, **tool.input_schema, "properties": known}
-    return schema_checker(schema, "The tool's schema")(decision.args)
+    misspelt = set(unknown_keys(schema, decision.args)).difference(unknown_keys(schema, approval.args))
+    return schema_checker(schema, "The tool's schema")(decision.args) or min(misspelt, default="")
 
 
-async def _first_decision(reader: HistoryReader, approval: Approval, temporal_run: str) -> Decision | None:
-    """Poll history for the first valid decision, or return None if none appears in time.
+async def _confirmed(reader: HistoryReader, sent: Decision) -> ApprovalState:
+    """Poll history until it shows which decision came first and, if a worker is up, whether an edit passed.
 
     A signal appears in history only after the current workflow task has ended.
     """
-    waited, pause = 0.0, 0.005
-    while waited < 2 * TASK_TIMEOUT_SECONDS:
-        if first := (await decisions_on(reader, [approval], temporal_run)).get(approval.id):
-            return first
+    started, pause = time.monotonic(), 0.005
+    while True:
+        state = (await approval_states(reader, [sent.id])).get(sent.id)
+        is_overdue = time.monotonic() - started > 2 * TASK_TIMEOUT_SECONDS
+        for problem in (problem for each, problem in state.refused_edits if each == sent) if state else ():
+            raise _refused(sent.id, f"{problem.rstrip('.')}. It is still open")
+        if state and (first := state.decision):
+            is_unchecked = (
+                first.approved and first.args not in (None, state.approval.args) and not state.is_closed
+            )
+            if not is_unchecked or is_overdue or await _lacks_worker(reader, names.run_of(sent.id)):
+                return state
+        elif state and state.is_closed:
+            raise _not_pending(sent.id, state)
+        elif is_overdue:
+            raise UnavailableError(
+                f"The decision on {sent.id} is not confirmed yet. It is safe to send again."
+            )
         await asyncio.sleep(pause)
-        waited, pause = waited + pause, min(2 * pause, 0.5)
-    return None
+        pause = min(2 * pause, 0.25)
+
+
+async def _lacks_worker(reader: HistoryReader, run_id: str) -> bool:
+    """Whether a run has ended, or no worker has taken its task for a while."""
+    for run in await describe_open(reader, [run_id]):
+        task = run.pending_workflow_task
+        waited = datetime.now(UTC) - task.original_scheduled_time.ToDatetime(UTC)
+        return (
+            run.HasField("pending_workflow_task") and not task.HasField("started_time") and waited > _UNTAKEN
+        )
+    return True
 
 
 def _user() -> str:

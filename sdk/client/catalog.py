@@ -19,8 +19,9 @@ from perdure.activities.storage.keyring import Keyring
 from perdure.activities.tools.python.fingerprints import PLAIN
 from perdure.core import names
 from perdure.core.base import Frozen, JsonObject, digest
-from perdure.core.definitions import AgentDef, ToolDef, functions_in, on_queue
+from perdure.core.definitions import AgentDef, ToolDef, functions_in, on_queue, without
 from perdure.core.errors import DefinitionError, UnreadableError
+from perdure.sdk.client.claims import Claims
 from perdure.sdk.history.listing import listed
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
 
@@ -38,19 +39,22 @@ class Entry(Frozen):
     source: Source = "served"
     config: JsonObject = {}
     """The configuration from which a deployed agent was built."""
+    app: str = ""
+    """The application that serves it."""
 
 
 class Catalog:
     """Reads and writes catalog entries, and caches them until they change."""
 
-    def __init__(self, client: Client, keyring: Keyring | None = None) -> None:
+    def __init__(self, client: Client, claims: Claims, keyring: Keyring | None = None) -> None:
         self._client, self._reader, self._keyring = client, HistoryReader(client), keyring
+        self._claims = claims
         self._read: dict[str, tuple[str, Entry]] = {}
         """Cached `(fingerprint, entry)` pairs, by workflow id."""
 
     async def publish(self, entry: Entry) -> None:
         """Add an entry, replacing any with the same name and source."""
-        workflow_id = names.catalog_id(entry.source, entry.definition.name)
+        workflow_id = await self._id(entry.source, entry.definition.name)
         # Rotating the encryption key changes the fingerprint, so the entry is rewritten under the new key.
         encoded, current = entry.encoded(), None
         fingerprint = self._keyring.fingerprint(encoded) if self._keyring else digest(encoded.decode())
@@ -74,12 +78,12 @@ class Catalog:
     async def get(self, name: str, sources: Sequence[Source] = ("served", "deployed")) -> Entry | None:
         """The agent's entry from the first of `sources` that has one, or None."""
         for source in sources:
-            if entry := await self._entry(names.catalog_id(source, name)):
+            if entry := await self._entry(await self._id(source, name)):
                 return entry
         return None
 
     async def entries(self) -> list[Entry]:
-        """Every entry. One that cannot be decoded is left out, with a warning."""
+        """Every entry that `get` would find. One that cannot be decoded is left out, with a warning."""
         query = f"WorkflowType = '{names.CATALOG_WORKFLOW}' AND ExecutionStatus = 'Running'"
         # Temporal's visibility list lags, so entries that this process has seen are looked up too.
         ids = {info.execution.workflow_id async for info in listed(self._reader, query)} | self._read.keys()
@@ -101,9 +105,15 @@ class Catalog:
         pairs = await self.with_workers([entry for entry in await self.entries() if entry.source == "served"])
         return [entry for entry, is_up in pairs if is_up], [entry for entry, is_up in pairs if not is_up]
 
+    async def _id(self, source: Source, name: str) -> str:
+        scoped = (await self._claims.find("agent", name)).name if self._claims.app else name
+        return names.catalog_id(source, scoped)
+
     async def _readable(self, workflow_id: str) -> Entry | None:
         try:
-            return await self._entry(workflow_id)
+            entry = await self._entry(workflow_id)
+            is_ours = entry and workflow_id == await self._id(entry.source, entry.definition.name)
+            return entry if is_ours else None
         except UnreadableError as error:
             logger.warning("Left out %s: %s", workflow_id, error)
             return None
@@ -142,7 +152,7 @@ def served_tool(name: str, *groups: Sequence[Entry]) -> ToolDef:
                 f"`tools` names {name!r}, and workers serve several. Write one of: {choices}."
             )
         if found:
-            return on_queue(*found[0][1:])
+            return on_queue(without(found[0][1], "credentials"), found[0][2])
     served = (
         f"Workers serve: {', '.join(sorted(known))[:1000]}." if known else "Start one with `perdure worker`."
     )

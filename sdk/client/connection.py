@@ -4,10 +4,12 @@ import asyncio
 import functools
 import os
 import threading
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
+from weakref import WeakSet
 
 from cachetools import TTLCache
 from temporalio.client import Client
@@ -17,12 +19,14 @@ from perdure.activities.registry import Compiled
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.activities.tools.executor import ExecutionContext
 from perdure.core import names
-from perdure.core.definitions import AgentDef, functions_in, portable, with_functions
+from perdure.core.definitions import AgentDef, FunctionDef, functions_in, with_functions, without
 from perdure.core.errors import AgentNotFoundError, ConfigurationError, PerdureError
 from perdure.sdk.client.catalog import Catalog, Entry, queue_with_functions, served_tool
+from perdure.sdk.client.claims import Claims, Kind, Scoped
 from perdure.sdk.client.result import Answer
 from perdure.sdk.compiler import ToolByName, compile_agent
 from perdure.sdk.parts.base import BaseAgent
+from perdure.sdk.parts.project import project_name
 from perdure.worker.connection import Connection, connect
 from perdure.worker.settings import Settings
 
@@ -51,11 +55,39 @@ class Placement:
     queue: str
     is_local: bool
     """Whether this runtime's own worker serves the runs."""
+    scoped: Scoped | None = None
+    is_served: bool = False
+    """Whether this is the agent that is served under its name, and not one made for a single caller."""
 
     @property
     def definition(self) -> AgentDef:
-        """The definition to start a run with. For remote workers, any version of a function matches."""
-        return self.compiled.definition if self.is_local else portable(self.compiled.definition)
+        return self.compiled.definition
+
+    @property
+    def app(self) -> str:
+        return self.scoped.app if self.scoped else ""
+
+    @property
+    def scoped_name(self) -> str:
+        """The agent's name as its application uses it in Temporal."""
+        return self.scoped.name if self.scoped else self.definition.name
+
+    def definition_for(self, tenant: str) -> AgentDef:
+        """The definition to start a run with. The fingerprints left in it limit who may take the run over.
+
+        A run of the served agent, for no tenant, follows that agent wherever it goes. Any other stays with
+        its credentials, and a tenant's run of an agent made for it stays with the captured values too.
+        """
+        dropped = {
+            "variant": not self.is_local,
+            "credentials": self.is_served and not tenant,
+            "captured": self.is_served or not (tenant and self.is_local),
+        }
+        fields = [name for name, is_dropped in dropped.items() if is_dropped]
+        held = (
+            getattr(function, name) for function, _ in self.compiled.runnables.values() for name in fields
+        )
+        return without(self.definition, *fields) if not self.is_local or any(held) else self.definition
 
 
 @dataclass(frozen=True)
@@ -90,6 +122,7 @@ class RuntimeConnection:
         self.is_closed = False
         self.transcripts: TranscriptStore
         self.catalog: Catalog
+        self.claims: Claims
         self._task_queue, self._services, self._client = (
             task_queue,
             {} if services is None else services,
@@ -103,7 +136,8 @@ class RuntimeConnection:
         self._closing: asyncio.Future[None] | None = None
         self._throttles: Throttles | None = None
         self._waits: set[asyncio.Timeout] = set()
-        self._queues: TTLCache[str, str] = TTLCache(10_000, _QUEUE_KEPT_SECONDS)
+        self._entries: TTLCache[str, Entry] = TTLCache(10_000, _QUEUE_KEPT_SECONDS)
+        self._served: WeakSet[BaseAgent[Any]] = WeakSet()
 
     async def connect(self) -> Connection:
         """Return the connection, opening it at first use. Raises after a shutdown or a process fork."""
@@ -118,7 +152,8 @@ class RuntimeConnection:
                 if self._connection is None:
                     connection = await connect(self.settings, client=self._client, worker=self.has_worker)
                     self.transcripts = TranscriptStore(connection.blobs)
-                    self.catalog = Catalog(connection.client, connection.blobs.keyring)
+                    self.claims = Claims(connection.client, self.settings.app)
+                    self.catalog = Catalog(connection.client, self.claims, connection.blobs.keyring)
                     self._connection, self._pid = connection, os.getpid()
         if agents := self.first_agents:
             self.first_agents = ()
@@ -153,49 +188,64 @@ class RuntimeConnection:
     async def place(self, agent: AnyAgent) -> Placement:
         """Compile an agent, or look its name up in the catalog, and choose its task queue."""
         if isinstance(agent, str):
-            await self.connect()
-            if entry := await self.catalog.get(agent):
-                return Placement(Compiled(entry.definition, {}), entry.queue, is_local=False)
-            raise AgentNotFoundError(
-                f"No worker serves an agent named {agent[:100]!r}. Start one with `perdure worker`."
-            )
+            return await self._place_by_name(agent)
+        tools_queue = ""
         try:
             compiled = compile_agent(agent)
         except ToolByName:
             await self.connect()
             groups = await self.catalog.served()
             compiled = compile_agent(agent, lambda name: served_tool(name, *groups))
-            queues = [
-                function.task_queue for function in functions_in(compiled.definition) if function.task_queue
-            ]
-            if queues and not compiled.runnables:
-                return _beside_its_tools(compiled.definition, queues[0])
-        if not self.has_worker:
-            return Placement(
-                compiled, self._task_queue or await self._queue_elsewhere(compiled.definition), False
-            )
-        _check_models(compiled)
-        return Placement(
-            compiled, self._task_queue or names.queue_for(compiled.definition.name), is_local=True
+            if not compiled.runnables:
+                tools_queue = next(
+                    filter(None, (f.task_queue for f in functions_in(compiled.definition))), ""
+                )
+        if self.has_worker and not tools_queue:
+            _check_models(compiled)
+        scoped = await self._claim("agent", compiled.definition.name, agent)
+        if tools_queue:  # An agent with no functions of its own runs on the worker that has its tools.
+            return Placement(_moved(compiled, {tools_queue: ""}), tools_queue, False, scoped)
+        own = {function.task_queue for function, _ in compiled.runnables.values()} | {self._task_queue or ""}
+        queues = {name: (await self._claim("task queue", name, agent)).name for name in sorted(own - {""})}
+        compiled, queue = _moved(compiled, queues), queues.get(self._task_queue or "")
+        if self.has_worker:
+            is_served = isinstance(agent, BaseAgent) and agent in self._served
+            return Placement(compiled, queue or names.queue_for(scoped.name), True, scoped, is_served)
+        held = {function.credentials for function, _ in compiled.runnables.values()} - {""}
+        entry = await self._served_entry(compiled.definition.name) if held or not queue else None
+        queue = queue or (entry.queue if entry else await self._queue_with(compiled.definition, scoped))
+        served = (
+            {function.credentials for function in functions_in(entry.definition)} if held and entry else ()
         )
+        return Placement(compiled, queue, False, scoped, held.issubset(served))
 
     async def register(self, agents: Sequence[BaseAgent[Any]], only: Sequence[str] = ()) -> list[Placement]:
         """Serve the agents and publish them in the catalog. `only` limits the task queues polled."""
-        placed = []
-        for agent in agents:
-            placed.append(each := await self.place(agent))
+        placed = [await self.place(agent) for agent in agents]  # A clash is refused before any is served.
+        polled = [(self.claims.held("task queue", name) or Scoped(name, "")).name for name in only]
+        for agent, each in zip(agents, placed, strict=True):
             workers = await self.workers()
-            if each.is_local:  # An agent made of another worker's tools runs on that worker.
-                await workers.serve(each.compiled, each.queue, served=True, only=only)
-            await self.catalog.publish(Entry(definition=portable(each.compiled.definition), queue=each.queue))
+            if each.is_local:
+                await workers.serve(each.compiled, each.queue, served=True, only=polled)
+            if isinstance(agent, BaseAgent):
+                self._served.add(agent)
+            definition = without(each.definition, "variant", "captured")
+            await self.catalog.publish(Entry(definition=definition, queue=each.queue, app=each.app))
         return placed
 
-    async def take_on(self, agent: BaseAgent[Any], queue: str) -> Compiled:
-        """Compile an agent and, if this runtime has a worker, serve its runs on `queue`."""
-        compiled = (await self.place(agent)).compiled
+    async def take_on(self, agent: BaseAgent[Any], run_id: str, queue: str, app: str) -> Compiled:
+        """Compile an agent and, if this runtime has a worker, let it work on a run that `app` started."""
+        placed = await self.place(agent)
         if self.has_worker:
-            await (await self.workers()).serve(compiled, queue, served=True)
-        return compiled
+            if app not in ("", placed.app):
+                raise ConfigurationError(
+                    f"Run {run_id} belongs to the application {app!r}, and this is {placed.app!r}. "
+                    f"Leave the agent out, or set PERDURE_APP={app}."
+                )
+            workers = await self.workers()
+            workers.registry.offer(names.root_of(run_id), placed.compiled)
+            await workers.serve(placed.compiled, queue, served=False)
+        return placed.compiled
 
     def release(self, run_id: str) -> None:
         """Drop the function objects that were kept for a run which has ended."""
@@ -238,24 +288,55 @@ class RuntimeConnection:
             if self._connection:
                 await self._connection.close()
 
-    async def _queue_elsewhere(self, definition: AgentDef) -> str:
-        """The queue of the worker that serves this agent or, failing that, all its functions."""
+    async def _claim(self, kind: Kind, name: str, agent: BaseAgent[Any] | AgentDef) -> Scoped:
+        """Claim a name for the application of this agent. A bare definition is of no project."""
+        connection = await self.connect()
+        if held := self.claims.held(kind, name):
+            return held
+        if not (project := self.claims.app) and isinstance(agent, BaseAgent):
+            home = self.settings.home.resolve()
+            local_root = home.parent if connection.embedded and home.name == ".perdure" else None
+            project = project_name(agent._folder or Path.cwd(), local_root)
+        async with self.throttles.to_start:
+            return await self.claims.claim(kind, name, project) if project else Scoped(name, "")
+
+    async def _place_by_name(self, name: str) -> Placement:
         await self.connect()
+        if entry := await self.catalog.get(name):
+            scoped = await self.claims.find("agent", name) if self.claims.app else Scoped(name, entry.app)
+            return Placement(
+                Compiled(without(entry.definition, "credentials"), {}), entry.queue, False, scoped
+            )
+        owner = self.claims.app and await self.claims.owner("agent", name)
+        other = f" The application {owner!r} has one, and PERDURE_APP is {self.claims.app!r}."
+        raise AgentNotFoundError(
+            f"No worker serves an agent named {name[:100]!r}. Start one with `perdure worker`."
+            + other * (owner not in ("", self.claims.app))
+        )
+
+    async def _served_entry(self, name: str) -> Entry | None:
         with suppress(KeyError):
-            return self._queues[definition.name]
-        if entry := await self.catalog.get(definition.name, ["served"]):
-            self._queues[definition.name] = entry.queue
-            return entry.queue
-        live, _ = await self.catalog.served()
-        return queue_with_functions(definition, live) or names.queue_for(definition.name)
+            return self._entries[name]
+        if entry := await self.catalog.get(name, ["served"]):
+            self._entries[name] = entry
+        return entry
+
+    async def _queue_with(self, definition: AgentDef, scoped: Scoped) -> str:
+        """The queue of this application's worker that has all the agent's functions, else its own."""
+        live = [entry for entry in (await self.catalog.served())[0] if entry.app in ("", scoped.app)]
+        return queue_with_functions(definition, live) or names.queue_for(scoped.name)
 
 
-def _beside_its_tools(definition: AgentDef, queue: str) -> Placement:
-    """Place an agent that has no functions of its own on the task queue that serves its tools."""
-    definition = with_functions(
-        definition, lambda f: f.replace(task_queue="") if f.task_queue == queue else f
-    )
-    return Placement(Compiled(definition, {}), queue, is_local=False)
+def _moved(compiled: Compiled, queues: Mapping[str, str]) -> Compiled:
+    """The agent with its functions' own task queues renamed."""
+
+    def move(function: FunctionDef) -> FunctionDef:
+        return function.replace(task_queue=queues.get(function.task_queue, function.task_queue))
+
+    if all(old == new for old, new in queues.items()):
+        return compiled
+    runnables = {key: (move(function), real) for key, (function, real) in compiled.runnables.items()}
+    return Compiled(with_functions(compiled.definition, move), runnables)
 
 
 def _check_models(compiled: Compiled) -> None:

@@ -11,6 +11,7 @@ from temporalio.api.workflowservice.v1 import (
 from perdure.activities.storage.blobs import Blobs
 from perdure.core import names
 from perdure.core.errors import DefinitionError, PerdureError, RunNotFoundError
+from perdure.sdk.client.claims import Claims
 from perdure.sdk.history.export import histories_of
 from perdure.sdk.history.listing import Filter, listed
 from perdure.sdk.history.reader import HistoryReader
@@ -43,18 +44,21 @@ async def delete_run(reader: HistoryReader, blobs: Blobs, run_id: str) -> int:
 
 
 async def delete_conversation(
-    reader: HistoryReader, blobs: Blobs, agent: str, session_id: str, tenant: str
+    reader: HistoryReader, blobs: Blobs, claims: Claims, agent: str, session_id: str, tenant: str
 ) -> int:
     """Delete a conversation, its files and its retained runs, and return the number of runs."""
     if not (isinstance(agent, str) and agent and session_id):
         raise DefinitionError("Name the conversation by its root agent and its session_id.")
     session_id, tenant = str(session_id), str(tenant or "")
-    conversation = names.conversation_id(agent, tenant, session_id)
+    scoped = await claims.find("agent", agent)
+    conversation = names.conversation_id(agent, scoped.name, tenant, session_id)
     # Temporal's visibility list lags, so the conversation's own record of its runs is read too.
     wanted, run_ids = Filter(agent=agent, session_id=session_id), await _joined(reader, conversation)
+    # A run that names no application is that of the one with the agent's plain name.
+    apps = (scoped.app, "") if scoped.name == agent else (scoped.app,)
     async for info in listed(reader, wanted.query):
         label, run_id = await reader.label(info.memo), info.execution.workflow_id
-        if wanted.admits(run_id, label) and label.tenant == tenant:
+        if wanted.admits(run_id, label) and label.tenant == tenant and label.app in apps:
             run_ids.add(run_id)
     if still_open := await describe_open(reader, run_ids):
         run_id = still_open[0].workflow_execution_info.execution.workflow_id

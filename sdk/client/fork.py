@@ -5,6 +5,7 @@ A fork is a root run with copies of all that it keeps, so either run can be dele
 
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypedDict, TypeVar
 
 from perdure.activities.registry import Compiled
@@ -22,7 +23,7 @@ from perdure.core.usage import Budget
 from perdure.core.validation import validate
 from perdure.sdk.client.connection import AnyAgent, Placement, RuntimeConnection
 from perdure.sdk.client.handle import AsyncHandle
-from perdure.sdk.client.prompts import read_prompt, tenant_of
+from perdure.sdk.client.prompts import read_prompt
 from perdure.sdk.client.start import PreparedRun, opening_of, read_budget, start_run
 from perdure.sdk.compiler import compile_agent
 from perdure.sdk.history.fork_state import PastRun, read_past
@@ -66,9 +67,10 @@ async def fork_run(link: RuntimeConnection, run_id: str, options: ForkOptions) -
     kept = past.before(_turn(past, changes))
     placed = await _place(link, past, kept, queue, changes)
     # The original definition keeps its function fingerprints, so the fork calls the same closures.
-    agent = placed.definition if "agent" in changes else placed.compiled.definition
+    before, tenant = past.input, past.input.lineage.tenant
+    agent = placed.definition_for(tenant) if "agent" in changes else placed.definition
+    app = placed.app or before.lineage.app
     kept = kept.replace(progress=kept.progress.replace(tool_counts=counts_after(agent, kept.messages)))
-    before = past.input
 
     prompt, value, earlier, summary = before.prompt, before.value, past.earlier, past.summary
     if "prompt" in changes:
@@ -78,7 +80,7 @@ async def fork_run(link: RuntimeConnection, run_id: str, options: ForkOptions) -
     unchanged = len(earlier) + (0 if "prompt" in changes else len(prompt) + len(kept.messages))
     summary = summary if summary and summary.upto <= unchanged else None
 
-    key, tenant = changes.get("idempotency_key"), tenant_of(before.lineage.context)
+    key = changes.get("idempotency_key")
     unique = digest("fork", run_id, str(key), length=24) if key else secrets.token_hex(8)
     fork_id = names.run_id_for(agent.name, unique)
     budget = read_budget(changes.get("budget", before.budget))
@@ -89,7 +91,7 @@ async def fork_run(link: RuntimeConnection, run_id: str, options: ForkOptions) -
         prompt=await copier.copy(prompt),
         transcript=(await copier.transcript(earlier)).replace(summary=summary),
         value=await copier.copy(value),
-        lineage=before.lineage.replace(scope="", parents=()),
+        lineage=before.lineage.for_new_root().replace(app=app),
         options=RunOptions(
             stream=bool(changes.get("stream")),
             indexed=connection.indexed,
@@ -98,10 +100,11 @@ async def fork_run(link: RuntimeConnection, run_id: str, options: ForkOptions) -
         ),
         budget=budget,
         peers=before.peers,
+        call_log=past.call_log,
         fork=await copier.copy(kept),
     )
     label = RunLabel(
-        agent=agent.name, prompt=opening_of((*earlier, *prompt)), tenant=tenant, forked_from=run_id
+        agent=agent.name, prompt=opening_of((*earlier, *prompt)), tenant=tenant, app=app, forked_from=run_id
     )
     return await start_run(link, PreparedRun(fork_id, given, label, placed))
 
@@ -172,9 +175,8 @@ async def _place(
             f"Turn {kept.turn} is past the max_turns of {agent.name!r}, which is {agent.max_turns}. "
             "Give the fork a higher `max_turns`, or an earlier `turn`."
         )
-    return Placement(
-        Compiled(agent, runnables), placed.queue, placed.is_local or (bool(runnables) and link.has_worker)
-    )
+    is_local = placed.is_local or (bool(runnables) and link.has_worker)
+    return replace(placed, compiled=Compiled(agent, runnables), is_local=is_local)
 
 
 def _check_fit(past: PastRun, kept: Fork, agent: AgentDef) -> None:

@@ -12,7 +12,7 @@ from perdure.activities.registry import Compiled
 from perdure.activities.rpc_errors import is_not_found
 from perdure.core import limits, names
 from perdure.core.approvals import Approval
-from perdure.core.base import JsonObject, encodable, printable
+from perdure.core.base import JsonObject, digest, encodable, printable
 from perdure.core.errors import (
     ApprovalError,
     DefinitionError,
@@ -28,6 +28,7 @@ from perdure.sdk.client.deletion import delete_run
 from perdure.sdk.client.result import Answer, Result, ResultBuilder
 from perdure.sdk.history.export import Recording, record
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
+from perdure.sdk.history.records import Signal
 from perdure.sdk.history.status import RunStatus, status_of
 from perdure.sdk.history.stream import EventSubscription
 from perdure.sdk.parts.base import BaseAgent
@@ -57,7 +58,7 @@ class AsyncHandle(Generic[Answer]):
         """True if the call that returned this handle created the run, rather than finding it."""
         self._link, self._agent, self._compiled, self._first_run = link, agent, compiled, first_run
         self._seen: list[Approval] = []
-        self._answered: set[str] = set()
+        self._answered: list[str] = []
 
     def __repr__(self) -> str:
         return f"<run {self.workflow_id}>"
@@ -71,7 +72,13 @@ class AsyncHandle(Generic[Answer]):
             return status
         outcome = await self._ended(reader)
         output = (await self._link.transcripts.whole(outcome.output)).parsed if outcome.output else None
-        return status.replace(stop_reason=outcome.stop_reason, output=output, error=outcome.error)
+        return status.replace(
+            stop_reason=outcome.stop_reason,
+            output=output,
+            error=outcome.error,
+            problems=outcome.all_problems,
+            has_problems=bool(outcome.all_problems),
+        )
 
     async def wait(self, timeout: float | None = None) -> Result[Answer]:
         """Wait for the run to end, even through a Temporal outage, and return its result.
@@ -138,8 +145,8 @@ class AsyncHandle(Generic[Answer]):
         """Approve one pending call, and return its approval. `args` replaces the call's arguments.
 
         Without an id, this answers the approval that the handle last saw, or else the only pending one.
-        Raises `ApprovalError` if the decision is invalid or another came first. `by` records who decided,
-        and defaults to the login name.
+        Raises `ApprovalError` if the decision or the edit is invalid, and `AlreadyDecidedError` if another
+        came first. Repeating your own succeeds. `by` records who decided, and defaults to the login name.
         """
         return await self._decide(approval_id, approved=True, args=args, reason=reason, by=by)
 
@@ -158,8 +165,11 @@ class AsyncHandle(Generic[Answer]):
         """
         return await self._decide(approval_id, approved=True, answer=text, by=by)
 
-    async def send(self, text: str) -> None:
-        """Send the agent a user message for its next turn. Raises `RunFinishedError` if the run has ended."""
+    async def send(self, text: str, *, idempotency_key: str | None = None) -> None:
+        """Send the agent a user message for its next turn. Raises `RunFinishedError` if the run has ended.
+
+        Sending again with the same `idempotency_key` does nothing, even after the run has ended.
+        """
         if not isinstance(text, str) or not text.strip() or len(text) > limits.MAX_INPUT_BYTES:
             raise DefinitionError(
                 f"A message must be text, not empty, and under {limits.MAX_INPUT_BYTES >> 20} MB."
@@ -173,7 +183,15 @@ class AsyncHandle(Generic[Answer]):
                 f"Run {self.workflow_id} holds too many unread messages, so this one was not sent. "
                 "Send it once the run has taken its next turn."
             )
-        await self._signal(names.SEND_SIGNAL, encodable(text))
+        keys = [] if idempotency_key in (None, "") else [digest(str(idempotency_key))]
+        try:
+            await self._signal(names.SEND_SIGNAL, encodable(text), *keys)
+        except RunFinishedError:
+            if keys:
+                async for _, seen in (await self._reader()).records_backwards(self.workflow_id):
+                    if isinstance(seen, Signal) and seen.key in keys:
+                        return
+            raise
 
     async def pause(self) -> None:
         """Start no further step, in the run or its sub-agents, until `resume`."""
@@ -220,8 +238,9 @@ class AsyncHandle(Generic[Answer]):
     async def _reader(self, *, patient: bool = False) -> HistoryReader:
         reader = HistoryReader((await self._link.connect()).client, patient=patient)
         if self._agent is not None and self._compiled is None:
-            queue = (await reader.describe(self.workflow_id)).workflow_execution_info.task_queue
-            self._compiled = await self._link.take_on(self._agent, queue)
+            info = (await reader.describe(self.workflow_id)).workflow_execution_info
+            app = (await reader.label(info.memo)).app
+            self._compiled = await self._link.take_on(self._agent, self.workflow_id, info.task_queue, app)
         return reader
 
     async def _checked_reader(self, *, readable: bool = False) -> HistoryReader:
@@ -270,16 +289,15 @@ class AsyncHandle(Generic[Answer]):
         if approval_id is None:
             pending = self._seen or (await status_of(reader, self.workflow_id))[0].pending_approvals
             unanswered = [approval for approval in pending if approval.id not in self._answered]
-            if pending and not unanswered:
-                raise ApprovalError(
-                    f"Approval {pending[-1].id} is already decided. Call get_status() to see any later one."
-                )
-            approval_id, self._seen = approvals.the_one(unanswered, self.workflow_id), pending
+            # With nothing new in sight, this is a repeat of the handle's latest decision.
+            is_repeat = self._answered and not unanswered
+            approval_id = self._answered[-1] if is_repeat else approvals.the_one(unanswered, self.workflow_id)
+            self._seen = pending
         approval_id = approval_id.id if isinstance(approval_id, Approval) else str(approval_id).strip()
         if not names.is_within(names.run_of(approval_id), self.workflow_id):
             raise ApprovalError(f"{approval_id[:300]!r} is not an approval of run {self.workflow_id}.")
         approval = await approvals.decide(reader, approval_id, **verdict)
-        self._answered.add(approval_id)
+        self._answered.append(approval_id)
         self._seen = self._seen or [approval]
         return approval
 

@@ -23,8 +23,6 @@ from perdure.sdk.files import read_bytes
 
 Attachable = Attachment | str | os.PathLike[str]
 
-_TENANT_KEYS = ("tenant", "tenant_id", "tenantId")
-
 
 def read_prompt(
     agent: AgentDef, prompt: Any, attachments: Sequence[Attachable] = ()
@@ -91,11 +89,6 @@ def read_context(context: Any) -> JsonObject:
             "It travels with every call, so keep it to ids."
         )
     return plain
-
-
-def tenant_of(context: JsonObject) -> str:
-    """The tenant that a context names, or "". Conversations and idempotency keys are per tenant."""
-    return "/".join(dict.fromkeys(str(context[key]) for key in _TENANT_KEYS if context.get(key) is not None))
 
 
 def as_json(value: Any, owner: str, advice: str = "") -> Json:

@@ -18,7 +18,7 @@ from perdure.core.base import Json, JsonObject, printable
 from perdure.core.definitions import AgentDef, FunctionDef
 from perdure.core.errors import PerdureError
 from perdure.core.messages import Message
-from perdure.core.runs import Route, RunOutcome, Status, StopReason, Value
+from perdure.core.runs import Problem, Route, RunOutcome, Status, StopReason, Value
 from perdure.core.usage import Usage
 
 Answer = TypeVar("Answer", covariant=True, default=Any)
@@ -91,6 +91,8 @@ class Result(Generic[Answer]):
     """For a router: which member was chosen, and how."""
     unread: list[str] = field(repr=False)
     """Messages that were sent to the run too late for any model to read."""
+    problems: list[Problem]
+    """What went wrong on the way, here or in a sub-agent. A run that succeeded can have some."""
     _has_output: bool = field(default=True, repr=False)
 
     @property
@@ -126,6 +128,7 @@ class Result(Generic[Answer]):
             yield _shown(self.output, indent=2)
         if self.error:
             yield f"Error: {self.error}"
+        yield from (f"Problem: {problem}" for problem in self.problems)
         yield ""
         for call in self.tool_calls:
             line = f"{call.name}({_shown(call.args)}) -> {_shown(call.result)}".replace("\n", " ")
@@ -205,6 +208,7 @@ class ResultBuilder:
             step_results=steps,
             route=outcome.route,
             unread=list(outcome.unread),
+            problems=outcome.all_problems,
             _has_output=outcome.output is not None,
         )
         if not outcome.refused:

@@ -141,7 +141,10 @@ class AsyncAgentRuntime:
         return AsyncEventStream(lambda: self.start(agent, prompt, stream=True, **options))
 
     def handle(self, workflow_id: str, agent: BaseAgent[Answer] | None = None) -> AsyncHandle[Answer]:
-        """Get the handle of an existing run. With `agent`, this runtime serves it and types its output."""
+        """Get the handle of an existing run. With `agent`, this runtime works on it and types its output.
+
+        That agent's functions and keys then take over the run, whichever ones it began with.
+        """
         return AsyncHandle(self._link, str(workflow_id).strip(), agent=agent)
 
     async def fork(self, run_id: str, **changes: Unpack[ForkOptions]) -> AsyncHandle:
@@ -171,13 +174,17 @@ class AsyncAgentRuntime:
         """
         connection = await self._link.connect()
         given = {"agent": agent, "status": status, "session_id": session_id, "tenant": tenant, "text": text}
-        wanted = listing.Filter(**{name: str(value) for name, value in given.items() if value is not None})
+        wanted = listing.Filter(
+            app=connection.settings.app,
+            **{name: str(value) for name, value in given.items() if value is not None},
+        )
         return await listing.runs(HistoryReader(connection.client), wanted, limit, indexed=connection.indexed)
 
     async def approvals(self) -> list[Approval]:
         """List all runs' pending approvals, oldest first. Decide one with `handle(approval.run_id)`."""
         connection = await self._link.connect()
-        return (await listing.inbox(HistoryReader(connection.client), indexed=connection.indexed)).approvals
+        reader, app = HistoryReader(connection.client), connection.settings.app
+        return (await listing.inbox(reader, indexed=connection.indexed, app=app)).approvals
 
     async def delete_conversation(
         self, agent: BaseAgent[Any] | str, session_id: str, *, tenant: str = ""
@@ -188,7 +195,9 @@ class AsyncAgentRuntime:
         """
         reader = HistoryReader((await self._link.connect()).client)
         name = agent.name if isinstance(agent, BaseAgent) else agent
-        return await delete_conversation(reader, self._link.transcripts.blobs, name, session_id, tenant)
+        return await delete_conversation(
+            reader, self._link.transcripts.blobs, self._link.claims, name, session_id, tenant
+        )
 
     async def agents(self) -> list[Entry]:
         """List the served and deployed agents, which can be started by name."""

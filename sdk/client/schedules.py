@@ -70,6 +70,9 @@ async def save(
     ready = await prepare_run(link, agent, prompt, options)
     # Without the hash, agent `a-b` on schedule `c` would share ids with agent `a` on schedule `b-c`.
     unique = f"{name}-{digest(name, length=4)}" if "-" in name else name
+    schedule_id = await _id(link, name)
+    if "@" in schedule_id:
+        unique += f"-{digest(schedule_id, length=6)}"
     action = temporal.ScheduleActionStartWorkflow(
         names.RUN_WORKFLOW,
         ready.input,
@@ -82,75 +85,72 @@ async def save(
     client = (await link.connect()).client
     with _errors(client, name):
         try:
-            await client.create_schedule(names.SCHEDULE_PREFIX + name, wanted, rpc_timeout=RPC_TIMEOUT)
+            await client.create_schedule(schedule_id, wanted, rpc_timeout=RPC_TIMEOUT)
         except temporal.ScheduleAlreadyRunningError:
-            former = await _described(client, name)
+            former = await _described(link, name)
             if (former.agent, former.tenant) != (ready.label.agent, ready.label.tenant):
                 raise DefinitionError(
                     f"The schedule {name!r} belongs to another agent or tenant. "
                     "Choose another name, or delete that one first."
                 ) from None
-            await client.get_schedule_handle(names.SCHEDULE_PREFIX + name).update(
+            await client.get_schedule_handle(schedule_id).update(
                 lambda now: temporal.ScheduleUpdate(replace(wanted, state=now.description.schedule.state)),
                 rpc_timeout=RPC_TIMEOUT,
             )
         else:
-            await _until_listed(client, name)
+            await _until_listed(client, schedule_id)
     if ready.placed.is_local:
         await (await link.workers()).serve(ready.placed.compiled, ready.placed.queue, served=True)
-    return await _described(client, name)
+    return await _described(link, name)
 
 
 async def every_one(link: RuntimeConnection) -> list[Schedule]:
-    """All of Perdure's schedules in the namespace, sorted by name."""
+    """All the schedules that this application can reach by name, sorted."""
     client, slots = (await link.connect()).client, asyncio.Semaphore(_AT_ONCE)
 
     async def one(name: str) -> Schedule | None:
         async with slots:
             with suppress(ScheduleNotFoundError):  # The list lags behind a deletion.
-                return await _described(client, name)
+                return await _described(link, name)
         return None
 
     with _errors(client, ""):
-        found = await _names(client)
+        found = {each.removeprefix(names.SCHEDULE_PREFIX).partition("@")[0] for each in await _ids(client)}
     return list(filter(None, await asyncio.gather(*map(one, sorted(found)))))
 
 
 async def set_paused(link: RuntimeConnection, name: str, paused: bool) -> Schedule:
     client = (await link.connect()).client
     with _errors(client, name):
-        handle = _handle(client, name)
+        handle = await _handle(link, name)
         await (handle.pause if paused else handle.unpause)(rpc_timeout=RPC_TIMEOUT)
-    return await _described(client, name)
+    return await _described(link, name)
 
 
 async def delete(link: RuntimeConnection, name: str) -> None:
     client = (await link.connect()).client
     with _errors(client, name):
-        await _handle(client, name).describe(rpc_timeout=RPC_TIMEOUT)
-        await _handle(client, name).delete(rpc_timeout=RPC_TIMEOUT)
+        await (handle := await _handle(link, name)).describe(rpc_timeout=RPC_TIMEOUT)
+        await handle.delete(rpc_timeout=RPC_TIMEOUT)
 
 
-async def _names(client: temporal.Client) -> set[str]:
+async def _ids(client: temporal.Client) -> set[str]:
     listed = await client.list_schedules(rpc_timeout=RPC_TIMEOUT)
-    return {
-        entry.id.removeprefix(names.SCHEDULE_PREFIX)
-        async for entry in listed
-        if entry.id.startswith(names.SCHEDULE_PREFIX)
-    }
+    return {entry.id async for entry in listed if entry.id.startswith(names.SCHEDULE_PREFIX)}
 
 
-async def _until_listed(client: temporal.Client, name: str) -> None:
+async def _until_listed(client: temporal.Client, schedule_id: str) -> None:
     """Wait briefly for a new schedule to appear in Temporal's list, where its creator expects it."""
     with suppress(TimeoutError, RPCError):
         async with asyncio.timeout(_LISTED_WITHIN_SECONDS):
-            while name not in await _names(client):
+            while schedule_id not in await _ids(client):
                 await asyncio.sleep(0.15)
 
 
-async def _described(client: temporal.Client, name: str) -> Schedule:
+async def _described(link: RuntimeConnection, name: str) -> Schedule:
+    client = (await link.connect()).client
     with _errors(client, name):
-        described = await _handle(client, name).describe(rpc_timeout=RPC_TIMEOUT)
+        described = await (await _handle(link, name)).describe(rpc_timeout=RPC_TIMEOUT)
     action, info = described.raw_description.schedule.action.start_workflow, described.info
     reader, memo = HistoryReader(client), Memo(fields=action.memo.fields)
     label = await reader.label(memo)
@@ -171,10 +171,23 @@ async def _described(client: temporal.Client, name: str) -> Schedule:
     )
 
 
-def _handle(client: temporal.Client, name: str) -> temporal.ScheduleHandle:
+async def _handle(link: RuntimeConnection, name: str) -> temporal.ScheduleHandle:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise _not_found(str(name))
-    return client.get_schedule_handle(names.SCHEDULE_PREFIX + name)
+    return (await link.connect()).client.get_schedule_handle(await _id(link, name))
+
+
+async def _id(link: RuntimeConnection, name: str) -> str:
+    """A schedule's id in Temporal. With `PERDURE_APP` it ends in that, unless the plain one is this app's."""
+    client, app, plain = (await link.connect()).client, link.settings.app, names.SCHEDULE_PREFIX + name
+    if not app:
+        return plain
+    with suppress(ScheduleNotFoundError), _errors(client, name):
+        found = (await client.get_schedule_handle(plain).describe(rpc_timeout=RPC_TIMEOUT)).raw_description
+        label = await HistoryReader(client).label(found.schedule.action.start_workflow.memo)
+        if (label.app or await link.claims.owner("agent", label.agent)) in ("", app):
+            return plain
+    return f"{plain}@{app}"
 
 
 def _not_found(name: str) -> ScheduleNotFoundError:

@@ -22,7 +22,7 @@ from perdure.core.usage import Budget
 from perdure.sdk.client import import_guard
 from perdure.sdk.client.connection import AnyAgent, Placement, RuntimeConnection
 from perdure.sdk.client.handle import AsyncHandle
-from perdure.sdk.client.prompts import Attachable, read_context, read_prompt, tenant_of
+from perdure.sdk.client.prompts import Attachable, read_context, read_prompt
 from perdure.sdk.history.reader import RPC_TIMEOUT, TRANSIENT, refused
 
 TASK_TIMEOUT = timedelta(seconds=TASK_TIMEOUT_SECONDS)
@@ -69,22 +69,25 @@ async def prepare_run(
         _key(options.get("session_id"), "session_id"),
         _key(options.get("idempotency_key"), "idempotency_key"),
     )
-    name, tenant = definition.name, tenant_of(context)
-    conversation = names.conversation_id(name, tenant, session_id) if session_id else ""
+    lineage = Lineage(context=context, session_id=session_id, app=placed.app)
+    name, scoped, tenant = definition.name, placed.scoped_name, lineage.tenant
+    conversation = names.conversation_id(name, scoped, tenant, session_id) if session_id else ""
     given = RunInput(
         format=FORMAT,
-        agent=definition,
+        agent=placed.definition_for(tenant),
         prompt=messages,
         value=value,
-        lineage=Lineage(scope=conversation, context=context, session_id=session_id),
+        lineage=lineage.replace(scope=conversation),
         budget=read_budget(options.get("budget")),
         conversation=conversation,
         options=RunOptions(
             stream=stream, indexed=(await link.connect()).indexed, history_events=link.settings.history_events
         ),
     )
-    unique = digest(name, tenant, session_id or "", key, length=24) if key else secrets.token_hex(8)
-    label = RunLabel(agent=name, prompt=opening_of(messages), session_id=session_id, tenant=tenant)
+    unique = digest(scoped, tenant, session_id or "", key, length=24) if key else secrets.token_hex(8)
+    label = RunLabel(
+        agent=name, prompt=opening_of(messages), session_id=session_id, tenant=tenant, app=placed.app
+    )
     return PreparedRun(names.run_id_for(name, unique), given, label, placed)
 
 

@@ -19,6 +19,7 @@ class EventProjection:
         self.turn: Turn | None = None
         """The model's reply, if the last record read held one."""
         self._transfer_calls: set[str] = set()
+        self._message_keys: set[str] = set()
 
     async def read(self, record: records.Record) -> list[Event]:
         """The events in a record. Cursors count them, so their number and order must never change."""
@@ -43,7 +44,9 @@ class EventProjection:
                         **about,
                     )
                 ]
-            case records.Signal(names.SEND_SIGNAL) if isinstance(sent := await record.payload(), str):
+            case records.Signal(names.SEND_SIGNAL) if record.is_first(self._message_keys) and isinstance(
+                sent := await record.payload(), str
+            ):
                 return [Event(type=EventType.USER_MESSAGE, content=sent)]
             case records.Ended() if record.child_id:
                 child = await record.outcome()
@@ -110,4 +113,5 @@ def _ending(kind: EventType, outcome: RunOutcome, output: Json) -> Event:
         stop_reason=reason,
         error=outcome.error,
         usage=outcome.usage,
+        problems=tuple(outcome.all_problems),
     )

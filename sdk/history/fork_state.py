@@ -12,6 +12,7 @@ from itertools import takewhile
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.core import names
 from perdure.core.activity_io import Call, TranscriptDelta
+from perdure.core.call_log import MASK, CallLog
 from perdure.core.conversations import ConversationSnapshot
 from perdure.core.errors import DefinitionError
 from perdure.core.messages import Message, Summary, Transcript
@@ -54,6 +55,13 @@ class PastRun:
                 "turn=1. Cancel an open run first, or fork one of its sub-agents by its own id."
             )
         return self._after(len(self._standing_steps()) if agent.steps is not None else self.outcome.turns)
+
+    @property
+    def call_log(self) -> CallLog:
+        """All the calls that the run is known to have made, which a fork may be about to repeat."""
+        outcomes = [*self.children, *filter(None, [self.outcome])]
+        masks = CallLog(has_masks=any(MASK in message.content for message in (*self.earlier, *self.own)))
+        return sum((outcome.call_log for outcome in outcomes), self.input.call_log + masks)
 
     def before(self, turn: int) -> Fork:
         """The messages and state that a fork keeps when it starts at `turn`."""

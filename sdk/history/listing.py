@@ -47,6 +47,8 @@ def query_for(states: Iterable[str]) -> str:
 class Filter(Frozen):
     """Which root runs to list. An empty field matches every run."""
 
+    app: str = ""
+    """Leaves out the runs of other applications."""
     agent: str = ""
     status: str = ""
     """A `Status` or `WAITING`, in upper or lower case."""
@@ -82,8 +84,11 @@ class Filter(Frozen):
         """Whether a run's id and label match every field but `status`."""
         exact = ((self.agent, label.agent), (self.session_id, label.session_id), (self.tenant, label.tenant))
         words = f"{run_id} {label.agent} {label.session_id or ''} {label.tenant} {label.prompt}".casefold()
-        return all(wanted in ("", own) for wanted, own in exact) and all(
-            word in words for word in self.text.casefold().split()
+        is_ours = not self.app or label.app in ("", self.app)
+        return (
+            is_ours
+            and all(wanted in ("", own) for wanted, own in exact)
+            and all(word in words for word in self.text.casefold().split())
         )
 
 
@@ -192,14 +197,14 @@ async def runs(reader: HistoryReader, wanted: Filter, limit: int, *, indexed: bo
             return list(found.values())
 
 
-async def inbox(reader: HistoryReader, *, indexed: bool, limit: int = sys.maxsize) -> Inbox:
+async def inbox(reader: HistoryReader, *, indexed: bool, app: str = "", limit: int = sys.maxsize) -> Inbox:
     """The oldest `limit` pending approvals. Only the runs that hold those are described."""
     unreadable, posted = _UnreadableRuns(), dict[str, list[datetime]]()
     for run_id, info in (await _held(reader, indexed)).items():
         with unreadable.reading():
-            posted[run_id] = [each.requested_at for each in await posted_in(reader, info)] or [
-                datetime.now(UTC)
-            ]
+            if not app or Filter(app=app).admits(run_id, await reader.label(info.memo)):
+                times = [each.requested_at for each in await posted_in(reader, info)]
+                posted[run_id] = times or [datetime.now(UTC)]
     queue = sorted(posted, key=lambda run_id: min(posted[run_id]))
     approvals: list[Approval] = []
     while queue and (room := limit - len(approvals)) > 0:

@@ -11,6 +11,7 @@ from temporalio.api.common.v1 import Memo, WorkflowExecution
 from temporalio.api.enums.v1 import HistoryEventFilterType, TaskQueueType, WorkflowExecutionStatus
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice import v1 as api
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
@@ -148,6 +149,7 @@ class HistoryReader(Decoder):
                 async for record in self.parse(run_id, page.history.events, {}):
                     yield record
                 request.next_page_token = page.next_page_token
+                request.maximum_page_size = min(2 * request.maximum_page_size, 256)
                 if not page.next_page_token:
                     if not (earlier := "".join(map(continued_from, page.history.events))):
                         return
@@ -178,16 +180,19 @@ class HistoryReader(Decoder):
     async def last_memo(self, run_id: str) -> Memo:
         return (await self.describe(run_id)).workflow_execution_info.memo
 
-    async def memo_if_open(self, workflow_id: str, key: str, kind: type[T]) -> T | None:
-        """A memo entry of any workflow, or None if that has closed or never existed."""
+    async def info_if_open(self, workflow_id: str) -> WorkflowExecutionInfo | None:
+        """The execution info of any workflow, or None if that has closed or never existed."""
         call, about = self.client.workflow_service.describe_workflow_execution, self._about(workflow_id, "")
         with suppress(RunNotFoundError):
-            info = (
-                await self.ask(workflow_id, call, api.DescribeWorkflowExecutionRequest(**about))
-            ).workflow_execution_info
-            if info.status == WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_RUNNING:
-                return await self.memo(info.memo, key, kind)
+            described = await self.ask(workflow_id, call, api.DescribeWorkflowExecutionRequest(**about))
+            info: WorkflowExecutionInfo = described.workflow_execution_info
+            return info if info.status == WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_RUNNING else None
         return None
+
+    async def memo_if_open(self, workflow_id: str, key: str, kind: type[T]) -> T | None:
+        """A memo entry of a workflow that `info_if_open` finds, or None."""
+        info = await self.info_if_open(workflow_id)
+        return await self.memo(info.memo, key, kind) if info else None
 
     def _about(self, run_id: str, temporal_run: str) -> dict[str, Any]:
         if not isinstance(run_id, str) or not 0 < len(run_id) < 256 or encodable(run_id) != run_id:

@@ -73,6 +73,14 @@ class Signal(NamedTuple):
 
     name: str
     payload: Stored[object]
+    key: str = ""
+    """A sent message's idempotency key. The workflow ignores a later message with the same."""
+
+    def is_first(self, keys: set[str]) -> bool:
+        """Whether no earlier signal had this one's key. `keys` collects them."""
+        is_new = self.key not in keys
+        keys.update(filter(None, [self.key]))
+        return is_new
 
 
 class ChildStarted(NamedTuple):
@@ -175,7 +183,9 @@ class Decoder:
             case "workflow_execution_signaled" if about.input.payloads:
                 typed: Any = {names.DECIDE_SIGNAL: Decision, names.TURN_SIGNAL: ConversationSnapshot}
                 if about.signal_name not in typed:
-                    yield Signal(about.signal_name, self._stored(about.input, object))
+                    more = await self.converter.decode(about.input.payloads[1:2])
+                    key = more[0] if more and isinstance(more[0], str) else ""
+                    yield Signal(about.signal_name, self._stored(about.input, object), key)
                 else:
                     # Anyone may send a signal, and the workflow ignores one that is malformed.
                     with suppress(ValueError, RuntimeError):

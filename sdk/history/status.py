@@ -1,7 +1,7 @@
 """Say where a run stands and what it waits for, from what the server knows. No worker is needed."""
 
 import asyncio
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
@@ -11,12 +11,14 @@ from temporalio.api.workflow.v1 import PendingActivityInfo, WorkflowExecutionInf
 from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse as Described
 from temporalio.exceptions import ApplicationError
 
+from perdure.activities.ancestors import open_chain
 from perdure.core import names
 from perdure.core.activity_io import HeartbeatDetails
-from perdure.core.approvals import Approval, Decision, decision_error
+from perdure.core.approvals import Approval
 from perdure.core.base import Frozen, Json
 from perdure.core.errors import PerdureError, RunNotFoundError
-from perdure.core.runs import Status, StopReason
+from perdure.core.runs import Problem, Status, StopReason
+from perdure.sdk.history.decisions import approval_states
 from perdure.sdk.history.reader import HistoryReader
 from perdure.sdk.history.records import WorkflowTaskEnded
 
@@ -47,6 +49,10 @@ class RunSummary(Frozen):
     """The beginning of the request."""
     session_id: str | None = None
     tenant: str = ""
+    app: str = ""
+    """The application that started it."""
+    has_problems: bool = False
+    """Whether the run has ended, and its result has `problems`."""
     forked_from: str | None = None
     """For a fork: the id of the original run."""
     task_queue: str = ""
@@ -77,6 +83,8 @@ class RunStatus(RunSummary):
     """The answer as a JSON value, once the run has ended."""
     error: str = ""
     """What went wrong, once the run has ended."""
+    problems: list[Problem] = []
+    """As `Result.problems`, once the run has ended."""
 
 
 async def summary_of(reader: HistoryReader, info: WorkflowExecutionInfo) -> RunSummary:
@@ -91,6 +99,7 @@ async def summary_of(reader: HistoryReader, info: WorkflowExecutionInfo) -> RunS
         status=reason.status if reason else Status.PAUSED if paused else Status.RUNNING,
         stop_reason=reason,
         is_waiting=not reason and bool(await posted_in(reader, info)),
+        has_problems=names.PROBLEMS_MEMO in info.memo.fields,
         task_queue=info.task_queue,
         started_at=await reader.memo(info.memo, names.STARTED_MEMO, datetime) or _time(info.start_time),
         ended_at=_time(info.close_time) if reason else None,
@@ -103,6 +112,8 @@ async def status_of(reader: HistoryReader, run_id: str) -> tuple[RunStatus, Desc
     summary = await summary_of(reader, described.workflow_execution_info)
     approvals: list[Approval] = []
     reasons = ["resume(), since it is paused"] if summary.status is Status.PAUSED else []
+    if described.workflow_extended_info.cancel_requested and not summary.is_complete:
+        reasons.append("its cancellation to be carried out")
     level = [] if summary.is_complete else [described]
     while level:
         for run in level:
@@ -136,32 +147,28 @@ async def describe_open(reader: HistoryReader, run_ids: Iterable[str]) -> list[D
 
 
 async def pending_in(reader: HistoryReader, described: Described) -> list[Approval]:
-    """One run's own approvals, except those that have expired or already have a decision in history."""
+    """One run's own approvals that can still be decided.
+
+    That leaves out those which have expired or have a decision in history, and all of them once the run,
+    or one above it, has been cancelled or has run out of time.
+    """
     info, now = described.workflow_execution_info, datetime.now(UTC)
     approvals = [
-        each for each in await posted_in(reader, info) if not each.expires_at or each.expires_at > now
+        each
+        for each in await posted_in(reader, info)
+        if all(end > now for end in (each.expires_at, each.deadline) if end)
     ]
-    if approvals and described.HasField("pending_workflow_task"):
-        decided = await decisions_on(reader, approvals, info.execution.run_id)
-        approvals = [approval for approval in approvals if approval.id not in decided]
+
+    async def describe(run_id: str) -> Described | None:
+        is_own = run_id == info.execution.workflow_id
+        return described if is_own else next(iter(await describe_open(reader, [run_id])), None)
+
+    if not (approvals and await open_chain(info.execution.workflow_id, describe)):
+        return []
+    if described.HasField("pending_workflow_task"):
+        states = await approval_states(reader, [each.id for each in approvals], info.execution.run_id)
+        approvals = [each for each in approvals if not (each.id in states and states[each.id].decision)]
     return approvals
-
-
-async def decisions_on(
-    reader: HistoryReader, approvals: Collection[Approval], temporal_run: str
-) -> dict[str, Decision]:
-    """The first valid decision that history holds for each of one run's approvals. That one applies."""
-    open_ones = {approval.id: approval for approval in approvals}
-    decided: dict[str, Decision] = {}
-    async for time, record in reader.records_backwards(next(iter(approvals)).run_id, temporal_run):
-        if isinstance(record, Decision) and (approval := open_ones.get(record.id)):
-            if not decision_error(approval, record, time):
-                decided[record.id] = record
-        elif isinstance(record, Approval):
-            open_ones.pop(record.id, None)
-        if not open_ones:
-            break
-    return decided
 
 
 async def posted_in(reader: HistoryReader, info: WorkflowExecutionInfo) -> list[Approval]:

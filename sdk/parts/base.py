@@ -13,6 +13,7 @@ from perdure.core.errors import DefinitionError
 from perdure.core.model import Model
 from perdure.core.strategies import TRAITS, Strategy
 from perdure.sdk.parts.conditions import Rule
+from perdure.sdk.parts.project import calling_folder
 
 Out = TypeVar("Out", covariant=True, default=str)
 """The type of an agent's answer."""
@@ -47,6 +48,8 @@ class BaseAgent(Generic[Out]):
     """Tools, plain functions, agents, MCP servers, or the names of tools that a worker serves."""
     max_turns: int | None = None
     """The most model calls in a run, or speakers in a group chat. 25, or 30 with `protocol="steps"`."""
+    max_repeats: int | None = 4
+    """Fail after this many turns in a row that repeat earlier calls and results. None is no limit."""
     temperature: float | None = None
     """The sampling temperature."""
     max_tokens: int | None = None
@@ -127,6 +130,7 @@ class BaseAgent(Generic[Out]):
         if self.max_turns is None:
             self.max_turns = 30 if self.protocol == "steps" else 25
         self._is_chain = False
+        self._folder = calling_folder()
         self._wrappers: dict[tuple[str, int], tuple[object, Any]] = {}
 
     def __repr__(self) -> str:

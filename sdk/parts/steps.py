@@ -130,7 +130,9 @@ def step_function(function: Any, name: str, extra: str, options: dict[str, Any])
                 "Make its `.function` the step, with `validate` or `approval_required`."
             )
         inherited = {key: getattr(function.definition, key) for key in _RUNNING}
-        options = inherited | options | ({"effect": "once"} if inherited["effect"] == "once" else {})
+        if not function.declared_effect and options.get("retries"):
+            inherited["effect"] = "write"
+        options = inherited | options | ({"effect": "once"} if function.declared_effect == "once" else {})
         gate, expiry = function.gate or gate, expiry or function.tool.approval_timeout_seconds
         function = function.function
     if callable(checked_approval(gate, repr(name))) and str(declared_by(gate)).startswith("(**"):

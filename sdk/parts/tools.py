@@ -36,7 +36,9 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
         approval_required: True, or a function of the arguments that says whether a person must approve.
         approval_timeout_seconds: When an unanswered request expires, which counts as a rejection.
         timeout_seconds: The time limit for a call, 120 by default.
-        effect: After a lost worker, `read` and `write` (the default) run again, and `once` does not.
+        effect: After a lost worker, `read` and `write` run again, and `once` does not. The default is
+            `once`, or `write` with `retries`.
+        concurrent: Let its calls overlap with the others of their turn, although they have effects.
         retries: Further attempts after the function raises or times out. The default is 0.
         task_queue: Run on the workers of this queue.
         guardrails: Checks of each call's arguments.

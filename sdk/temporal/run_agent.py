@@ -7,7 +7,7 @@ looked up by a local activity of `PerdurePlugin`, which puts its definition in t
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +52,8 @@ class AgentResult:
     total_tokens: int = 0
     cost_usd: float | None = None
     """The cost of the run and its sub-agents, or None if it is unknown."""
+    problems: list[str] = field(default_factory=list)
+    """As `Result.problems`, in words."""
 
     @property
     def is_success(self) -> bool:
@@ -142,4 +144,5 @@ def _result(recorded: object) -> AgentResult:
         error=outcome.error or None,
         total_tokens=outcome.usage.total_tokens,
         cost_usd=outcome.usage.cost_usd,
+        problems=list(map(str, outcome.all_problems)),
     )

@@ -25,14 +25,19 @@ def perdure_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[dict[st
 
 @pytest.fixture
 def perdure_env(perdure_server: dict[str, str], monkeypatch: pytest.MonkeyPatch) -> dict[str, str]:
-    """Point this test's runtimes and subprocesses at `perdure_server`, overriding the environment."""
+    """Point this test's runtimes and subprocesses at `perdure_server`, overriding the environment.
+
+    Each test is an application of its own, so tests share no conversations, idempotency keys or workers.
+    """
     import os
+    import secrets
 
     for name in list(os.environ):
         if name.startswith("TEMPORAL_") or name in ("PERDURE_ADDRESS", "PERDURE_NAMESPACE"):
             monkeypatch.delenv(name)
     settings = {
         **perdure_server,
+        "PERDURE_APP": f"test-{secrets.token_hex(6)}",
         "TEMPORAL_CONFIG_FILE": str(Path(perdure_server["PERDURE_HOME"]) / "none.toml"),
     }
     for name, value in settings.items():
@@ -42,21 +47,19 @@ def perdure_env(perdure_server: dict[str, str], monkeypatch: pytest.MonkeyPatch)
 
 @pytest.fixture
 def perdure_runtime(perdure_env: dict[str, str]) -> Iterator["AgentRuntime"]:
-    """An `AgentRuntime` on `perdure_server`, with its own task queue so that tests share no runs."""
-    import secrets
-
+    """An `AgentRuntime` on `perdure_server`, which shares nothing with other tests."""
     from perdure.sdk.client.sync import AgentRuntime
 
-    with AgentRuntime(task_queue=f"test-{secrets.token_hex(6)}", drain_seconds=1) as runtime:
+    with AgentRuntime(task_queue=perdure_env["PERDURE_APP"], drain_seconds=1) as runtime:
         yield runtime
 
 
 @pytest.fixture
 def model_server(monkeypatch: pytest.MonkeyPatch) -> Iterator["ModelServer"]:
-    """A running `ModelServer` that receives every `openai/…` model call. Set its `script`."""
+    """A running `ModelServer` that receives every model call, whatever its address. Set its `script`."""
     from perdure.sdk.testing.model_server import ModelServer
 
     with ModelServer() as server:
-        for name, value in server.env.items():
+        for name, value in {**server.env, "PERDURE_MODEL_URL": server.url}.items():
             monkeypatch.setenv(name, value)
         yield server

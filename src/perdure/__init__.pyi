@@ -4,12 +4,12 @@ from .activities.tools.http.tool import http_tool as http_tool
 from .activities.tools.mcp.toolset import mcp_tool as mcp_tool
 from .activities.tools.python.tool import FunctionTool as FunctionTool
 from .core.activity_io import GuardrailResult as GuardrailResult
-from .core.approvals import Approval as Approval
+from .core.approvals import AlreadyDecidedError as AlreadyDecidedError, Approval as Approval, Decision as Decision
 from .core.errors import AgentNotFoundError as AgentNotFoundError, ApprovalError as ApprovalError, ConfigurationError as ConfigurationError, DefinitionError as DefinitionError, NotFoundError as NotFoundError, PerdureError as PerdureError, RunFinishedError as RunFinishedError, RunNotFoundError as RunNotFoundError, ScheduleNotFoundError as ScheduleNotFoundError, StoreError as StoreError, UnavailableError as UnavailableError
 from .core.events import Event as Event, EventType as EventType
 from .core.messages import Attachment as Attachment, Message as Message, NotRun as NotRun, ToolCall as ToolCall
 from .core.model import FailureKind as FailureKind, Model as Model, ModelFailure as ModelFailure, ModelReply as ModelReply, ModelRequest as ModelRequest, RequestConfig as RequestConfig, ToolSpec as ToolSpec
-from .core.runs import Route as Route, Status as Status, StopReason as StopReason
+from .core.runs import Problem as Problem, Route as Route, Status as Status, StopReason as StopReason
 from .core.usage import Budget as Budget, Usage as Usage
 from .sdk.agent_files.loader import load_agent as load_agent
 from .sdk.agents.agent import Agent as Agent, AgentBuilder as AgentBuilder, BuiltAgent as BuiltAgent

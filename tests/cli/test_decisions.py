@@ -33,7 +33,7 @@ def test_a_sub_agents_call_is_listed_and_approved_with_no_worker_up(cli, perdure
     )
     assert 'order = "007"' in cli("approvals", run_id).stdout
     cli("approve", listed["id"], "--by", "ana", "--reason", "Checked the photo.")
-    assert "already decided" in cli("reject", listed["id"], code=5).stderr
+    assert "already approved by ana" in cli("reject", listed["id"], code=5).stderr
     assert cli("approvals", run_id, "--json").stdout == "[]\n"
     assert ledger.entries == []
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from perdure.testing import calls, fails, scripted
+from support.processes import eventually
 
 pytestmark = pytest.mark.usefixtures("perdure_env")
 
@@ -138,3 +139,21 @@ def test_importing_a_script_never_does_the_scripts_own_work(cli, write, name, wo
     write("app.py", f"{ECHO}\nwith AgentRuntime() as runtime:\n    runtime.{work}")
     assert "app.py, line 5: This s" in cli("plan", "app.py", code=2).stderr
     assert cli("runs", "--agent", name, "--json").stdout == "[]\n"
+
+
+def test_a_runs_problems_are_printed_and_listed(cli, write, name, perdure_env):
+    write(
+        "app.py",
+        """
+        from perdure import Agent, tool
+        from perdure.testing import calls, scripted
+
+        send = tool(lambda: "Sent.", name="send", max_calls=1)
+        agent = Agent("NAME", scripted(calls("send") + calls("send"), "Done."), tools=[send])
+        """,
+    )
+    told = f"Problem: {name}: A call was refused: send may be called at most 1 times"
+
+    assert told in " ".join(cli("run", "app.py", "Go", "--quiet").stderr.split())
+    eventually(lambda: "completed with problems" in cli("runs").stdout)
+    assert told in " ".join(cli("show").stdout.split())

@@ -250,3 +250,15 @@ def test_every_shape_of_agent_is_drawn_with_its_true_totals(site, page):
         for name in ("Transcript", "Timeline", "Structure"):
             page.get_by_role("tab", name=name).dispatch_event("click")
             assert not re.search("undefined|NaN|Running|Thinking", page.locator("main").inner_text())
+
+
+def test_a_run_that_completed_with_problems_says_so(site, page):
+    once = tool(lambda: "Sent.", name="send", max_calls=1)
+    run = site.runtime.start(
+        Agent("clerk", scripted(calls("send") + calls("send"), "Done."), tools=[once]), "Go"
+    )
+    run.wait()
+    open_run(page, run)
+
+    expect(page.locator(".notice.warn")).to_contain_text("send may be called at most 1 times")
+    expect(page.locator(".heading")).to_contain_text("with problems")

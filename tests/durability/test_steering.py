@@ -125,7 +125,7 @@ def test_an_ending_reaches_streams_tools_and_every_child(runtime, model_server, 
     model_server.script = says("word " * 100_000, piece_delay=0.05)
     gate, blocking = Gate(), Gate()
 
-    @tool
+    @tool(effect="write", concurrent=True)
     def block(context: ToolContext) -> None:
         blocking.reached.set()
         try:

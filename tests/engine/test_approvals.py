@@ -84,8 +84,7 @@ def test_a_reused_call_id_needs_its_own_approval(runtime, desk, paid):
     other = runtime.handle(handle.workflow_id)
     (second,) = pending(other)
     assert second.id != first.id and paid == [1]
-    with pytest.raises(ApprovalError, match="already decided"):
-        handle.approve()
+    assert second.is_repeat and handle.approve() == first
     signal(runtime, handle, {"id": first.id, "approved": True})
     other.reject("Once is enough")
     assert handle.wait().is_success and paid == [1]
@@ -112,8 +111,8 @@ def test_bad_decisions_change_nothing(runtime, desk, paid):
     assert pending(handle) == [approval] and not paid
     handle.approve()
     assert handle.wait().is_success and paid == [1]
-    with pytest.raises(ApprovalError, match="not pending"):
-        handle.approve(approval.id)
+    with pytest.raises(ApprovalError, match="already approved"):
+        handle.reject(approval.id)
 
 
 def test_of_racing_decisions_exactly_one_is_told_that_it_applied(runtime, desk, paid):
@@ -168,13 +167,13 @@ def test_a_slip_in_a_decision_leaves_the_approval_open(runtime, desk, paid):
     assert pending(handle) == [approval] and not paid
 
 
-@pytest.mark.parametrize(("cents", "expected"), [(40, [40]), ("forty", [])])
-def test_edited_arguments_are_checked_and_the_model_is_told(runtime, desk, paid, cents, expected):
+def test_edited_arguments_are_checked_and_the_model_is_told(runtime, desk, paid):
     agent = desk(calls("refund", cents=500))
     handle = runtime.start(agent, "Go")
-    signal(runtime, handle, {"id": pending(handle)[0].id, "approved": True, "args": {"cents": cents}})
-    assert handle.wait().tool_calls[0].args == {"cents": cents}
-    assert paid == expected
+    for cents in ("forty", 40):
+        signal(runtime, handle, {"id": pending(handle)[0].id, "approved": True, "args": {"cents": cents}})
+    assert handle.wait().tool_calls[0].args == {"cents": 40}
+    assert paid == [40]
     assert "changed the arguments" in agent.model.requests[1].messages[-1].content
 
 

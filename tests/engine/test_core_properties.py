@@ -93,3 +93,19 @@ def test_a_value_survives_history(value):
 def test_any_text_can_be_stored_and_printed(text):
     assert json.loads(Value(text=encodable(text)).encoded()).get("text", "") == encodable(text)
     assert not set(printable(text)) & set("\x1b\x9b\r\u202e\x07")
+
+
+@settings(derandomize=True, max_examples=200, database=None)
+@given(st.lists(st.sampled_from(["read", "write", "once", "concurrent"]), max_size=12))
+def test_a_call_follows_exactly_the_earlier_ones_that_it_could_race_with(kinds):
+    def use(index, kind):
+        function = FunctionDef(name=kind, effect=kind.replace("concurrent", "once"))
+        tool = ToolDef(name=kind, function=function, concurrent=kind == "concurrent")
+        return turns.Use(ToolCall(id=str(index), name=kind), tool)
+
+    direct, follows = turns.predecessors([use(*each) for each in enumerate(kinds)]), {}
+    for index, kind in enumerate(kinds):
+        follows[index] = {n for each in map(int, direct.get(str(index), ())) for n in (each, *follows[each])}
+        ordered = [n for n in range(index) if "concurrent" not in (kind, kinds[n])]
+        last_effect = max((n for n in ordered if kinds[n] != "read"), default=-1)
+        assert follows[index] == {n for n in ordered if kind != "read" or n <= last_effect}

@@ -34,7 +34,7 @@ SCRIPT = """
 
     REGION = os.environ["REGION"]
 
-    @tool
+    @tool(effect="read")
     def wait() -> str:
         print("waiting", flush=True)
         while not os.path.exists("go"):
@@ -365,7 +365,7 @@ async def test_a_burst_of_starts_takes_turns_and_one_that_got_no_answer_names_it
 
     agent = Agent("burst", scripted(echo))
     async with AsyncAgentRuntime(worker=False, task_queue="burst") as client:
-        await client.runs(limit=1)
+        await client.start(agent, "Go")
         monkeypatch.setattr(Client, "start_workflow", unanswered)
         errors = await asyncio.gather(*(client.start(agent, "Go") for _ in range(50)), return_exceptions=True)
     assert most == 32

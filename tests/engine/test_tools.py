@@ -116,10 +116,10 @@ def test_methods_are_tools_of_their_own_instance(runtime):
 
 
 @pytest.mark.parametrize("effect", ["read", "write", "once"])
-def test_the_calls_of_a_turn_run_at_once_and_keep_their_order(runtime, effect):
+def test_reads_and_concurrent_calls_run_at_once_and_keep_their_order(runtime, effect):
     together = threading.Barrier(4, timeout=30)
 
-    @tool(effect=effect)
+    @tool(effect=effect, concurrent=effect != "read")
     def meet(n: int) -> int:
         together.wait()
         time.sleep(0.01 * (3 - n))
@@ -236,7 +236,7 @@ def test_a_repeating_model_ends_at_the_turn_limit(runtime):
     agent = Agent("clerk", scripted(calls("again")), tools=[tool(lambda: "no", name="again")], max_turns=3)
     result = runtime.run(agent, "Go")
     assert (result.status, result.stop_reason, result.is_success) == ("FAILED", "max_turns", False)
-    assert (len(result.tool_calls), len(result.messages), result.usage.total_tokens) == (3, 7, 45)
+    assert (len(result.tool_calls), len(result.messages), result.usage.total_tokens) == (3, 8, 45)
 
 
 def test_max_calls_bounds_a_tool(runtime):

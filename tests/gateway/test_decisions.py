@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from perdure import Agent, tool as python_tool
+from perdure import Agent, AgentRuntime, tool as python_tool
 from perdure.testing import calls, scripted
 from support.processes import eventually, pending
 from support.wire import agent, tool, unique
@@ -71,16 +71,16 @@ def test_only_one_valid_decision_applies_and_none_is_saved(gateway, model_server
 
     with ThreadPoolExecutor() as pool:
         sent = pool.map(lambda each: each.post(f"/api{path}", json={"approved": True}), [wire, other] * 3)
-        assert sorted(response.status_code for response in sent) == [200, *[400] * 5]
-    assert "not waiting" in wire.refused(path, {"approved": True})
+        assert [response.status_code for response in sent] == [200] * 6
+    assert "already approved" in wire.refused(path, {"approved": False})
     wire.finish(wire.take("pay"), {})
 
     assert wire.waiting(run)["parameters"] == {"n": 2}
-    assert "not pending" in wire.refused(path, {"approved": True, "approvalId": first})
+    wire.ok("POST", path, {"approved": True, "approvalId": first})
     assert wire.poll("pay") == []
     wire.ok("POST", path, {"approved": "no"})
     assert len(wire.ended(run)["toolCalls"]) == 1
-    assert "not waiting" in wire.refused(path, {"approved": True})
+    assert "already rejected" in wire.refused(path, {"approved": True})
 
 
 def test_a_decision_after_expiry_is_refused(wire, runtime):
@@ -137,3 +137,32 @@ def test_a_person_mends_an_answer_that_a_guardrail_held(wire, model_server):
     wire.ok("POST", f"/agent/{run}/respond", {"edited_output": "Call us"})
     assert wire.ended(run)["output"]["result"] == "Call us"
     assert [event["type"] for event in wire.events(run)] == ["thinking", "guardrail_fail", "waiting", "done"]
+
+
+def test_a_repeated_approval_pays_no_unseen_call_after_continue_as_new(wire):
+    name = unique("desk")
+    pay = python_tool(lambda n: n, name="pay", input_schema={"properties": {"n": {}}}, approval_required=True)
+    desk = Agent(name, scripted(calls("pay", n=1), calls("pay", n=2), "Done"), tools=[pay])
+    with AgentRuntime(history_events=10) as rolling:
+        handle = rolling.start(desk, "Go")
+        respond = (f"/agent/{handle.workflow_id}/respond", {"approved": True})
+        pending(handle)
+        wire.ok("POST", *respond)
+        eventually(lambda: pending(handle)[0].args == {"n": 2})
+
+        assert len(handle.history().histories) > 1
+        assert "no client has been shown" in str(wire.refused(*respond))
+
+
+def test_no_client_is_given_an_approved_call_once_its_run_is_paused(wire, model_server, runtime):
+    model_server.script = scripted(calls("pay"), "Done")
+    run = wire.start(agent("desk", PAY))
+    wire.waiting(run)
+    wire.ok("POST", f"/agent/{run}/respond", {"approved": True})
+    eventually(lambda: "a client of the gateway" in runtime.handle(run).get_status().waiting_for)
+    runtime.handle(run).pause()
+
+    assert wire.poll("pay", timeout=1000) == []
+    runtime.handle(run).resume()
+    wire.finish(wire.take("pay"), {})
+    assert wire.ended(run)["status"] == "COMPLETED"

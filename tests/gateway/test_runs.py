@@ -182,6 +182,7 @@ def test_an_unknown_id_is_404_on_every_route(wire):
 )
 def test_a_malformed_start_gets_400_naming_the_field(wire, monkeypatch, body, named):
     monkeypatch.delenv("GROQ_API_KEY", raising=False)
+    monkeypatch.delenv("PERDURE_MODEL_URL")
     assert named in wire.refused("/agent/start", {"agentConfig": agent(), "prompt": "Go", **body})
 
 

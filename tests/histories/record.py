@@ -1,4 +1,4 @@
-"""Record the replay corpus: the scenarios that have no file yet, those named, or `--all`.
+"""Record the replay corpus: the scenarios that have no file yet, or those named.
 
 A file stands for runs that are in flight somewhere. Once its version is released, never record it again.
 """
@@ -43,11 +43,10 @@ def anonymous(fields):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(SCENARIOS))
-    parser.add_argument("--all", action="store_true")
     options = parser.parse_args()
     if unknown := set(options.names) - set(SCENARIOS):
         parser.error(f"There is no scenario {min(unknown)!r}.")
-    missing = [name for name in SCENARIOS if options.all or not (HERE / f"{name}.json.gz").exists()]
+    missing = [name for name in SCENARIOS if not (HERE / f"{name}.json.gz").exists()]
     for name in list(os.environ):
         if name.startswith(("TEMPORAL_", "PERDURE_", "AGENT_")) and name != "PERDURE_TEMPORAL_BIN":
             del os.environ[name]

@@ -21,7 +21,7 @@ def services(tmp_path_factory):
     shutil.copy(ROOT / "docker-compose.yml", folder)
     compose = conda_program("docker-compose", "5.5.1", "docker-compose")
     output = subprocess.check_output(
-        [compose, "--profile=console", "config", "--no-path-resolution", "--format=json"], cwd=folder, env={}
+        [compose, "--profile=*", "config", "--no-path-resolution", "--format=json"], cwd=folder, env={}
     )
     return json.loads(output)["services"]
 
@@ -38,6 +38,7 @@ def test_images_are_pinned_and_ports_are_on_loopback(services):
 def test_lasting_services_have_health_checks_and_mounted_files_exist(services):
     checked = {name for name, service in services.items() if "healthcheck" in service}
     assert checked == {"postgres", "temporal", "ui", "worker", "gateway"}
+    assert services["ui"]["profiles"] == ["ui"], "It has no login, so it starts only when asked for."
     mounts = [mount for service in services.values() for mount in service.get("volumes", ())]
     assert {(ROOT / mount["source"]).is_file() for mount in mounts if mount["type"] == "bind"} == {True}
 

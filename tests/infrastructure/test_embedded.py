@@ -1,12 +1,14 @@
 import asyncio
-import json
 import os
 import signal
 import socket
 import subprocess
 import sys
-import urllib.request
+from contextlib import suppress
+from itertools import product
+from pathlib import Path
 
+import httpx2
 import pytest
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 
@@ -92,7 +94,7 @@ async def test_a_killed_server_or_keeper_comes_back_on_its_port_and_the_run_goes
         before = running_server()
         os.kill(getattr(before, victim), signal.SIGKILL)
         after = await eventually(lambda: (now := running_server()) and now.pid != before.pid and now)  # noqa: B023
-        assert (after.address, after.ui_url) == (connection.address, connection.ui_url)
+        assert after.address == connection.address
 
     await run.signal(Relay.tell, "still here")
     async with relay_worker(connection.client, "unserved"):
@@ -153,9 +155,23 @@ async def test_the_server_is_private_indexed_and_keeps_runs_for_years(shared_ser
     )
     subprocess.run(["git", "init", "-q", home], check=True)
     assert subprocess.check_output(["git", "-C", home, "status", "--porcelain"]) == b""
-    with urllib.request.urlopen(f"{connection.ui_url}/api/v1/settings") as page:
-        assert not json.load(page).get("NotifyOnNewVersion")
     await connection.close()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the server's ports from /proc.")
+def test_no_port_of_the_server_gives_a_browser_any_run(shared_server):
+    sockets = {os.readlink(each) for each in Path(f"/proc/{shared_server.pid}/fd").iterdir()}
+    rows = (line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:])
+    ports = [int(row[1][-4:], 16) for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
+    statuses = set()
+    for port, host, path in product(
+        ports, ("127.0.0.1", "localhost", "rebound.test"), ("", "api/v1/namespaces")
+    ):
+        with suppress(httpx2.TransportError):  # A gRPC port, which no browser can speak to.
+            url, headers = f"http://127.0.0.1:{port}/{path}", {"Host": f"{host}:{port}"}
+            statuses.add(httpx2.get(url, headers=headers, trust_env=False).status_code)
+
+    assert statuses == {403, 404}
 
 
 async def test_a_file_from_another_server_version_is_left_alone():

@@ -7,11 +7,13 @@ from pydantic import BaseModel
 
 from perdure import (
     Agent,
+    AgentRuntime,
     DefinitionError,
     Guardrail,
     GuardrailResult,
     ModelGuardrail,
     RegexGuardrail,
+    define_agent,
     guardrail,
     tool,
 )
@@ -260,3 +262,31 @@ def test_arguments_that_a_tool_guardrail_cannot_read_go_back_to_the_model(runtim
 def test_a_guardrail_that_cannot_work_is_refused_at_once(make, cause):
     with pytest.raises(DefinitionError, match=cause):
         make()
+
+
+def redacting():
+    return RegexGuardrail(r"\d{4}-\d{4}", position="input", on_fail="fix")
+
+
+def test_members_never_get_the_original_of_a_fixed_value_after_continue_as_new(perdure_env):
+    given = []
+    member = define_agent(lambda request: given.append(request) or "Noted.", name="member")
+    team = Agent("team", agents=[member], strategy="round_robin", max_turns=3, guardrails=[redacting()])
+    with AgentRuntime(history_events=10) as runtime:
+        handle = runtime.start(team, {"card": "4111-2222"})
+        assert handle.wait().is_success and len(handle.history().histories) > 4
+
+    assert len(given) == 3 and "4111" not in str(given)
+
+
+@pytest.mark.parametrize("lines", [1, 2_000])
+@pytest.mark.parametrize("is_member", [False, True])
+def test_input_guardrails_read_text_attachments(perdure_env, tmp_path, lines, is_member):
+    (path := tmp_path / "cards.csv").write_text("4111-2222\n" * lines)
+    clerk = Agent("clerk", scripted("Read."), guardrails=[redacting()])
+    agent = Agent("team", agents=[clerk], strategy="sequential") if is_member else clerk
+    with AgentRuntime() as runtime:
+        assert runtime.run(agent, "See the file.", attachments=[path]).is_success
+
+    (asked,) = clerk.model.requests[0].messages
+    assert (asked.content, asked.attachments[0].text) == ("See the file.", "[removed]\n" * lines)

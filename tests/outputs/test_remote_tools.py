@@ -44,7 +44,7 @@ async def until_waiting(handle):
 
 async def test_tools_are_listed_once_per_run_over_every_page(runtime, desks):
     model = scripted(*[calls("totals")] * 9, "Done")
-    agent = Agent("a", model, tools=[mcp_tool(desks[0].url)])
+    agent = Agent("a", model, tools=[mcp_tool(desks[0].url)], max_repeats=None)
     for runs in (1, 2):
         handle = await runtime.start(agent, "Hi")
         assert [call.result for call in (await handle.wait()).tool_calls] == [{"open": 3}] * 9

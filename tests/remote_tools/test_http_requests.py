@@ -43,7 +43,7 @@ async def test_a_post_places_its_arguments_as_chosen(site, kept, options, target
     (seen,) = site.seen
     assert (seen.method, seen.target, seen.body) == ("POST", target, body)
     assert seen.headers["idempotency-key"] == CONTEXT.idempotency_key
-    assert tool.definition.effect == "write"
+    assert tool.definition.effect == "once"
 
 
 @pytest.mark.parametrize(

@@ -100,9 +100,9 @@ def test_credentials_are_masked_in_results_and_ordinary_values_are_not():
         "X-Tenant-Id": "6f1c2a9e-77b0-4c1d-9d55-0a1b2c3d4e5f",
     }
     http_tool("get", url="https://shop.example/?sort_key=created_at&token=querytoken", headers=headers)
-    assert redaction.scrub(f"plainwords cookievalue {KEY} querytoken").split() == ["[secret]"] * 4
+    assert redaction.scrub_error(f"plainwords cookievalue {KEY} querytoken").split() == ["[secret]"] * 4
     ordinary = f"application/json nautical-miles created_at {headers['X-Tenant-Id']}"
-    assert redaction.scrub(ordinary) == ordinary
+    assert redaction.scrub_error(ordinary) == ordinary
 
 
 async def test_errors_and_logs_hold_no_secret(site, kept, caplog):

@@ -6,7 +6,17 @@ import threading
 import pytest
 from pydantic import BaseModel
 
-from perdure import Budget, DefinitionError, Pipeline, RegexGuardrail, Step, ToolContext, text_mention, tool
+from perdure import (
+    ApprovalError,
+    Budget,
+    DefinitionError,
+    Pipeline,
+    RegexGuardrail,
+    Step,
+    ToolContext,
+    text_mention,
+    tool,
+)
 from perdure.testing import fails
 from support.processes import pending
 from support.shapes import around, echo, speaker
@@ -282,9 +292,10 @@ def test_an_approvers_edit_that_does_not_fit_runs_nothing(runtime, args, problem
     pay = gated(ran, validate=lambda order: order["cents"] < 10)
     handle = runtime.start(Pipeline("orders", steps=[pay]), Order(id="A7"))
 
-    handle.approve(pending(handle)[0].id, args=args)
+    with pytest.raises(ApprovalError, match=problem):
+        handle.approve(pending(handle)[0].id, args=args)
 
-    assert problem in handle.wait().error and ran == []
+    assert problem in pending(handle)[0].edit_error and ran == []
 
 
 def test_a_rejected_step_rolls_back_and_a_parents_model_hears_why(runtime, books):

@@ -63,7 +63,9 @@ def test_a_parent_may_hand_off_again_and_the_next_member_sees_the_first_ones_ans
 
 
 def test_a_parent_that_never_stops_handing_off_ends_at_its_turn_limit(runtime):
-    desk = speaker("desk", calls("transfer_to_billing"), agents=[speaker("billing")], max_turns=3)
+    desk = speaker(
+        "desk", calls("transfer_to_billing"), agents=[speaker("billing")], max_turns=3, max_repeats=None
+    )
 
     result = runtime.run(desk, "Help")
 

@@ -31,7 +31,12 @@ class Site:
     """`runtime` works on runs, and the gateway at `url` sees them through a runtime of its own."""
 
     def __init__(self, home):
-        self._settings = {"home": home, "namespace": f"console-{secrets.token_hex(4)}", "drain_seconds": 1}
+        self._settings = {
+            "temporal_ui": "http://ui.test",
+            "home": home,
+            "namespace": f"console-{secrets.token_hex(4)}",
+            "drain_seconds": 1,
+        }
         self._held = ExitStack()
 
     def __enter__(self):

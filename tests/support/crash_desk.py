@@ -32,12 +32,12 @@ async def read(job: str, context: ToolContext) -> str:
     return await act("read", job, context)
 
 
-@tool
+@tool(effect="write")
 async def write(job: str, context: ToolContext) -> str:
     return await act("write", job, context)
 
 
-@tool(effect="once")
+@tool
 async def once(job: str, context: ToolContext) -> str:
     return await act("once", job, context)
 

@@ -7,7 +7,7 @@ import os
 import time
 from pathlib import Path
 
-from perdure import Agent, Pipeline, Step, ToolContext, define_agent
+from perdure import Agent, Pipeline, Step, ToolContext, define_agent, tool
 from perdure.testing import ScriptedModel, calls
 from support.processes import Ledger
 from support.shapes import HOLDERS, around, echo
@@ -44,7 +44,7 @@ def decline() -> None:
     raise ValueError("declined")
 
 
-member = Agent("member", Recorded(calls("pay"), calls("hold"), echo), tools=[pay, hold])
+member = Agent("member", Recorded(calls("pay"), calls("hold"), echo), tools=[pay, tool(hold, effect="write")])
 payer, holder = define_agent(pay), define_agent(hold)
 
 AGENTS = {

@@ -1,8 +1,10 @@
 """The replay corpus's registry: by name, a function of a runtime that returns a finished run's id."""
 
+from contextlib import suppress
+from datetime import date
 from functools import partial
 
-from perdure import Agent, AgentRuntime, Budget, RegexGuardrail, ask_person, tool
+from perdure import Agent, AgentRuntime, ApprovalError, Budget, RegexGuardrail, ask_person, tool
 from perdure.core import names
 from perdure.sdk.client.internals import run_on
 from perdure.testing import calls, fails, says, scripted
@@ -157,3 +159,62 @@ def conversation(runtime):
     eventually(lambda: run_on(runtime, conversation.describe()).raw_description.pending_activities)
     run_on(runtime, client_of(runtime).get_workflow_handle(stuck.workflow_id).terminate())
     return last
+
+
+@tool(approval_required=lambda day: day.day > 20)
+def book(day: date) -> str:
+    return f"booked {day}"
+
+
+@scenario("end_turn")
+def ordered_calls(runtime):
+    """One turn's effects in order, with a refused edit, a repeated call and a message that is sent twice."""
+    turn = (
+        calls("refund", order_id="A7") + calls("book", day="2027-02-27") + calls("find_order", order_id="A7")
+    )
+    handle = runtime.start(desk(turn, calls("refund", order_id="A7"), "Done.", tools=[book]), "Go")
+    booking, paying = sorted(pending(handle, 2), key=lambda approval: approval.tool_name)
+    with suppress(ApprovalError):
+        handle.approve(booking.id, args={"day": "2027-02-30"}, by="desk")
+    handle.approve(booking.id, args={"day": "2027-02-28"}, by="desk")
+    for _ in range(2):
+        handle.send("Be quick.", idempotency_key="first")
+    handle.approve(paying.id, by="desk")
+    handle.reject("Paid already.", pending(handle)[0].id, by="desk")
+    return handle
+
+
+@scenario("max_tasks")
+def cut_short(runtime):
+    """A supervisor loses one task to a model that repeats itself, and is refused another."""
+    task = calls("create_task", agent="desk", prompt="Work")
+    lead = Agent(
+        "lead",
+        scripted(task + task, "Done."),
+        agents=[desk(calls("note", n=1))],
+        strategy="supervisor",
+        max_tasks=1,
+    )
+    return runtime.start(lead, "Go")
+
+
+@scenario("end_turn")
+def checked_attachment(runtime):
+    clerk = desk("Read.", guardrails=[RegexGuardrail(r"\d{4}", position="input", on_fail="fix")])
+    team = Agent("team", agents=[clerk], strategy="sequential")
+    return runtime.start(team, "Go", attachments=["data:text/plain;base64,cGluIDQ3MTE="])
+
+
+@scenario("end_turn")
+def held_call(runtime):
+    """A member is resumed while its root stays paused, so the worker holds its approved call back."""
+    team = Agent("team", agents=[desk(calls("refund", order_id="A7"), "Done.")], strategy="sequential")
+    handle = runtime.start(team, "Go")
+    member = runtime.handle(pending(handle)[0].run_id)
+    handle.pause()
+    eventually(lambda: member.get_status().status == "PAUSED")
+    member.resume()
+    member.approve(by="desk")
+    eventually(lambda: recorded(member.history(), "timer_started"))
+    handle.resume()
+    return handle

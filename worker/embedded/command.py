@@ -36,6 +36,8 @@ _DYNAMIC_CONFIG = {
     "matching.rps": _RATE,
     "matching.persistenceMaxQPS": _RATE,
     "frontend.enableServerVersionCheck": "false",
+    # The HTTP API cannot be turned off and has no authentication, so it answers to no possible host name.
+    "frontend.httpAllowedHosts": '["no host"]',
 }
 
 
@@ -72,11 +74,10 @@ def server_version(binary: Path) -> str:
     )
 
 
-def server_command(binary: Path, database: Path, port: int, ui_port: int | None = None) -> list[str]:
-    """Return the command for a tuned server on loopback, with no web UI unless it is given a port."""
+def server_command(binary: Path, database: Path, port: int) -> list[str]:
+    """Return the command for a tuned server on loopback. It has no web UI, which any page could reach."""
     return [
-        *(str(binary), "server", "start-dev", "--ip", "127.0.0.1", "--port", str(port)),
-        *(("--ui-port", str(ui_port)) if ui_port else ("--headless",)),
+        *(str(binary), "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", str(port)),
         *("--db-filename", str(database), "--log-level", "error"),
         *("--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=FULL"),
         *("--sqlite-pragma", "cache_size=-65536", "--sqlite-pragma", "temp_store=MEMORY"),

@@ -46,7 +46,6 @@ class Server:
     """A running embedded server. A restart changes its pids only."""
 
     address: str
-    ui_url: str
     pid: int
     keeper_pid: int
     version: str
@@ -142,7 +141,6 @@ def _running(folder: Path) -> Server | None:
         return None
     return Server(
         address=f"127.0.0.1:{ports['grpc']}",
-        ui_url=f"http://127.0.0.1:{ports['ui']}",
         version=_read(folder / "version.json").get("server", ""),
         database=folder / "temporal.db",
         log=folder / "server.log",
@@ -153,20 +151,14 @@ def _running(folder: Path) -> Server | None:
 def _start(folder: Path, binary: Path, *, may_move: bool) -> None:
     (folder / "ready.json").unlink(missing_ok=True)
     _check_version(folder, binary)
-    ports = _read(folder / "ports.json")
-    for name in ("grpc", "ui"):
-        if name in ports and _is_free(ports[name]):
-            continue
-        if name == "grpc" and name in ports and not may_move:
-            raise ConfigurationError(f"Another program took its port, {ports[name]}. End that program.")
-        ports[name] = next(
-            port
-            for port in random.SystemRandom().sample(_PORTS, 500)
-            if port not in ports.values() and _is_free(port)
-        )
-    _write(folder / "ports.json", ports)
+    port = _read(folder / "ports.json").get("grpc")
+    if not (port and _is_free(port)):
+        if port and not may_move:
+            raise ConfigurationError(f"Another program took its port, {port}. End that program.")
+        port = next(filter(_is_free, random.SystemRandom().sample(_PORTS, 500)))
+    _write(folder / "ports.json", {"grpc": port})
     # The file's name is relative because the server reads it as a URL, which a "?" or "#" would cut.
-    command = server_command(binary, Path("temporal.db"), ports["grpc"], ports["ui"])
+    command = server_command(binary, Path("temporal.db"), port)
     script = Path(__file__).with_name("keeper.py")
     log = folder / "server.log"
     if log.exists():

@@ -3,6 +3,8 @@
 from temporalio import workflow
 
 from perdure.core.activity_io import Call
+from perdure.core.base import JsonObject
+from perdure.core.call_log import MASK
 from perdure.core.conditions import TurnFacts
 from perdure.core.definitions import Condition, FunctionDef, StepDef
 from perdure.core.events import EventType
@@ -11,7 +13,7 @@ from perdure.core.runs import RunOutcome, StepResult, StopReason, Value
 from perdure.core.turns import Stop
 from perdure.workflows.approvals import PendingApprovals, refusal
 from perdure.workflows.children import failure_of, halt_if_overspent, run_child
-from perdure.workflows.function_calls import condition_holds, dispatch, load_value, new_call
+from perdure.workflows.function_calls import condition_holds, dispatch, load_value, new_call, probe
 from perdure.workflows.run_state import Halted, Run
 from perdure.workflows.strategies.rollback import NOT_RUN, Rollback
 
@@ -57,6 +59,10 @@ class _StepFunctions:
         """Returns the input that the function got, and its output."""
         function = self._step.function
         assert function
+        if self._run.state.call_log.has_masks and MASK in (await load_value(self._run, value)).text:
+            raise _Failed(
+                f"Not run: its input holds {MASK} in place of a secret. Pass a name or an id instead."
+            )
         call = await self._call(function, value)
         outcome = await dispatch(self._run, call.replace(gated=bool(function.config.get("gated"))))
         if outcome.status == "needs_approval":
@@ -64,22 +70,39 @@ class _StepFunctions:
             call = await self._call(function.replace(effect="once", retries=0), value)
             outcome = await dispatch(self._run, call.replace(approved_by=by))
         if outcome.status != "ok":
-            raise _Failed(outcome.value.text)
+            raise _Failed(NOT_RUN if outcome.not_run == "run_ended" else outcome.value.text)
         return value, outcome.value
 
     async def _approved(self, value: Value) -> tuple[Value, str]:
         assert self._step.function
         shown = {"input": (await load_value(self._run, value)).parsed}
         expiry = self._step.function.config.get("approval_timeout_seconds")
-        decision = await self._approvals.ask(expiry, tool_name=self._step.name, args=shown)
+        decision = await self._approvals.ask(
+            expiry, check_edit=self._edit_problem, tool_name=self._step.name, args=shown
+        )
         if not decision.approved:
             raise _Failed(refusal(decision), StopReason.REJECTED)
         if decision.args is not None and decision.args != shown:
-            if decision.args.keys() != shown.keys():
-                raise _Failed('Not run: the approver\'s `args` must have the one key "input".')
-            await self.validate(value := Value.of(decision.args["input"]))
+            is_checked = self._run.input.is_strict
+            value = Value.of(decision.args["input"]) if is_checked else await self._edited(decision.args)
         await self._run.ready()
         return value, decision.by
+
+    async def _edited(self, args: JsonObject) -> Value:
+        """The input in an approver's arguments, once it has passed the step's validator."""
+        if list(args) != ["input"]:
+            raise _Failed('the approver\'s `args` must have the one key "input".')
+        await self.validate(value := Value.of(args["input"]))
+        return value
+
+    async def _edit_problem(self, args: JsonObject) -> str:
+        assert self._step.function
+        try:
+            values = {"value": await self._edited(args)}
+        except _Failed as failed:
+            return failed.error
+        checked = await probe(self._run, self._step.function, values=values, approved_by="")
+        return checked.value.text.removeprefix("Not run: ") if checked.status == "error" else ""
 
     async def _call(self, function: FunctionDef, value: Value) -> Call:
         """A call with only the parts of the run that the function's parameters ask for."""

@@ -60,8 +60,9 @@ class Rollback:
             "step",
             values={"value": step.value or Value(), "input": step.input or Value()},
             outputs=outputs if "context" in step.rollback.config.get("wants", ()) else {},
+            shielded=True,
         )
-        outcome = await dispatch(self._run, call, shielded=True)
+        outcome = await dispatch(self._run, call)
         error = "" if outcome.status == "ok" else outcome.value.text or "It gave no reason."
         if error:
             self._report(name, error)

@@ -1,6 +1,5 @@
 """What both APIs need to write a request, and the cache that lets a run encode each part once."""
 
-import base64
 import json
 import re
 import weakref
@@ -14,9 +13,6 @@ from perdure.core.base import Frozen, Json, JsonObject, digest, encodable, slug
 from perdure.core.messages import Attachment
 from perdure.core.model import ModelFailure, ModelRequest, ToolSpec
 from perdure.core.providers import Dialect
-
-_TEXT_TYPE = re.compile(r"text/|application/(.*\+)?(json|xml|yaml|x-yaml|toml|x-ndjson)\b")
-
 
 _Record = TypeVar("_Record", bound=Frozen)
 
@@ -103,10 +99,8 @@ def file_name(attachment: Attachment) -> str:
 
 def inline_text(attachment: Attachment) -> str | None:
     """A text file as plain text, which every model can read."""
-    if not attachment.data or not _TEXT_TYPE.match(attachment.media_type):
-        return None
     try:
-        text = base64.b64decode(attachment.data).decode(errors="replace")
+        text = attachment.text
     except ValueError:
         raise ModelFailure("bad_request", f"The data of {file_name(attachment)!r} is not base64.") from None
-    return f"{file_name(attachment)}:\n{text}"
+    return None if text is None else f"{file_name(attachment)}:\n{text}"

@@ -11,12 +11,13 @@ from perdure.activities.tools.http.arguments import Layout, refuse_overrides
 from perdure.activities.tools.network import options
 from perdure.activities.tools.network.addresses import HostPatterns
 from perdure.activities.tools.network.connections import Connections, import_off_loop, own_deadline
+from perdure.activities.tools.network.lookups import Lookup
 from perdure.activities.tools.network.url_template import TOKEN, UrlTemplate, header_value
 from perdure.activities.tools.python.approval_predicate import (
     ApprovalPredicate,
     checked_approval,
-    with_predicate,
 )
+from perdure.activities.tools.python.fingerprints import with_function
 from perdure.activities.tools.schemas import schema_checker
 from perdure.core.base import JsonObject
 from perdure.core.definitions import Effect, ToolDef
@@ -32,6 +33,7 @@ class HttpOptions(TypedDict, total=False):
     approval_required: bool | Callable[..., Any]
     timeout_seconds: float
     effect: Effect | None
+    concurrent: bool
     retries: int
     task_queue: str | None
     guardrails: Sequence[AnyGuardrail]
@@ -47,6 +49,7 @@ class HttpTool(Tool):
         spec: HttpSpec,
         description: str = "",
         allowed_hosts: HostPatterns | None = None,
+        lookup: Lookup | None = None,
         **settings: Unpack[HttpOptions],
     ) -> None:
         """Pass `allowed_hosts` for a tool from a submitted definition. Every connection is then checked."""
@@ -58,11 +61,14 @@ class HttpTool(Tool):
             raise DefinitionError(f"max_response_bytes of {owner} must be from 1 to {MAX_RESULT_BYTES:,}.")
         self.name, self.description, self.guardrails = name, description, settings.get("guardrails", ())
         self.url, self.method, self.headers = spec.url, spec.method, spec.headers
+        self.lookup, self.declared_effect = lookup, settings.get("effect")
         given = {header.lower(): value for header, value in spec.headers.items()}
         self._accept = header_value(owner, "Accept", ", ".join(spec.accept) or "*/*")
         self._content_type = header_value(owner, "Content-Type", spec.content_type)
 
-        self._endpoint = UrlTemplate(owner, spec.url, spec.headers, submitted=allowed_hosts is not None)
+        self._endpoint = UrlTemplate(
+            owner, spec.url, spec.headers, lookup, submitted=allowed_hosts is not None
+        )
         media = given.get("content-type", spec.content_type)
         self._layout = Layout(owner, self._endpoint.url, spec.replace(content_type=media))
         # A slot that the user did not describe is shown as a string, and takes a number too.
@@ -81,20 +87,23 @@ class HttpTool(Tool):
             url=self._endpoint.public_url, input_schema={}, on_worker=True, **self._endpoint.public_headers
         )
         with checking(owner):
-            definition = public.function(name, settings.get("effect"), settings.get("timeout_seconds", 30))
+            definition = public.function(
+                name, settings.get("effect"), settings.get("timeout_seconds", 30), settings.get("retries", 0)
+            )
             definition = options.checked(
                 owner,
                 definition,
-                retries=settings.get("retries", 0),
                 task_queue=settings.get("task_queue") or "",
             )
-            self.definition = with_predicate(self._endpoint.identified(definition), self.gate)
+            self.definition = with_function(self._endpoint.identified(definition), self.gate)
             self.tool = ToolDef(
                 name=name,
                 description=description,
                 input_schema=self._layout.schema,
                 function=self.definition,
                 approval_required=self.gate is True,
+                has_approval_function=callable(self.gate),
+                concurrent=settings.get("concurrent", False),
             )
 
     def __repr__(self) -> str:
@@ -116,7 +125,7 @@ class HttpTool(Tool):
     async def run(self, args: JsonObject, context: ToolContext) -> Any:
         deadline = asyncio.get_running_loop().time() + own_deadline(self.definition.timeout_seconds)
         placed = self._layout.place(args)
-        target = self._endpoint.resolve(placed.url)
+        target = await self._endpoint.resolve(context, placed.url)
         try:
             refuse_overrides(target.url, placed.query)  # A secret may have brought a query of its own.
         except InvalidArguments as error:
@@ -154,7 +163,7 @@ def http_tool(
     url: str = "",
     *,
     method: str = "GET",
-    headers: Mapping[str, str] | None = None,
+    headers: Mapping[str, str] | Lookup | None = None,
     input_schema: JsonObject | None = None,
     accept: str | Sequence[str] | None = None,
     content_type: str = "application/json",
@@ -170,11 +179,12 @@ def http_tool(
     worker's environment at each call. Header values and credentials in the URL never enter history.
 
     Args:
+        headers: A dict, or a function from the call's `ToolContext` to one. Its result is never recorded.
         arguments_in: Where the arguments without a slot go, if the method's default is wrong.
         query_arguments: Arguments that go in the query although the rest form the body.
         body_argument: The argument that is the whole body. The rest go in the query.
         approval_required: True, or a function of the arguments that says whether a person must approve.
-        effect: `read` for GET and HEAD and `write` otherwise, unless given.
+        effect: By default `read` for GET and HEAD, and otherwise `once`, or `write` with `retries`.
         retries: Further attempts after a failed connection or HTTP 408, 429, 500, 502, 503 or 504.
         max_response_bytes: The limit on a response, counted after decompression.
     """
@@ -185,7 +195,7 @@ def http_tool(
         spec = HttpSpec(
             url=url,
             method=method,
-            headers=options.texts(headers),
+            headers={} if callable(headers) else options.texts(headers),
             input_schema=input_schema or {},
             accept=options.names(accept or "application/json"),
             content_type=content_type,
@@ -193,4 +203,4 @@ def http_tool(
             query_arguments=options.names(query_arguments),
             body_argument=body_argument,
         )
-    return HttpTool(name, spec, description, **settings)
+    return HttpTool(name, spec, description, None, headers if callable(headers) else None, **settings)

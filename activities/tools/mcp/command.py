@@ -11,6 +11,7 @@ from perdure.activities import redaction
 from perdure.activities.tools.network import credentials, options
 from perdure.activities.tools.network.credentials import REFERENCE
 from perdure.activities.tools.network.url_template import masked
+from perdure.activities.tools.python.fingerprints import credentials_of
 from perdure.core.base import digest
 from perdure.core.definitions import FunctionDef
 
@@ -55,7 +56,11 @@ class Command(BaseModel, frozen=True, defer_build=True):
     def identified(self, definition: FunctionDef) -> FunctionDef:
         """The definition with a variant that covers the whole command."""
         held = [repr((self.command, self.args, self.env, self.cwd))]
-        return definition.replace(variant=options.variant(definition, held, self.literal_secrets()))
+        return definition.replace(
+            variant=options.variant(definition, held, self.literal_secrets()),
+            credentials=credentials_of(self.literal_secrets()),
+            captured=credentials_of([*self.args, *self.env.values(), self.cwd or ""]),
+        )
 
     def literal_secrets(self) -> Iterator[str]:
         """The credentials that are written out in `env` and `args`."""

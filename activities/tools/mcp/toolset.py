@@ -21,8 +21,10 @@ from perdure.activities.tools.mcp.command import Command
 from perdure.activities.tools.network import credentials, options
 from perdure.activities.tools.network.addresses import HostPatterns
 from perdure.activities.tools.network.connections import Connections, import_off_loop, own_deadline
+from perdure.activities.tools.network.lookups import Lookup
 from perdure.activities.tools.network.url_template import UrlTemplate
-from perdure.activities.tools.python.approval_predicate import ApprovalPredicate, with_predicate
+from perdure.activities.tools.python.approval_predicate import ApprovalPredicate
+from perdure.activities.tools.python.fingerprints import with_function
 from perdure.activities.tools.schemas import schema_checker
 from perdure.core.base import Json, JsonObject
 from perdure.core.definitions import Effect, ToolDef
@@ -37,6 +39,8 @@ if TYPE_CHECKING:
 MEMBER_KEYS = ("tool", "input_schema")
 """What a listed tool's config adds to its server's."""
 DEFAULT_NAME = "mcp_tools"
+_SESSIONS = 100
+"""The most sessions kept with a server whose headers differ from run to run."""
 
 
 class McpServer(Toolset):
@@ -49,7 +53,9 @@ class McpServer(Toolset):
         *,
         description: str | None = None,
         command: Command | None = None,
-        effect: Effect = "write",
+        effect: Effect | None = None,
+        concurrent: bool = False,
+        lookup: Lookup | None = None,
         timeout_seconds: float = 120,
         task_queue: str | None = None,
         guardrails: Sequence[AnyGuardrail] = (),
@@ -59,8 +65,9 @@ class McpServer(Toolset):
         """Pass `allowed_hosts` for a server from a submitted definition. Every connection is then checked."""
         self.name, self.description, self.guardrails = name, description, guardrails
         self.server_url, self.headers = spec.server_url or None, spec.headers
-        self._spec = spec
-        self.connections: Connections[Any] = Connections()
+        self._spec, self._concurrent = spec, concurrent
+        self.lookup, self.declared_effect = lookup, effect
+        self.connections: Connections[Any] = Connections(_SESSIONS if lookup else 1)
         self._allowed_hosts = allowed_hosts
         self._owner = f"MCP server {name!r}"
 
@@ -77,14 +84,14 @@ class McpServer(Toolset):
                 redaction.remember(secret)
         else:
             endpoint = UrlTemplate(
-                self._owner, spec.server_url, spec.headers, submitted=allowed_hosts is not None
+                self._owner, spec.server_url, spec.headers, lookup, submitted=allowed_hosts is not None
             )
             self._source, origin, place = endpoint, endpoint.public_url, endpoint.public_url
             public = spec.replace(server_url=origin, on_worker=True, **endpoint.public_headers)
         with checking(self._owner):
             definition = public.function(name, effect, timeout_seconds)
         definition = options.checked(self._owner, definition, origin=origin, task_queue=task_queue or "")
-        self.definition = with_predicate(self._source.identified(definition), gate)
+        self.definition = with_function(self._source.identified(definition), gate)
         self._owner += f" ({place})"
 
     def __repr__(self) -> str:
@@ -114,7 +121,7 @@ class McpServer(Toolset):
 
     async def run(self, args: Any, context: ToolContext) -> list[ToolDef]:
         """List the tools that pass the filters."""
-        listed = await (await self.operation()).list_tools()
+        listed = await (await self.operation(context)).list_tools()
         self._refuse_unknown_names([tool.name for tool in listed])
         offered = [tool for tool in listed if self.offers(tool.name)]
         if self._gate:
@@ -130,6 +137,8 @@ class McpServer(Toolset):
                 description=tool.description or tool.title or "",
                 input_schema=tool.input_schema,
                 approval_required=self.gates(tool.name),
+                has_approval_function=bool(self._gate),
+                concurrent=self._concurrent,
                 function=self.definition.replace(
                     config={**self.definition.config, "tool": tool.name, "input_schema": tool.input_schema}
                 ),
@@ -137,11 +146,13 @@ class McpServer(Toolset):
             for tool in offered
         ]
 
-    async def operation(self) -> "Operation":
+    async def operation(self, context: ToolContext) -> "Operation":
         """Start the clock for a listing or a call, with the secrets as they are now."""
         deadline = asyncio.get_running_loop().time() + own_deadline(self.definition.timeout_seconds)
         source = self._source
-        settings = source.resolve(self._owner) if isinstance(source, Command) else source.resolve()
+        settings = (
+            source.resolve(self._owner) if isinstance(source, Command) else await source.resolve(context)
+        )
         if find_spec("mcp") is None:
             raise ToolError(f"{self._owner} needs the mcp package on the worker. {how_to_install('mcp')}")
         await import_off_loop("perdure.activities.tools.mcp.client")
@@ -188,7 +199,7 @@ class McpTool(Function):
     async def run(self, args: JsonObject, context: ToolContext) -> Any:
         if not self._server.offers(self._name):
             raise ToolError(self._not_offered)
-        operation = await self._server.operation()
+        operation = await self._server.operation(context)
         writes = self.definition.effect != "read"
         return await operation.call(self._name, args, context.idempotency_key, writes=writes)
 
@@ -219,11 +230,12 @@ def mcp_tool(
     args: Sequence[str | os.PathLike[str]] = (),
     env: Mapping[str, str] | None = None,
     cwd: str | os.PathLike[str] | None = None,
-    headers: Mapping[str, str] | None = None,
+    headers: Mapping[str, str] | Lookup | None = None,
     tool_names: Collection[str] | None = None,
     exclude: Collection[str] | None = None,
     approval_required: bool | Collection[str] | Callable[..., Any] = False,
-    effect: Effect = "write",
+    effect: Effect | None = None,
+    concurrent: bool = False,
     timeout_seconds: float = 120,
     max_tools: int | None = None,
     task_queue: str | None = None,
@@ -236,11 +248,14 @@ def mcp_tool(
 
     Args:
         env: Variables for the command. Of the worker's own it gets only a few, such as PATH and HOME.
+        headers: A dict, or a function from the call's `ToolContext` to one. Calls share a session only
+            if their headers are equal.
         tool_names: Offer only these, by the server's names.
         exclude: Offer all but these.
         approval_required: Whether every call waits for a person, the names of the tools that do, or a
             function that decides from arguments by name, from `args` or from `tool_name`.
-        effect: For all of its tools. The server's own hints are not trusted.
+        effect: For all of its tools, `once` by default. The server's own hints are not trusted.
+        concurrent: Let its calls overlap with the others of their turn.
         timeout_seconds: For the listing and for each call, connecting included.
         max_tools: Fail the listing if more tools than this pass the filters.
     """
@@ -256,7 +271,7 @@ def mcp_tool(
     with checking(owner):
         spec = McpSpec(
             server_url=server_url or "",
-            headers=options.texts(headers),
+            headers={} if callable(headers) else options.texts(headers),
             tool_names=options.names(tool_names),
             exclude=options.names(exclude or ()),
             approval_required=False if callable(approval_required) else options.names(approval_required),
@@ -276,6 +291,8 @@ def mcp_tool(
         description=description,
         command=started,
         effect=effect,
+        concurrent=concurrent,
+        lookup=headers if callable(headers) else None,
         timeout_seconds=timeout_seconds,
         task_queue=task_queue,
         guardrails=guardrails,

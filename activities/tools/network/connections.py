@@ -41,10 +41,9 @@ def root_cause(error: BaseException) -> BaseException:
 class Connection(Generic[T]):
     """One client, held open by a task of its own and shared by concurrent calls."""
 
-    def __init__(self, settings: Hashable, opener: Opener[T]) -> None:
+    def __init__(self, opener: Opener[T]) -> None:
         import anyio
 
-        self.settings = settings
         self.retired = False
         self._users = 0
         self._opened: list[T] = []
@@ -100,10 +99,12 @@ class Connection(Generic[T]):
 
 
 class Connections(Generic[T]):
-    """One current connection for each event loop, since two runtimes may share a tool."""
+    """One connection for each event loop and each value of the settings, credentials included."""
 
-    def __init__(self) -> None:
-        self._current: dict[asyncio.AbstractEventLoop, Connection[T]] = {}
+    def __init__(self, most: int = 1) -> None:
+        self._most = most
+        self._current: dict[Hashable, Connection[T]] = {}
+        """Least recently used first."""
         self._alive: set[Connection[T]] = set()
         self._keep = True
 
@@ -113,15 +114,17 @@ class Connections(Generic[T]):
 
     @asynccontextmanager
     async def use(self, settings: Hashable, opener: Opener[T]) -> AsyncIterator[Connection[T]]:
-        """Share the current connection, or open one if it is retired or `settings` have changed."""
-        loop = asyncio.get_running_loop()
-        connection = self._current.get(loop)
-        if connection is None or connection.retired or connection.settings != settings:
-            if connection:
-                connection.retire()
-            connection = opened = self._current[loop] = Connection(settings, opener)
+        """Share the connection that has these settings, or open one. Past a limit, the idlest closes."""
+        key = (loop := asyncio.get_running_loop(), settings)
+        connection = self._current.pop(key, None)
+        if connection is None or connection.retired:
+            connection = opened = Connection(opener)
             self._alive.add(opened)
-            opened.task.add_done_callback(lambda _: self._forget(opened))
+            opened.task.add_done_callback(lambda _: self._forget(key, opened))
+            here = [each for each in tuple(self._current.values()) if each.task.get_loop() is loop]
+            for idle in here[: max(0, len(here) + 1 - self._most)]:
+                idle.retire()
+        self._current[key] = connection
         connection.enter()
         try:
             yield connection
@@ -146,7 +149,7 @@ class Connections(Generic[T]):
             connection.retire()
         return [connection.task for connection in here]
 
-    def _forget(self, connection: Connection[T]) -> None:
+    def _forget(self, key: Hashable, connection: Connection[T]) -> None:
         self._alive.discard(connection)
-        if self._current.get(loop := connection.task.get_loop()) is connection:
-            del self._current[loop]
+        if self._current.get(key) is connection:
+            del self._current[key]

@@ -11,14 +11,16 @@ from dataclasses import dataclass, field
 from urllib.parse import quote, unquote, urlsplit
 
 from perdure.activities import redaction
-from perdure.activities.tools.function import ToolError
+from perdure.activities.tools.function import ToolContext, ToolError
 from perdure.activities.tools.network import credentials, options
 from perdure.activities.tools.network.credentials import REFERENCE, split_url
+from perdure.activities.tools.network.lookups import Lookup, checked_lookup, look_up_headers
+from perdure.activities.tools.python.fingerprints import credentials_of, with_function
 from perdure.core.base import JsonObject
+from perdure.core.call_log import MASK
 from perdure.core.definitions import FunctionDef
 from perdure.core.errors import DefinitionError
 
-HIDDEN = "[secret]"
 TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 """What HTTP allows as a method or a header's name."""
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
@@ -44,15 +46,27 @@ def masked(text: str, values: frozenset[str]) -> str:
     """Mask these values and every secret that the worker knows."""
     for value in sorted(values, key=len, reverse=True):
         if len(value) >= 4:
-            text = text.replace(value, HIDDEN).replace(quote(value, safe="", errors="replace"), HIDDEN)
+            text = text.replace(value, MASK).replace(quote(value, safe="", errors="replace"), MASK)
     return redaction.scrub(text)
 
 
 class UrlTemplate:
     """The URL and headers of an HTTP tool or an MCP server, with `${NAME}` references unresolved."""
 
-    def __init__(self, owner: str, url: str, headers: Mapping[str, str], *, submitted: bool = False) -> None:
-        """Check the templates. `owner` opens each message, and no message quotes a value."""
+    def __init__(
+        self,
+        owner: str,
+        url: str,
+        headers: Mapping[str, str],
+        lookup: Lookup | None = None,
+        *,
+        submitted: bool = False,
+    ) -> None:
+        """Check the templates. `owner` opens each message, and no message quotes a value.
+
+        `lookup` gives the headers of each call, if the user gave a function for them.
+        """
+        self._lookup = lookup and checked_lookup(lookup, f"`headers` of {owner}")
         if not url.strip():
             raise DefinitionError(f"{owner} needs a URL, such as https://api.example.com/orders.")
         self.owner = owner
@@ -83,8 +97,8 @@ class UrlTemplate:
         parts = split_url(self.url)
         userinfo = parts["userinfo"] or ""
         if credentials.literal_parts(userinfo):
-            userinfo = HIDDEN
-        path = "/".join(HIDDEN if _holds_token(segment) else segment for segment in parts["path"].split("/"))
+            userinfo = MASK
+        path = "/".join(MASK if _holds_token(segment) else segment for segment in parts["path"].split("/"))
         query = "&".join(map(_public_field, parts["query"].split("&"))) if parts["query"] else ""
         origin = f"{parts['scheme'] or ''}{userinfo and userinfo + '@'}{parts['host']}"
         return f"{origin}{path}{query and '?' + query}"
@@ -100,9 +114,14 @@ class UrlTemplate:
         names = self.public_headers["held_headers"]
         held = [f"{name}: {self.headers[name]}" for name in names]
         held += [self.url] if self.url != self.public_url else []
-        return definition.replace(variant=options.variant(definition, held, self._confidential))
+        own = [f"{name}: {self.headers[name]}" for name in names if not credentials.is_harmless(name)]
+        definition = definition.replace(
+            variant=options.variant(definition, held, self._confidential),
+            credentials=credentials_of([*own, *held[len(names) :]]),
+        )
+        return with_function(definition, self._lookup)
 
-    def resolve(self, url: str | None = None) -> ResolvedUrl:
+    async def resolve(self, context: ToolContext, url: str | None = None) -> ResolvedUrl:
         """Fill in the secrets. `url` is this endpoint's own, with its slots filled and encoded."""
         values = {name: credentials.read_secret(name, self.owner) for name in sorted(self.references)}
         confidential = set(self._confidential)
@@ -121,6 +140,12 @@ class UrlTemplate:
                     f"The secret in header {name} of {self.owner} has a line break or a character "
                     "outside ASCII. Correct it on the worker."
                 )
+        if self._lookup:
+            looked_up = await checked_headers(self._lookup, context, self.owner)
+            headers |= looked_up
+            confidential.update(
+                part for pair in looked_up.items() for part in credentials.secret_parts(*pair)
+            )
         parts = split_url(_expanded(url or self.url, values))
         address = f"{parts['scheme'] or ''}{parts['host']}{parts['path']}"
         address += f"?{parts['query']}" if parts["query"] else ""
@@ -136,6 +161,18 @@ class UrlTemplate:
         return ResolvedUrl(
             address, tuple(headers.items()), frozenset(confidential | self._private), frozenset(confidential)
         )
+
+
+async def checked_headers(lookup: Lookup, context: ToolContext, owner: str) -> dict[str, str]:
+    """Look up one call's headers, check that a request can carry them, and have their secrets masked."""
+    headers = await look_up_headers(lookup, context, owner)
+    for name, value in headers.items():
+        for part in credentials.secret_parts(name, value):
+            redaction.remember_for_now(part)
+    try:
+        return {name: header_value(owner, name, value) for name, value in headers.items()}
+    except DefinitionError as error:
+        raise ToolError(str(error)) from None
 
 
 def header_value(owner: str, name: str, value: str) -> str:
@@ -189,5 +226,5 @@ def _opaque_pieces(url: str) -> list[str]:
 def _public_field(pair: str) -> str:
     name, equals, value = pair.partition("=")
     if any(credentials.url_credentials(f"?{pair}")) or _holds_token(value or name):
-        return f"{name}={HIDDEN}" if value else HIDDEN
+        return f"{name}={MASK}" if value else MASK
     return f"{name}{equals}{value}"

@@ -4,10 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 from perdure.activities.tools.function import ToolContext
-from perdure.activities.tools.python.fingerprints import PLAIN, variant_of
 from perdure.activities.tools.python.signatures import UNTYPED, caller_names, signature_of
-from perdure.core.base import digest
-from perdure.core.definitions import FunctionDef
 from perdure.core.errors import DefinitionError
 
 _ALL_ARGUMENTS = ("args", "arguments", "_")
@@ -57,12 +54,3 @@ def checked_approval(setting: bool | Callable[..., Any], owner: str) -> bool | C
     if not (isinstance(setting, bool) or callable(setting)):
         raise DefinitionError(f"{owner}: `approval_required` must be True, False or a function.")
     return setting
-
-
-def with_predicate(definition: FunctionDef, gate: object) -> FunctionDef:
-    """Add the predicate's fingerprint to the variant, to tell apart tools that differ only in it."""
-    if not callable(gate):
-        return definition
-    variants = (definition.variant, variant_of(gate))
-    is_plain = all(variant.startswith(PLAIN) for variant in variants)
-    return definition.replace(variant=PLAIN * is_plain + digest(*variants, length=10))

@@ -25,6 +25,14 @@ from perdure.core.errors import DefinitionError
 
 UNTYPED = inspect.Parameter.empty
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_CONTEXT_TYPES = (
+    *("RunContextWrapper", "RunContext", "ToolContext", "ToolRuntime", "RunnableConfig"),
+    *("InjectedToolArg", "InjectedState", "InjectedStore"),
+)
+_FRAMEWORKS = (
+    *("agents", "pydantic_ai", "langchain", "langchain_core", "langgraph", "google", "mcp", "fastmcp"),
+    *("llama_index", "workflows", "strands", "agno", "semantic_kernel", "conductor", "agentspan"),
+)
 _NOT_FINITE = re.compile(r"\s*[+-]?(nan|inf(inity)?|[\d_.]+e\+?\d{3,})\s*", re.IGNORECASE)
 
 
@@ -109,6 +117,11 @@ def signature_of(function: Callable[..., Any], owner: str, names: dict[str, Any]
                 f"{owner}: the type of parameter {parameter.name!r} cannot be found ({error}). "
                 "Import it at run time, above the function."
             ) from None
+        if foreign := _foreign_context(named[-1].annotation):
+            raise DefinitionError(
+                f"{owner}: parameter {parameter.name!r} is another framework's {foreign}, which the model "
+                "would fill in. Make it perdure.ToolContext, and read its `context` or `services`."
+            )
     try:
         returns = resolved(declared.return_annotation)
     except NameError:
@@ -118,12 +131,27 @@ def signature_of(function: Callable[..., Any], owner: str, names: dict[str, Any]
         parameters=tuple(p for p in named if p.name != context),
         context=context,
         returns=returns,
-        is_async=inspect.iscoroutinefunction(function)
-        or inspect.iscoroutinefunction(type(function).__call__),
+        is_async=is_async(function),
         is_variadic=any(p.kind in _VARIADIC for p in declared.parameters.values()),
         positional=tuple(p for p in named if p.kind is p.POSITIONAL_ONLY),
         fixed=fixed,
     )
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def _foreign_context(annotation: Any) -> str:
+    """The name of another framework's context type in an annotation, or ""."""
+    kind = typing.get_origin(annotation) or annotation
+    for base in getattr(kind, "__mro__", None) or type(kind).__mro__:
+        is_theirs = base.__module__.partition(".")[0] in _FRAMEWORKS
+        if base is ToolContext:
+            return ""
+        if base.__name__ in _CONTEXT_TYPES or (is_theirs and base.__name__.endswith(("Context", "Runtime"))):
+            return str(base.__name__)
+    return next(filter(None, map(_foreign_context, typing.get_args(annotation))), "")
 
 
 def _is_context(annotation: Any) -> bool:

@@ -1,6 +1,7 @@
 """Python functions and methods as tools."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -20,7 +21,13 @@ from pydantic_core import to_json
 from perdure.activities.tools.executor import run_user
 from perdure.activities.tools.function import AnyGuardrail, InvalidArguments, Tool, ToolContext, UnboundTool
 from perdure.activities.tools.python.approval_predicate import ApprovalPredicate, checked_approval
-from perdure.activities.tools.python.fingerprints import namesake, origin_of, variant_of
+from perdure.activities.tools.python.fingerprints import (
+    holdings_of,
+    namesake,
+    origin_of,
+    variant_of,
+    with_function,
+)
 from perdure.activities.tools.python.signatures import (
     UNTYPED,
     arguments_model,
@@ -31,9 +38,9 @@ from perdure.activities.tools.python.signatures import (
     signature_of,
     values_of,
 )
-from perdure.activities.tools.schemas import schema_checker
+from perdure.activities.tools.schemas import schema_checker, unknown_keys
 from perdure.core.base import JsonObject, flatten
-from perdure.core.definitions import Effect, FunctionDef, ToolDef
+from perdure.core.definitions import Effect, FunctionDef, ToolDef, default_effect
 from perdure.core.errors import DefinitionError
 from perdure.core.problems import checking, problems_in
 
@@ -54,6 +61,7 @@ class ToolOptions(TypedDict, total=False):
     approval_timeout_seconds: float | None
     timeout_seconds: float
     effect: Effect
+    concurrent: bool
     retries: int
     task_queue: str | None
     guardrails: Sequence[AnyGuardrail]
@@ -87,8 +95,12 @@ class FunctionTool(Tool, Generic[P, R]):
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         given["description"] = "\n\n".join(filter(None, [given.get("description", prose), given.get("doc")]))
         given |= {"name": self.name, "input_schema": input_schema, "approval_required": self.gate is True}
+        given |= {"has_approval_function": callable(self.gate), **holdings_of(function)}
+        self.declared_effect = given.get("effect")
+        given.setdefault("effect", default_effect(given.get("retries", 0)))
         with checking(owner):  # Each record takes the options that are its fields.
-            self.definition = FunctionDef(**given, origin=origin_of(function), variant=variant_of(function))
+            definition = FunctionDef(**given, origin=origin_of(function), variant=variant_of(function))
+            self.definition = with_function(definition, self.gate)
             self.tool = ToolDef(**given | {"guardrails": ()}, function=self.definition)
         self._known = [*dict.fromkeys((*self._names, *self._declared, *self.signature.fixed))]
         self._predicate = (
@@ -121,7 +133,7 @@ class FunctionTool(Tool, Generic[P, R]):
                 arguments = self._model.model_validate_json(to_json(args))
             except ValidationError as error:
                 raise InvalidArguments(problems_in(error)) from None
-            for problem in false_numbers(args, arguments):
+            for problem in chain(false_numbers(args, arguments), unknown_keys(self.tool.input_schema, args)):
                 raise InvalidArguments(problem)
             return values_of(self.signature, arguments)
         if problems := self._problems(args):

@@ -77,7 +77,8 @@ class ToolReader:
             retry_delay_seconds=config.retry_delay_seconds,
             retry_policy=config.retry_policy,
         )
-        return tool.replace(function=_with_overrides(function, config))
+        # Conductor gives a turn's tasks to a client all at once.
+        return tool.replace(function=_with_overrides(function, config), concurrent=True)
 
     def _http(self, config: ToolConfig, tool: ToolDef) -> ToolDef:
         settings = schema.HttpSettings.read(config.config, config.path_of("config"))
@@ -90,7 +91,9 @@ class ToolReader:
             input_schema=config.input_schema,
         )
         return tool.replace(
-            function=self._permitted(_with_overrides(spec.function(config.name), config), settings)
+            function=self._permitted(
+                _with_overrides(spec.function(config.name, retries=config.retry_count or 0), config), settings
+            )
         )
 
     def _mcp(self, config: ToolConfig, tool: ToolDef) -> ToolDef:
@@ -105,7 +108,9 @@ class ToolReader:
             approval_required=config.approval_required,
             max_tools=limits.MAX_TOOLS if most == CLIENT_MAX_TOOLS else most,
         )
-        function = self._permitted(_with_overrides(spec.function(config.name), config), settings)
+        function = self._permitted(
+            _with_overrides(spec.function(config.name, retries=config.retry_count or 0), config), settings
+        )
         return tool.replace(function=function, input_schema={}, approval_required=False)
 
     def _agent(self, config: ToolConfig, tool: ToolDef) -> ToolDef:

@@ -14,7 +14,7 @@ from perdure.adapters.conductor.workflow_def.loop import LoopPlan
 from perdure.adapters.conductor.write.agents import Compilable, Writer
 from perdure.core import limits
 from perdure.core.base import JsonObject
-from perdure.core.definitions import AgentDef, portable
+from perdure.core.definitions import AgentDef, without
 from perdure.core.errors import DefinitionError
 from perdure.core.turns import as_peer
 
@@ -62,7 +62,9 @@ class _Planner:
             if not _has_known_form(agent, config):
                 return _one_task(agent, agentConfig=config | present(agents=self._configs(agent)))
         except DefinitionError:
-            return _one_task(agent, definition=json.loads(portable(agent).encoded()))
+            return _one_task(
+                agent, definition=json.loads(without(agent, "variant", "credentials", "captured").encoded())
+            )
         if agent.shape == "loop":
             return LoopPlan(config).build()
         members = list(map(self.workflow, agent.agents))

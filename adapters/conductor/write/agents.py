@@ -23,7 +23,7 @@ _CARRIED = {
     *("max_tokens", "reasoning_effort", "output", "guardrails", "timeout_seconds", "termination", "metadata"),
     *("context_tokens", "max_messages", "approval_scope", "memory", "first_calls", "callbacks"),
     *("sees_conversation", "agents", "strategy", "router", "handoffs", "allowed_transitions"),
-    *("introduction", "gate", "synthesize", "on_max_turns"),
+    *("introduction", "gate", "synthesize", "on_max_turns", "max_repeats"),
 }
 """The AgentDef fields that a config can hold. Any other is refused, so that none is dropped unnoticed."""
 

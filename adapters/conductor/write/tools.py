@@ -7,7 +7,6 @@ from perdure.activities.registry import Compiled
 from perdure.activities.tools.http.tool import HttpTool
 from perdure.activities.tools.mcp.toolset import McpServer
 from perdure.activities.tools.network.credentials import REFERENCE, secret_parts
-from perdure.activities.tools.network.url_template import HIDDEN
 from perdure.activities.tools.python.tool import FunctionTool
 from perdure.adapters.conductor import tasks
 from perdure.adapters.conductor.read.tools import CLIENT_MAX_TOOLS, REQUEST_SCHEMA
@@ -16,6 +15,7 @@ from perdure.adapters.conductor.write.hints import as_client_describes, schema_o
 from perdure.adapters.conductor.write.rules import NotCarried, number, write_guardrail
 from perdure.core import limits
 from perdure.core.base import JsonObject
+from perdure.core.call_log import MASK
 from perdure.core.definitions import AgentDef, FunctionDef, ModelDef, ToolDef
 from perdure.core.remote_tools import HttpSpec, McpSpec, RemoteSpec
 from perdure.core.turns import as_peer
@@ -80,11 +80,13 @@ class ToolWriter:
         }
 
     def _function(self, tool: ToolDef, function: FunctionDef) -> JsonObject:
-        if function.effect == "once":
+        behind = self.compiled.behind(function)
+        if getattr(behind, "declared_effect", None) == "once":
             raise NotCarried(f'effect="once" of tool {tool.name!r}, since Conductor runs a lost task again')
         if function.task_queue and function.kind != "remote":
             raise NotCarried(f"`task_queue` of tool {tool.name!r}")
-        behind = self.compiled.behind(function)
+        if getattr(behind, "lookup", None):
+            raise NotCarried(f"a function as `headers` of tool {tool.name!r}", "Write ${NAME} in a dict.")
         if isinstance(behind, FunctionTool | HttpTool | McpServer) and callable(behind.gate):
             raise NotCarried(f"a function as `approval_required` of tool {tool.name!r}", "Use True.")
         usual = _USUAL_TIMEOUT.get(function.kind, FunctionDef(name="").timeout_seconds)
@@ -159,13 +161,13 @@ class ToolWriter:
     def _may_reveal(self, tool: ToolDef, public_url: str, headers: dict[str, str]) -> None:
         """Raise `NotCarried` if the tool holds a literal credential and those must not be written."""
         if not self.with_credentials and (
-            HIDDEN in public_url or any(any(secret_parts(*header)) for header in headers.items())
+            MASK in public_url or any(any(secret_parts(*header)) for header in headers.items())
         ):
             raise NotCarried(f"the literal credential of tool {tool.name!r}", "Write ${NAME} in its place.")
 
 
 def _refuse_unwritable(tool: ToolDef, spec: RemoteSpec, url: str, fields: tuple[str, ...]) -> None:
-    if spec.held_headers or HIDDEN in url:
+    if spec.held_headers or MASK in url:
         raise NotCarried(
             f"the `headers` or `url` of tool {tool.name!r}, which only its worker holds",
             "Pass the Agent itself.",

@@ -14,6 +14,8 @@ from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse
 from temporalio.client import Client
 from temporalio.service import RPCError
 
+from perdure.activities.ancestors import HELD, must_wait
+from perdure.activities.attempts import LATE
 from perdure.activities.redaction import remember
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.adapters.conductor import task_input, task_outcome
@@ -117,8 +119,14 @@ class Bridge:
         try:
             task_def = await self._task_def(job, fresh=job.spent > 0)
             messages = await self._transcripts.messages(call.transcript) if call.transcript else ()
+            # A job waits in Temporal until a client polls, so its run may be cancelled or paused by now.
+            waited = polled.started_time.ToDatetime() - polled.scheduled_time.ToDatetime()
+            is_held = await must_wait(self._reader.client, job.run_id, call, is_late=waited > LATE)
         except (RPCError, StoreError) as error:
             await job.give_back(str(error), 1)
+            return None
+        if is_held:
+            await (job.give_back(HELD, 1) if job.spent else job.finish(CallResult(status="held")))
             return None
         if job.spent > _retries(job, task_def):
             await job.finish(_unknown(job, "its client or its gateway was lost"))

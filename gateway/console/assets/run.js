@@ -116,8 +116,12 @@ function runView(run, given, refresh, signal) {
   function drawNotices() {
     // A short transcript ends in sight, with the same words.
     const error = story.entries.length > 6 && story.root.error;
-    redraw(holdups, [run.holdups, error], () => [
+    const problems = story.root.problems ?? [];
+    redraw(holdups, [run.holdups, error, problems], () => [
       error && notice(toneOf(story.root.status), sentence(error)),
+      problems.map(({ agent, message, count }) =>
+        notice("warn", inline(`${agent}: ${message}${count > 1 ? ` (${count} times)` : ""}`)),
+      ),
       run.holdups.map((line) => notice("warn", "This run waits for ", sentence(line))),
     ]);
   }

@@ -161,6 +161,7 @@ export class Story {
     run.waits.clear();
     run.calls.clear();
     Object.assign(run, { status: event.status, total: event.usage, error: event.error, end: at });
+    run.problems = event.problems ?? [];
     event.isRepeat = event.output === this.lastSaid;
     if (event.output) this.lastSaid = event.output;
   }

@@ -25,7 +25,8 @@ export const listLink = (query) => `#/runs?${new URLSearchParams(query)}`;
 
 export function statusPill(run) {
   const reason = run.stop_reason && !OBVIOUS_REASONS.includes(run.stop_reason) && words(run.stop_reason);
-  return [pill(...STATES[run.is_waiting ? "WAITING" : run.status]), reason && h("span.reason", reason)];
+  const caveat = reason || (run.has_problems && run.status === "COMPLETED" && "with problems");
+  return [pill(...STATES[run.is_waiting ? "WAITING" : run.status]), caveat && h("span.reason", caveat)];
 }
 
 export function button(label, onclick, { kind = "", glyph, ...attributes } = {}) {

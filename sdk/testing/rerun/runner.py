@@ -115,7 +115,7 @@ async def _rerun(
     link.interceptors.append(player)
 
     given = await _input(tape, held, copier)
-    label = RunLabel(agent=held.definition.name, prompt=opening_of(given.prompt))
+    label = RunLabel(agent=held.definition.name, prompt=opening_of(given.prompt), app=link.settings.app)
     handle = await start_run(
         link, PreparedRun(run_id, given, label, Placement(held, f"perdure-{unique}", True))
     )
@@ -142,11 +142,12 @@ async def _input(tape: Tape, held: Compiled, copier: Copier) -> RunInput:
         prompt=(*then.prompt, *map(user, tape.sent_first)),
         transcript=then.transcript,
         value=then.value,
-        lineage=then.lineage.replace(scope="", parents=()),
+        lineage=then.lineage.for_new_root(),
         options=RunOptions(withhold=then.options.withhold, task_levels=then.options.task_levels),
         budget=then.budget.replace(seconds=None),
         peers=then.peers,
         fork=then.fork,
+        call_log=then.call_log,
     )
     return await copier.copy(given)
 

@@ -125,6 +125,7 @@ class _Reader:
         self._root_id, self._transcripts = root_id, transcripts
         self.input: RunInput | None = None
         self.tracks: dict[str, Track] = defaultdict(Track)
+        self._keys: set[str] = set()
         self.sent: list[tuple[datetime, str]] = []
 
     async def read(self, run_id: str, history: AsyncIterator[records.Timed]) -> None:
@@ -148,18 +149,23 @@ class _Reader:
                     await _settle(begun[record.scheduled.id], record, track)
                 case Approval():
                     track.approvals[record.id] = record
+                    track.decisions.pop(record.id, None)  # Its edit was refused.
                 case Decision() if (asked := track.approvals.get(record.id)) and not decision_error(
                     asked, record, at
                 ):
                     track.decisions.setdefault(record.id, record)
-                case records.Signal(names.SEND_SIGNAL) if is_root and isinstance(
-                    text := await record.payload(), str
+                case records.Signal(names.SEND_SIGNAL) if (
+                    is_root
+                    and record.is_first(self._keys)
+                    and isinstance(text := await record.payload(), str)
                 ):
                     self.sent.append((at, text))
                 case ConversationSnapshot() if self.input and self.input.conversation:
                     # The size of the last request decides whether the run begins by compacting.
                     kept = Fork(run_id=record.run_id, progress=RunState(context_tokens=record.context_tokens))
-                    self.input = self.input.replace(transcript=record.transcript, conversation="", fork=kept)
+                    self.input = self.input.replace(
+                        transcript=record.transcript, conversation="", fork=kept, call_log=record.call_log
+                    )
                 case records.Ended() if not record.child_id:
                     track.outcome = await record.outcome()
                     said = await self._transcripts.recorded(track.outcome.transcript)

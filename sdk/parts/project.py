@@ -1,0 +1,65 @@
+"""Name the project that an agent is defined in. That name is the default of `PERDURE_APP`."""
+
+import re
+import sys
+import tomllib
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+
+_VERSION = r"(v\d+(\.\d+)*|\d+(\.\d+)+|\d[\dt_:.-]{5,}z?|(?=[a-f]*\d)[0-9a-f]{7,40})"
+_RELEASE_FOLDER = re.compile(
+    rf"src|current|blue|green|\d+|{_VERSION}|(release|deploy|deployment|build|version)s?([-_.]?(\d+|{_VERSION}))?"
+)
+_RELEASE_SUFFIX = re.compile(rf"([-_.]({_VERSION}|old|new|blue|green))+$")
+_ORIGIN = re.compile(r'\[remote "origin"\][^\[]*?url\s*=\s*\S*?([\w.-]+?)(\.git)?/?\s*$', re.MULTILINE)
+
+
+def calling_folder() -> Path | None:
+    """The folder of the user's code that led to this call. None for a prompt, a notebook or the CLI."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not (module := frame.f_globals.get("__name__", "")).startswith("perdure.cli"):
+        if module.partition(".")[0] not in ("perdure", "dataclasses", "copy", "typing"):
+            return Path(file).absolute().parent if (file := frame.f_globals.get("__file__")) else None
+        frame = frame.f_back
+    return None
+
+
+def project_name(folder: Path, local_root: Path | None = None) -> str:
+    """A name for the code in `folder` that stays the same when it is deployed somewhere else.
+
+    It is the name in the nearest `pyproject.toml`, or of the nearest git repository's origin, followed by
+    the path to the code within that. Failing both it is the name of the package or the folder, without
+    any release number. Code below `local_root`, which has a Temporal server to itself, is called `local`.
+    """
+    folder = folder.resolve()
+    if "site-packages" in folder.parts[:-1]:
+        return _joined([folder.parts[folder.parts.index("site-packages") + 1]])
+    top = root = folder
+    while (root / "__init__.py").exists() and root != root.parent:
+        top, root = root, root.parent
+    for base in (folder, *folder.parents):
+        if name := "local" if base == local_root else _declared_in(base):
+            return _joined([name, *_lasting(root.parts[len(base.parts) :])])
+    return _joined(_lasting((root if top.name == "app" else top).parts[1:])[-1:] or [top.name or "app"])
+
+
+def _declared_in(folder: Path) -> str:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        declared = tomllib.loads((folder / "pyproject.toml").read_text("utf-8-sig"))
+        return str((declared.get("project") or declared["tool"]["poetry"])["name"])
+    with suppress(OSError, ValueError):
+        return found[1] if (found := _ORIGIN.search((folder / ".git/config").read_text())) else ""
+    return ""
+
+
+def _lasting(parts: Iterable[str]) -> list[str]:
+    """Folder names without those, or the ends of those, that change from one release to the next."""
+    return [
+        _RELEASE_SUFFIX.sub("", part.lower()) for part in parts if not _RELEASE_FOLDER.fullmatch(part.lower())
+    ]
+
+
+def _joined(parts: Iterable[str]) -> str:
+    return "/".join(re.sub(r"[\W_]+", "-", part).strip("-").lower() or "app" for part in parts)[:100]
