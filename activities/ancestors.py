@@ -22,7 +22,7 @@ from perdure.core.activity_io import Call
 HELD = "The run, or one above it, is paused or ending."
 
 _RPC_TIMEOUT = timedelta(seconds=10)
-_POLL_SECONDS = 0.01
+_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.005, 0.5
 
 
 async def open_chain(
@@ -52,14 +52,14 @@ async def is_held(client: Client, run_id: str, *, exact: bool = False) -> bool:
     """
 
     async def describe(workflow_id: str) -> Described | None:
-        first = None
+        awaited, pause = None, _FIRST_POLL_SECONDS
         while found := await describe_if_open(client, workflow_id):
-            task = found.raw_description.pending_workflow_task
-            if not (exact and task.HasField("started_time")) or task.started_time != (
-                first := first or task.started_time
-            ):
+            started = found.raw_description.pending_workflow_task.started_time
+            awaited = awaited or started
+            if not (exact and started.seconds and started == awaited):
                 return found.raw_description
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_POLL_SECONDS)
         return None
 
     chain = await open_chain(run_id, describe)
@@ -69,16 +69,16 @@ async def is_held(client: Client, run_id: str, *, exact: bool = False) -> bool:
 async def must_wait(client: Client, run_id: str, call: Call, *, is_late: bool) -> bool:
     """Whether a call that has reached its worker must be handed back to its workflow unstarted.
 
-    Temporal is asked only where the workflow may have been behind: for an approved call, for a
-    sub-agent's call with effects, and for one that `is_late` because no worker took it at once.
+    Temporal is asked only where the workflow may have been behind: about a call with effects that
+    was approved, is a sub-agent's, or `is_late` because no worker took it at once.
     """
     if call.shielded or call.gated or call.role not in ("tool", "step"):
         return False
     if call.lineage.deadline and call.lineage.deadline <= datetime.now(UTC):
         return True
-    is_approved = call.approved_by is not None
-    may_be_behind = is_approved or is_late or (call.lineage.parents and call.function.effect != "read")
-    return bool(may_be_behind) and await is_held(client, run_id, exact=is_approved or is_late)
+    has_waited = is_late or call.approved_by is not None
+    may_be_behind = call.function.effect != "read" and (has_waited or bool(call.lineage.parents))
+    return may_be_behind and await is_held(client, run_id, exact=has_waited)
 
 
 async def _is_paused(client: Client, run: Described) -> bool:

@@ -44,6 +44,8 @@ _IDENTITY = ("name", "origin", "variant", "credentials", "captured")
 _GRACE_SECONDS = 2.0
 """How long a call that cannot be repeated may go on after its run is cancelled."""
 _UNCLAIMED_SECONDS = 30
+_MASKED_ON_LOOP_CHARS = 200_000
+"""A longer result is searched on a thread: with many secrets, that could delay heartbeats."""
 
 
 class RetryCall(Exception):
@@ -258,7 +260,7 @@ async def _execute(
         return failed(f"Error: {cause}")
     if call.role == "toolset":
         result = [_listed_by(call, tool) for tool in result]
-    return _returned(call, result)
+    return await _returned(call, result)
 
 
 def _masked_error(call: Call, status: Literal["error", "unknown"], text: str) -> CallResult:
@@ -298,7 +300,7 @@ def _listed_by(call: Call, tool: Any) -> Any:
     )
 
 
-def _returned(call: Call, result: Any) -> CallResult:
+async def _returned(call: Call, result: Any) -> CallResult:
     ran = f"{call.function.name!r} ran, but its result"
     try:
         text = result if isinstance(result, str) else _json_of(result)
@@ -311,7 +313,8 @@ def _returned(call: Call, result: Any) -> CallResult:
             call, "error", f"Error: {ran} is over the limit of {limits.MAX_RESULT_BYTES >> 20} MB."
         )
     text = encodable(str.__str__(text))
-    masked = scrub_result(text) if call.role in ("tool", "step") else scrub(text)
+    mask = scrub_result if call.role in ("tool", "step") else scrub
+    masked = mask(text) if len(text) < _MASKED_ON_LOOP_CHARS else await asyncio.to_thread(mask, text)
     value = Value(text=masked, is_json=not isinstance(result, str) and _still_json(text, masked))
     return CallResult.of(call, "ok", value).replace(has_masks=masked != text)
 

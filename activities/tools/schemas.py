@@ -1,7 +1,8 @@
 """Check values against raw JSON Schemas."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from itertools import chain, repeat
+from typing import Any, cast
 
 from perdure.core.base import Json, JsonObject
 from perdure.core.errors import DefinitionError
@@ -51,25 +52,25 @@ def unknown_keys(schema: JsonObject, value: Json) -> Iterator[str]:
         union = part.get("anyOf") or part.get("oneOf")
         return [each for branch in union for each in choices(branch, depth + 1)] if union else [part]
 
-    def within(part: JsonObject, value: Json, path: str) -> Iterator[str]:
+    def in_object(part: JsonObject, value: JsonObject, path: str) -> Iterator[str]:
         named, others = part.get("properties", {}), part.get("additionalProperties")
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(value, list):
-                yield from check(
-                    dict(enumerate(part.get("prefixItems", ()))).get(key, part.get("items")),
-                    item,
-                    f"{path}{key}.",
-                )
-            elif key in named or others or "properties" not in part or "patternProperties" in part:
+        for key, item in value.items():
+            if key in named or others or "properties" not in part or "patternProperties" in part:
                 yield from check(named.get(key, others), item, f"{path}{key}.")
             else:
-                yield f"{path}{key!s:.100}: there is no such field. The fields are {', '.join(named)[:500]}"
+                yield f"{path}{key[:100]}: there is no such field. The fields are {', '.join(named)[:500]}"
+
+    def in_array(part: JsonObject, value: list[Json], path: str) -> Iterator[str]:
+        parts = chain(part.get("prefixItems", ()), repeat(part.get("items")))
+        for index, (item, own) in enumerate(zip(value, parts, strict=False)):
+            if isinstance(item, dict | list):
+                yield from check(own, item, f"{path}{index}.")
 
     def check(part: Any, value: Json, path: str) -> list[str]:
         if not (isinstance(value, dict | list) and part):
             return []
-        kind = "object" if isinstance(value, dict) else "array"
+        kind, within = ("object", in_object) if isinstance(value, dict) else ("array", in_array)
         fitting = (each for each in choices(part) if kind in each.get("type", kind))
-        return min((list(within(each, value, path)) for each in fitting), key=len, default=[])
+        return min((list(within(each, cast(Any, value), path)) for each in fitting), key=len, default=[])
 
     yield from check(schema, value, "")

@@ -20,10 +20,13 @@ RunIds = Annotated[list[str], typer.Argument(metavar="RUN", help="Ids, from `per
 def send(
     run_id: RunId,
     words: Annotated[list[str], typer.Argument(metavar="TEXT", help="The message, or - for standard input.")],
+    idempotency_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="The same key again sends nothing.")
+    ] = None,
 ) -> None:
     """Give a running agent a message for its next turn."""
     text = read_text(" ".join(words))
-    _each([run_id], lambda handle: handle.send(text), "Sent to")
+    _each([run_id], lambda handle: handle.send(text, idempotency_key=idempotency_key), "Sent to")
 
 
 def pause(run_ids: RunIds) -> None:

@@ -76,7 +76,7 @@ async def decide(reader: HistoryReader, approval_id: str, *, by: str | None, **v
 
 async def _standing(reader: HistoryReader, approval_id: str) -> ApprovalState:
     for run in await describe_open(reader, [names.run_of(approval_id)]):
-        for approval in await pending_in(reader, run):
+        for approval in await pending_in(reader, run, {}):
             if approval.id == approval_id:
                 return ApprovalState(approval)
     state = (await approval_states(reader, [approval_id])).get(approval_id)

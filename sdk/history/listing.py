@@ -11,7 +11,10 @@ from contextlib import aclosing, contextmanager
 from datetime import UTC, datetime
 
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
-from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsRequest
+from temporalio.api.workflowservice.v1 import (
+    DescribeWorkflowExecutionResponse as Described,
+    ListWorkflowExecutionsRequest,
+)
 
 from perdure.activities.attempts import logger
 from perdure.core import names
@@ -273,7 +276,8 @@ async def _pending(
     reader: HistoryReader, run_ids: Collection[str], unreadable: _UnreadableRuns
 ) -> list[Approval]:
     approvals: list[Approval] = []
+    known: dict[str, Described | None] = {}
     for run in await describe_open(reader, run_ids):
         with unreadable.reading():
-            approvals += await pending_in(reader, run)
+            approvals += await pending_in(reader, run, known)
     return sorted(approvals, key=by_age)

@@ -114,10 +114,11 @@ async def status_of(reader: HistoryReader, run_id: str) -> tuple[RunStatus, Desc
     reasons = ["resume(), since it is paused"] if summary.status is Status.PAUSED else []
     if described.workflow_extended_info.cancel_requested and not summary.is_complete:
         reasons.append("its cancellation to be carried out")
+    known: dict[str, Described | None] = {}
     level = [] if summary.is_complete else [described]
     while level:
         for run in level:
-            approvals += await pending_in(reader, run)
+            approvals += await pending_in(reader, run, known)
             reasons += await _holdups(reader, run)
         level = await describe_open(
             reader, (child.workflow_id for run in level for child in run.pending_children)
@@ -146,11 +147,13 @@ async def describe_open(reader: HistoryReader, run_ids: Iterable[str]) -> list[D
     return [run for run in found if run and run.workflow_execution_info.status not in _CLOSED]
 
 
-async def pending_in(reader: HistoryReader, described: Described) -> list[Approval]:
+async def pending_in(
+    reader: HistoryReader, described: Described, known: dict[str, Described | None]
+) -> list[Approval]:
     """One run's own approvals that can still be decided.
 
     That leaves out those which have expired or have a decision in history, and all of them once the run,
-    or one above it, has been cancelled or has run out of time.
+    or one above it, has been cancelled or has run out of time. `known` collects the runs described.
     """
     info, now = described.workflow_execution_info, datetime.now(UTC)
     approvals = [
@@ -160,9 +163,11 @@ async def pending_in(reader: HistoryReader, described: Described) -> list[Approv
     ]
 
     async def describe(run_id: str) -> Described | None:
-        is_own = run_id == info.execution.workflow_id
-        return described if is_own else next(iter(await describe_open(reader, [run_id])), None)
+        if run_id not in known:
+            known[run_id] = next(iter(await describe_open(reader, [run_id])), None)
+        return known[run_id]
 
+    known[info.execution.workflow_id] = described
     if not (approvals and await open_chain(info.execution.workflow_id, describe)):
         return []
     if described.HasField("pending_workflow_task"):

@@ -1,9 +1,17 @@
 """Approvals and questions over the wire."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
+from temporalio.service import RPCError
 
 from perdure import Agent, AgentRuntime, tool as python_tool
+from perdure.sdk.client.internals import run_on
 from perdure.testing import calls, scripted
+from support.durable import client_of
 from support.processes import eventually, pending
 from support.wire import agent, tool, unique
 
@@ -139,7 +147,14 @@ def test_a_person_mends_an_answer_that_a_guardrail_held(wire, model_server):
     assert [event["type"] for event in wire.events(run)] == ["thinking", "guardrail_fail", "waiting", "done"]
 
 
-def test_a_repeated_approval_pays_no_unseen_call_after_continue_as_new(wire):
+def is_gone(runtime, temporal_run):
+    with suppress(RPCError):
+        return not run_on(runtime, temporal_run.describe())
+    return True
+
+
+@pytest.mark.parametrize("is_retained", [True, False])
+def test_a_repeated_approval_pays_no_unseen_call_after_continue_as_new(wire, is_retained):
     name = unique("desk")
     pay = python_tool(lambda n: n, name="pay", input_schema={"properties": {"n": {}}}, approval_required=True)
     desk = Agent(name, scripted(calls("pay", n=1), calls("pay", n=2), "Done"), tools=[pay])
@@ -151,6 +166,13 @@ def test_a_repeated_approval_pays_no_unseen_call_after_continue_as_new(wire):
         eventually(lambda: pending(handle)[0].args == {"n": 2})
 
         assert len(handle.history().histories) > 1
+        if not is_retained:
+            client, given = client_of(rolling), handle.history().histories[0]
+            first = client.get_workflow_handle(handle.workflow_id, run_id=given.run_id)
+            execution = WorkflowExecution(workflow_id=first.id, run_id=first.run_id)
+            request = DeleteWorkflowExecutionRequest(namespace=client.namespace, workflow_execution=execution)
+            run_on(rolling, client.workflow_service.delete_workflow_execution(request))
+            eventually(lambda: is_gone(rolling, first))
         assert "no client has been shown" in str(wire.refused(*respond))
 
 
