@@ -63,7 +63,7 @@ async def is_held(client: Client, run_id: str, *, exact: bool = False) -> bool:
         return None
 
     chain = await open_chain(run_id, describe)
-    return chain is None or any(await asyncio.gather(*(_is_paused(client, run) for run in chain)))
+    return chain is None or any(await asyncio.gather(*(is_paused(client, run) for run in chain)))
 
 
 async def must_wait(client: Client, run_id: str, call: Call, *, is_late: bool) -> bool:
@@ -81,7 +81,7 @@ async def must_wait(client: Client, run_id: str, call: Call, *, is_late: bool) -
     return may_be_behind and await is_held(client, run_id, exact=has_waited)
 
 
-async def _is_paused(client: Client, run: Described) -> bool:
+async def is_paused(client: Client, run: Described) -> bool:
     """Read the latest pause or resume that no worker has seen yet, or else the run's memo."""
     info = run.workflow_execution_info
     request = GetWorkflowExecutionHistoryReverseRequest(

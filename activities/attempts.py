@@ -61,7 +61,11 @@ class Attempt:
         self.run_id = self.info.workflow_id or ""
         details = self.info.heartbeat_details
         before = self.before = HeartbeatDetails.model_validate(details[0]) if details else _FIRST
-        self.details = HeartbeatDetails(declined=before.declined, raised=before.raised) if details else _FIRST
+        self.details = (
+            HeartbeatDetails(declined=before.declined, raised=before.raised, is_unsure=before.is_unsure)
+            if details
+            else _FIRST
+        )
         self.spent = self.info.attempt - 1 - before.declined
         """Earlier attempts that may have done something."""
         self.lost = self.spent - before.raised

@@ -18,7 +18,7 @@ from temporalio.service import RPCError
 
 from perdure.activities.ancestors import HELD, must_wait
 from perdure.activities.attempts import MAX_LOST, Attempt, logger, safe_error_text
-from perdure.activities.redaction import scrub, scrub_result
+from perdure.activities.redaction import scrub, scrub_error, scrub_result
 from perdure.activities.registry import Missing, Registry
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.activities.tools import executor
@@ -33,10 +33,11 @@ from perdure.activities.tools.function import (
 )
 from perdure.core import limits, names
 from perdure.core.activity_io import LOCAL_SECONDS, TASK_TIMEOUT_SECONDS, Call, CallResult, unknown_outcome
-from perdure.core.base import JsonObject, encodable
+from perdure.core.base import Json, JsonObject, encodable
 from perdure.core.call_log import MASK
 from perdure.core.definitions import FunctionDef
 from perdure.core.errors import StoreError
+from perdure.core.json_values import map_leaves
 from perdure.core.runs import Value
 
 _STRICTNESS = {"read": 0, "write": 1, "once": 2}
@@ -49,7 +50,11 @@ _MASKED_ON_LOOP_CHARS = 200_000
 
 
 class RetryCall(Exception):
-    """The function failed, and has retries left."""
+    """The function failed, and has retries left. With `is_unsure`, it may have taken effect."""
+
+    def __init__(self, message: str, *, is_unsure: bool) -> None:
+        super().__init__(message)
+        self.is_unsure = is_unsure
 
 
 class FunctionCalls:
@@ -83,9 +88,16 @@ class FunctionCalls:
             try:
                 outcome = await self._wait_as_regular(call, job, attempt)
             except RetryCall as again:
+                attempt.details = attempt.details.replace(
+                    is_unsure=again.is_unsure or attempt.before.is_unsure
+                )
                 raise attempt.retry(
                     str(again), "tool_error", min(0.2 * 2**attempt.details.raised, 30)
                 ) from None
+            was_unsure = attempt.lost or attempt.before.is_unsure
+            if outcome.status == "error" and was_unsure and call.function.effect != "read" and not call.gated:
+                cause = f"an earlier attempt got no answer, and the last ended with: {outcome.value.text}"
+                outcome = _masked_error(call, "unknown", unknown_outcome(cause.rstrip(".")))
             return await self._recordable(call, outcome, attempt)
 
     async def _start(self, call: Call, attempt: Attempt) -> "asyncio.Task[CallResult]":
@@ -152,6 +164,7 @@ class FunctionCalls:
                 return await job
         details = activity.cancellation_details()
         if call.function.effect != "once" and not (details and details.cancel_requested):
+            attempt.details = attempt.details.replace(is_unsure=True)
             raise attempt.decline("The worker shut down before the call ended.")
         return CallResult.of(call, "unknown", unknown_outcome("the call was interrupted"))
 
@@ -216,6 +229,10 @@ async def _execute(
 
     try:
         async with asyncio.timeout(definition.timeout_seconds) as deadline:
+            if call.refuses_masks and any(MASK in Value.of(given[name]).text for name in call.values):
+                raise ToolError(
+                    f"Not run: its input holds {MASK} in place of a secret. Pass a name or an id."
+                )
             if not isinstance(found, Function):
                 raise ToolError(f"{definition.name!r} is a model, not a function.")
             function = found.select(definition.config)
@@ -254,7 +271,7 @@ async def _execute(
             _place_of(error),
         )
         if may_retry and started:
-            raise RetryCall(f"{definition.name!r} failed: {cause}.") from None
+            raise RetryCall(f"{definition.name!r} failed: {cause}.", is_unsure=unsure) from None
         if unsure and started and definition.effect != "read":
             return _masked_error(call, "unknown", unknown_outcome(cause.rstrip(".")))
         return failed(f"Error: {cause}")
@@ -315,7 +332,9 @@ async def _returned(call: Call, result: Any) -> CallResult:
     text = encodable(str.__str__(text))
     mask = scrub_result if call.role in ("tool", "step") else scrub
     masked = mask(text) if len(text) < _MASKED_ON_LOOP_CHARS else await asyncio.to_thread(mask, text)
-    value = Value(text=masked, is_json=not isinstance(result, str) and _still_json(text, masked))
+    if masked != text and not isinstance(result, str):
+        masked = _as_json(masked, text)
+    value = Value(text=masked, is_json=not isinstance(result, str))
     return CallResult.of(call, "ok", value).replace(has_masks=masked != text)
 
 
@@ -334,12 +353,14 @@ def _plain(value: Any) -> Any:
     raise ValueError(f"it holds a {type(value).__name__}. Return text, JSON types, dataclasses or models.")
 
 
-def _still_json(text: str, masked: str) -> bool:
-    """Whether JSON still parses after masking. It does not if a secret was a number."""
-    if masked == text:
-        return True
+def _as_json(masked: str, original: str) -> str:
+    """Masked JSON that still parses. If a secret was a number, each value is masked by itself."""
+
+    def leaf(value: Json) -> Json:
+        return value if (hidden := scrub_error(str(value), in_paths=False)) == str(value) else hidden
+
     try:
         json.loads(masked)
     except ValueError:
-        return False
-    return True
+        return _json_of(map_leaves(json.loads(original), leaf))
+    return masked

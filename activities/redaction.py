@@ -3,8 +3,8 @@
 A mask in a result can damage data, so how widely a value is masked depends on how it looks:
 
 - A placeholder, such as `lm-studio` or `changeme`, is never masked.
-- Ordinary words, such as `swordfish`, are masked in errors, after their variable's name and as a
-  URL's password.
+- Ordinary words and short numbers, such as `swordfish`, are masked in errors, after their
+  variable's name and as a URL's password.
 - Anything else is masked everywhere.
 """
 
@@ -26,7 +26,7 @@ _REPORT_CHARS = 20_000
 """A longer result is data, whatever it begins with."""
 
 _SECRET_NAME = re.compile(
-    r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL)S?(_|$)|(^|_)(PASS|PW|AUTH|PAT|JWT|SALT)(_|$)|_PWD$"
+    r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL)S?(_|$)|(^|_)(PASS|PW|AUTH|PAT|JWT|SALT|SK)(_|$)|_PWD$"
 )
 _DESCRIBES_SECRET = re.compile(
     r"_(FILE|PATH|DIR|NAME|ID|URL|URI|HOST|DOMAIN|TYPE|SOCK|USER|USERNAME|REGION|PREFIX|HEADER|TTL|LIMIT)$"
@@ -37,7 +37,7 @@ _PLACEHOLDER = re.compile(
     r"|placeholder|change|me|your|here|sk|api|key|token|secret|password|default|postgres|x)[-_ ]?){1,5}",
     re.IGNORECASE,
 )
-_WORDS = re.compile(r"([A-Z]?[a-z]{1,12}|[A-Z]{1,12})([-_. ]([A-Z]?[a-z]{1,12}|[A-Z]{1,12}))?")
+_WORDS = re.compile(r"([A-Z]?[a-z]{1,12}|[A-Z]{1,12})([-_. ]([A-Z]?[a-z]{1,12}|[A-Z]{1,12}))?|\d{1,12}")
 _CREDENTIAL_WORD = re.compile(r"key|token|secret|passw|^sk-|^tok-", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)([^/\s@]+)(?=@)")
 _URL = re.compile(r"(?:://|url: /)[^\s'\"<>\\]+")
@@ -46,12 +46,21 @@ _URL_CREDENTIAL = re.compile(
     re.IGNORECASE,
 )
 _URL_TOKEN = re.compile(r"(?<=[/=])(?=[\w:%~.-]*[A-Za-z0-9]{20})(?=[\w:%~.-]*\d)[\w:%~.-]+")
+_HTTP_FAILURE = re.compile(r"\burl\b|(?<![\w/=.-])[45]\d\d\b", re.IGNORECASE)
+_EMBEDDED = re.compile(
+    r"""(?:(?:key|secret|password|pwd|token)"?\s*[=:]\s*"?|://(?=\w{20,}@)|(?:/hooks?|webhooks?|hooks\.)\S*/)"""
+    r"""([^\s;,"&@]{8,})""",
+    re.IGNORECASE,
+)
+"""A secret in a connection string or in JSON, as a URL's user, or at the end of a webhook's URL."""
+_FILE_PATH = re.compile(r"[\w./-]*/[\w.-]+\.[a-z]{2,7}")
 _BEARER = re.compile(r"\b(Bearer )(?=[\w.~+/=-]*\d)[\w.~+/=-]{8,}")
 _REPORTS_ERROR = re.compile(
     r'\{[^{\n]{0,200}?"((err(or)?|exception)\w*":\s*(\[?"[^"]|\[?\{")'
     r'|(ok|success)":\s*false|status":\s*"(err|fail))'
     r"|[^\w{]{0,3}(\w+ ){0,3}"
-    r"(\w*(error|exception)|failed|traceback|could not|\w+ConnectionPool|\d{3}, message)\b",
+    r"(\w*(error|exception) ?[:('\"]|failed( to| with|:)|traceback|could not"
+    r"|\w+ConnectionPool|\d{3}, message)",
     re.IGNORECASE,
 )
 
@@ -95,23 +104,25 @@ def scrub(text: str) -> str:
         if _is_words(value) and value not in _declared_here():
             words.append(value)
         else:
-            text = text.replace(value, MASK)
+            text = _masked(text, value)
     for name, value in secret_variables().items() if words else ():
         if value in words:
             text = re.sub(rf"(\b{re.escape(name)}\W{{1,6}}){re.escape(value)}", rf"\1{MASK}", text)
     return _URL_PASSWORD.sub(lambda m: m[1] + MASK if m[2] in words else m[0], text) if words else text
 
 
-def scrub_error(text: str) -> str:
+def scrub_error(text: str, *, in_paths: bool = True) -> str:
     """Like `scrub`, and also mask secrets that are words, and whatever looks like a credential in a URL."""
     for value in _found_in(text):
-        text = text.replace(value, MASK)
-    return _without_tokens(text)
+        text = _masked(text, value)
+    return _without_tokens(text, in_paths)
 
 
 def scrub_result(text: str) -> str:
     """`scrub_error` for a result that reports an error, such as `{"error": str(e)}`, and else `scrub`."""
-    return scrub_error(text) if len(text) < _REPORT_CHARS and _REPORTS_ERROR.match(text) else scrub(text)
+    if len(text) < _REPORT_CHARS and _REPORTS_ERROR.match(text):
+        return scrub_error(text, in_paths=bool(_HTTP_FAILURE.search(text)))
+    return scrub(text)
 
 
 def secret_variables() -> dict[str, str]:
@@ -133,13 +144,21 @@ def _read_environment(variables: tuple[tuple[str, str], ...]) -> tuple[dict[str,
         if _SECRET_NAME.search(name.upper())
         and not _DESCRIBES_SECRET.search(name.upper())
         and not (os.path.isabs(value) and os.path.exists(value))
-        and not value.startswith(("http://", "https://"))
+        and not (value.startswith(("http://", "https://")) or _FILE_PATH.fullmatch(value))
     }
     listed = (
         part for name, value in named.items() if name.endswith("S") for part in re.split(r"[,\s]", value)
     )
     in_urls = (found[2] for _, value in variables for found in _URL_PASSWORD.finditer(value))
-    values = (*named.values(), *listed, *(form for each in in_urls for form in (each, unquote(each))))
+    embedded = (
+        found for _, value in variables for found in _EMBEDDED.findall(value) if re.search(r"\d", found)
+    )
+    values = (
+        *named.values(),
+        *listed,
+        *embedded,
+        *(form for each in in_urls for form in (each, unquote(each))),
+    )
     return named, {spelling for value in values for spelling in _spellings(value)}
 
 
@@ -160,10 +179,18 @@ def _declared_here() -> frozenset[str]:
         return _declared.get(current_root.get(), frozenset())
 
 
-def _without_tokens(text: str) -> str:
+def _masked(text: str, value: str) -> str:
+    """Mask one value. A number counts only where it is not part of a longer number or id."""
+    if value.isdecimal():
+        return re.sub(rf"(?:(?<![^\W_])|(?<=\\[nrt]))(?<!\d\.){value}(?![^\W_])(?!\.\d)", MASK, text)
+    return text.replace(value, MASK)
+
+
+def _without_tokens(text: str, in_paths: bool) -> str:
     def in_url(url: re.Match[str]) -> str:
         host, slash, rest = url[0][3:].partition("/")
-        return url[0][:3] + host + _URL_TOKEN.sub(MASK, _URL_CREDENTIAL.sub(rf"\1{MASK}", slash + rest))
+        rest = _URL_CREDENTIAL.sub(rf"\1{MASK}", slash + rest)
+        return url[0][:3] + host + (_URL_TOKEN.sub(MASK, rest) if in_paths else rest)
 
     return _BEARER.sub(rf"\1{MASK}", _URL.sub(in_url, _URL_PASSWORD.sub(rf"\1{MASK}", text)))
 

@@ -141,6 +141,8 @@ class Call(Frozen):
     """The call needs approval first, so the activity only checks the arguments."""
     approved_by: str | None = None
     """Set, perhaps to an empty name, once a person has approved these arguments."""
+    refuses_masks: bool = False
+    """A result in this run was masked, so the call must not be given `values` that hold the mask."""
     shielded: bool = False
     """The call runs even if its run is ending, as a rollback does."""
     state: JsonObject = {}
@@ -212,6 +214,8 @@ class HeartbeatDetails(Frozen):
     """Attempts that a worker handed back. They do not count against any retry limit."""
     raised: int = 0
     """Attempts that failed with a retryable error."""
+    is_unsure: bool = False
+    """One of them may have taken effect."""
     note: str = ""
     """What the activity is waiting for, if that is unusual."""
     mistake: str = ""

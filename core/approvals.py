@@ -72,13 +72,13 @@ class Decision(Frozen):
 class AlreadyDecidedError(ApprovalError):
     """Another decision came first. `decision` says what was decided, by whom and when."""
 
-    def __init__(self, decision: Decision) -> None:
+    def __init__(self, decision: Decision, note: str = "") -> None:
         self.decision = decision
         how = "rejected" if not decision.approved else "approved" if decision.answer is None else "answered"
         edit = "" if decision.args is None else f", with the arguments {json.dumps(decision.args)[:500]}"
         super().__init__(
             f"Approval {decision.id} was already {how} by {decision.by or 'someone who gave no name'} "
-            f"at {decision.at:%Y-%m-%d %H:%M:%S} UTC{edit}. {decision.reason[:500]}".strip()
+            f"at {decision.at:%Y-%m-%d %H:%M:%S} UTC{edit}. {note}{decision.reason[:500]}".strip()
         )
 
 

@@ -4,9 +4,9 @@ import json
 from datetime import datetime
 from typing import Literal, Self
 
-from perdure.core.base import Frozen, Json, JsonObject, digest
+from perdure.core.base import Frozen, JsonObject, digest
 from perdure.core.definitions import ToolDef
-from perdure.core.json_values import map_leaves
+from perdure.core.json_schema import normalised
 from perdure.core.limits import MAX_LOGGED_CALLS
 
 MASK = "[secret]"
@@ -53,6 +53,10 @@ class CallLog(Frozen):
         calls = dict([*kept, *later.calls.items()][-MAX_LOGGED_CALLS:])
         return self.replace(calls=calls, has_masks=self.has_masks or later.has_masks)
 
+    def key_for(self, call: str) -> str:
+        """The idempotency key that a repeat of this call must have, or "" for a new one."""
+        return self.calls[call].key if call in self.calls else ""
+
     def since(self, earlier: Self) -> Self:
         """The log without the calls that `earlier` already holds."""
         return self.replace(calls={n: call for n, call in self.calls.items() if earlier.calls.get(n) != call})
@@ -60,10 +64,5 @@ class CallLog(Frozen):
 
 def call_digest(tool: ToolDef, args: JsonObject) -> str:
     """The same for two calls of one tool with equal arguments, in whatever order or spelling."""
-    return digest(tool.name, tool.function.origin if tool.function else "", canonical(args))
-
-
-def canonical(value: Json) -> str:
-    """JSON with sorted keys, and with `21.0` written as `21`."""
-    whole = map_leaves(value, lambda leaf: int(leaf) if type(leaf) is float and leaf.is_integer() else leaf)
-    return json.dumps(whole, sort_keys=True)
+    spelled = json.dumps(normalised(tool.input_schema, args), sort_keys=True)
+    return digest(tool.name, tool.function.origin if tool.function else "", spelled)

@@ -7,6 +7,7 @@ from typing import Literal
 from perdure.core.base import Frozen, JsonObject
 
 _TEXT_TYPE = re.compile(r"text/|application/(.*\+)?(json|xml|yaml|x-yaml|toml|x-ndjson)\b", re.IGNORECASE)
+_MEDIA_TYPE = re.compile(r"image/|audio/|video/|application/pdf", re.IGNORECASE)
 
 NotRun = Literal["refused", "run_ended"]
 """Why a call never started: a check, a limit or a person `refused` it, or the run ended first."""
@@ -31,9 +32,15 @@ class Attachment(Frozen):
 
     @property
     def text(self) -> str | None:
-        """The content of a text file, or None for anything else. Raises `ValueError` for bad base64."""
-        is_text = self.data and _TEXT_TYPE.match(self.media_type)
-        return base64.b64decode(self.data).decode(errors="replace") if is_text else None
+        """The content of a text file, or None for anything else. Raises `ValueError` for bad base64.
+
+        A file of no text type counts too, unless it is media or a PDF, if it decodes and holds no NUL.
+        """
+        if not self.data or _MEDIA_TYPE.match(self.media_type):
+            return None
+        data = base64.b64decode(self.data)
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace")
+        return text if _TEXT_TYPE.match(self.media_type) or not re.search("[\0\ufffd]", text) else None
 
 
 class ToolCall(Frozen):

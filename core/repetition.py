@@ -1,10 +1,10 @@
 """Notice a model that keeps making the same calls and getting the same results."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Self
 
 from perdure.core.base import Frozen, digest
-from perdure.core.call_log import canonical
 from perdure.core.messages import Message, ToolCall
 
 _TURNS_COMPARED = 3
@@ -24,7 +24,9 @@ class Repetition(Frozen):
         def outcome(call: ToolCall) -> str:
             result = results[call.id]
             return digest(
-                call.name, canonical(call.args), result.stored.key if result.stored else result.content
+                call.name,
+                json.dumps(call.args, sort_keys=True),
+                result.stored.key if result.stored else result.content,
             )
 
         turn = digest(*sorted(map(outcome, calls)))

@@ -206,7 +206,7 @@ class Task(Frozen):
 class Problem(Frozen):
     """Something that went wrong in a run, whether or not the run succeeded. It prints as a sentence."""
 
-    kind: Literal["lost_member", "limit", "unknown_outcome", "unread_message"]
+    kind: Literal["lost_member", "limit", "unknown_outcome", "failed_rollback", "unread_message"]
     message: str
     agent: str
     """The agent in whose run it happened."""

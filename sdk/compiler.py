@@ -11,7 +11,8 @@ from perdure.activities.registry import Compiled, Key, Runnable
 from perdure.activities.tools.function import Function, Tool, ToolContext, Toolset
 from perdure.activities.tools.python.callback import Callback
 from perdure.activities.tools.python.checks import OutputCheck
-from perdure.activities.tools.python.fingerprints import holdings_of, innermost, variant_of
+from perdure.activities.tools.python.fingerprints import innermost, variant_of
+from perdure.activities.tools.python.holdings import holdings_of
 from perdure.activities.tools.python.tool import FunctionTool, MethodTool
 from perdure.activities.tools.schemas import schema_checker
 from perdure.core import definitions as defs, limits

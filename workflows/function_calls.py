@@ -11,7 +11,7 @@ from temporalio.exceptions import ActivityError, CancelledError
 from perdure.core import names
 from perdure.core.activity_io import REMOTE_LEASE_SECONDS, Call, CallResult, Role, unknown_outcome
 from perdure.core.base import Json
-from perdure.core.call_log import CallLog
+from perdure.core.call_log import CallLog, LoggedCall
 from perdure.core.conditions import TurnFacts, holds, parts_of
 from perdure.core.definitions import Condition, Effect, FunctionDef, Moment
 from perdure.core.events import EventType
@@ -76,6 +76,20 @@ async def _wait_out_hold(run: Run, resumes: int, seconds: float) -> None:
     with suppress(TimeoutError):
         await run.until(lambda: run.resumes > resumes, seconds)
     await run.ready()
+
+
+def log_call(run: Run, ran: str, asked: str, outcome: CallResult, key: str, approved_by: str | None) -> None:
+    """Remember a call that started, under its own digest and under that of the call as it was `asked`."""
+    if outcome.not_run:
+        return
+    is_open = outcome.status == "unknown" or (outcome.status == "error" and run.state.call_log.key_for(ran))
+    logged = LoggedCall(
+        status="unknown" if is_open else "ok" if outcome.status == "ok" else "error",
+        at=workflow.now(),
+        by=(approved_by or "")[:100],
+    )
+    calls = {asked: logged.replace(was_edited=True), ran: logged.replace(key=key if is_open else "")}
+    run.log_calls(CallLog(calls=calls))
 
 
 async def probe(run: Run, function: FunctionDef, **fields: Any) -> CallResult:

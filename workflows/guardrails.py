@@ -74,8 +74,12 @@ async def _check_whole(run: Run, approvals: PendingApprovals, message: Message) 
         text = None
         with suppress(ValueError):  # No model is sent such a file.
             text = attachment.text if run.input.is_strict else None
-        if text is not None and (checked := await check_message(run, approvals, text)) != text:
-            attachment = attachment.replace(data=base64.b64encode(checked.encode()).decode())
+        shown = f"{attachment.name}:\n" * bool(attachment.name) + (text or "")  # As the model reads it.
+        if text is not None and (fixed := await check_message(run, approvals, shown)) != shown:
+            name, has_name, rest = fixed.partition(":\n")
+            name, rest = (name, rest) if attachment.name and has_name else ("", fixed)
+            data = base64.b64encode(rest.encode()).decode()
+            attachment = Attachment(media_type="text/plain", name=name, data=data)
         attachments.append(attachment)
     return message.replace(content=content, attachments=tuple(attachments))
 

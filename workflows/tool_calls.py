@@ -6,15 +6,14 @@ showed, or those that the approver put in their place. Nothing changes them afte
 """
 
 import json
+from collections import Counter
 from collections.abc import Coroutine, Sequence
 from typing import Any
 
-from temporalio import workflow
-
-from perdure.core.activity_io import GuardrailResult, merged
+from perdure.core.activity_io import CallResult, GuardrailResult, merged
 from perdure.core.approvals import Decision
 from perdure.core.base import JsonObject
-from perdure.core.call_log import MASK, MASK_REFUSED, CallLog, LoggedCall, call_digest
+from perdure.core.call_log import MASK, MASK_REFUSED, call_digest
 from perdure.core.definitions import ToolDef
 from perdure.core.events import EventType
 from perdure.core.messages import Message, ToolCall, user
@@ -23,7 +22,7 @@ from perdure.core.task_tools import NAMES as TASK_TOOLS
 from perdure.core.turns import Action, Refuse, Stop, Use, not_run, predecessors, result_for
 from perdure.workflows.approvals import PendingApprovals, refusal
 from perdure.workflows.children import failure_of, run_child
-from perdure.workflows.function_calls import builtin, call_required, dispatch, new_call, probe
+from perdure.workflows.function_calls import builtin, call_required, dispatch, log_call, new_call, probe
 from perdure.workflows.guardrails import RetryFeedback, check_call
 from perdure.workflows.run_state import Run, together
 from perdure.workflows.supervisor import Supervisor
@@ -36,6 +35,8 @@ class ToolTurn:
         self._run, self._approvals, self._supervisor = run, approvals, supervisor
         self._launches = 0
         self._uses: list[Use] = []
+        self._asked_for: Counter[str] = Counter()
+        """How often this turn holds each call, counted when an approval first needs it."""
         self._predecessors: dict[str, tuple[str, ...]] = {}
         self._ended: set[str] = set()
         self.results: dict[str, Message] = {}
@@ -158,9 +159,9 @@ class ToolTurn:
     def _repeat_warning(self, use: Use, args: JsonObject) -> str:
         if logged := self._run.state.call_log.calls.get(call_digest(use.tool, args)):
             return logged.warning
-        twins = sum(
-            (other.call.name, other.call.args) == (use.call.name, use.call.args) for other in self._uses
-        )
+        if not self._asked_for:
+            self._asked_for.update(call_digest(other.tool, other.call.args) for other in self._uses)
+        twins = self._asked_for[call_digest(use.tool, use.call.args)]
         return f"The model asked for this same call {twins} times in one turn." * (twins > 1)
 
     async def _edit_problem(self, tool: ToolDef, args: JsonObject) -> str:
@@ -232,16 +233,18 @@ class ToolTurn:
             if not function:
                 self.record(result := await self._in_workflow(use, args, approved=approved_by is not None))
                 if approved_by is not None:
-                    self._log(use, args, "error" if result.is_error else "ok", approved_by)
+                    self._log(
+                        use, args, CallResult(status="error" if result.is_error else "ok"), "", approved_by
+                    )
                 return True
         if approved_by is not None:
             function = function.replace(effect="once", retries=0)
-        earlier = run.state.call_log.calls and run.state.call_log.calls.get(call_digest(use.tool, args))
+        ran = call_digest(use.tool, args) if run.state.call_log.calls else ""
         work = new_call(
             run,
             function,
             "tool",
-            key=earlier.key if earlier else "",
+            key=run.state.call_log.key_for(ran),
             args=args,
             call_id=call.id,
             tool_name=call.name,
@@ -257,19 +260,19 @@ class ToolTurn:
             self.results[call.id] = result.replace(
                 not_run=outcome.not_run, ran_with=None if args == call.args else args
             )
-            is_open = outcome.status == "unknown" or (outcome.status == "error" and earlier and earlier.key)
-            if not outcome.not_run and (
-                is_open or earlier or approved_by is not None or self._may_ask(use.tool)
+            if (
+                ran in run.state.call_log.calls
+                or outcome.status == "unknown"
+                or approved_by is not None
+                or self._may_ask(use.tool)
             ):
-                status = "unknown" if is_open else outcome.status
-                self._log(use, args, status, approved_by, work.key if is_open else "")
+                self._log(use, args, outcome, work.key, approved_by)
         return outcome.is_final
 
-    def _log(self, use: Use, args: JsonObject, status: str, by: str | None, key: str = "") -> None:
-        """Remember a call that ran, under its own arguments and under those that the model gave."""
-        ran = LoggedCall.model_validate({"status": status, "at": workflow.now(), "by": (by or "")[:100]})
-        asked = {call_digest(use.tool, use.call.args): ran.replace(was_edited=True)}
-        self._run.log_calls(CallLog(calls={**asked, call_digest(use.tool, args): ran.replace(key=key)}))
+    def _log(self, use: Use, args: JsonObject, outcome: CallResult, key: str, by: str | None) -> None:
+        log_call(
+            self._run, call_digest(use.tool, args), call_digest(use.tool, use.call.args), outcome, key, by
+        )
 
     async def _in_workflow(self, use: Use, args: JsonObject, *, approved: bool) -> Message:
         """Run a tool that has no function: a question to a person, an agent, or a supervisor's task tool."""

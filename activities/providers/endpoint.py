@@ -19,7 +19,7 @@ from perdure.activities.tools.function import ToolContext, ToolError, current_co
 from perdure.activities.tools.network.credentials import is_harmless, secret_parts
 from perdure.activities.tools.network.lookups import Lookup, checked_lookup, look_up
 from perdure.activities.tools.network.url_template import checked_headers, header_value
-from perdure.activities.tools.python.fingerprints import holdings_of
+from perdure.activities.tools.python.holdings import lookup_credentials
 from perdure.core.base import Json
 from perdure.core.errors import ConfigurationError, DefinitionError
 from perdure.core.model import ModelFailure, ModelReply, ModelRequest
@@ -96,7 +96,7 @@ class Endpoint:
         headers = {} if callable(self._headers) else self._headers
         return [
             *(part for part in parts if isinstance(part, str)),
-            *(holdings_of(part)["credentials"] for part in parts if callable(part)),
+            *(lookup_credentials(part) for part in parts if callable(part)),
             *(f"{name}: {value}" for name, value in headers.items() if not is_harmless(name)),
         ]
 

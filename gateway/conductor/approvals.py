@@ -1,7 +1,7 @@
 """Show pending approvals to Conductor clients, and apply their replies.
 
 A client's reply usually names no approval. It then applies to the one that is pending when it arrives,
-and is refused if there is none or several, or if it would approve one that `SeenApprovals` rules out. A
+and is refused if there is none or several, or if it would decide one that `SeenApprovals` rules out. A
 reply is never kept for a later approval.
 """
 
@@ -61,7 +61,7 @@ async def respond(reader: HistoryReader, seen: SeenApprovals, run_id: str, reply
         reader, wanted
     )
     verdict = _verdict(approval, reply)
-    if verdict["approved"] and not reply.approval_id:
+    if not reply.approval_id:
         await seen.require(wanted)
     await seen.note(*(each for each in pending if each is approval))
     await approvals.decide(reader, wanted, by=by, **verdict)

@@ -2,7 +2,7 @@
 
 A client's `approve()` names no approval, so a retry looks just like a decision on the next one. A gateway
 therefore records each approval that it shows or decides, as a signal in the root run's history. Once a
-run has such a record, an approval without one can be approved only by its id.
+run has such a record, an approval without one can be decided only by its id.
 """
 
 from contextlib import suppress
@@ -11,8 +11,9 @@ from cachetools import LRUCache
 from temporalio.service import RPCError
 
 from perdure.core import names
-from perdure.core.approvals import Approval
+from perdure.core.approvals import AlreadyDecidedError, Approval
 from perdure.core.errors import ApprovalError
+from perdure.sdk.history.decisions import approval_states
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader
 from perdure.sdk.history.records import Signal, Started
 
@@ -55,8 +56,11 @@ class SeenApprovals:
         # Retention may have removed the history from before a continue-as-new, and its records with it.
         has_earlier = has_earlier or bool(first and (await first.input()).progress)
         if has_earlier:
+            shown = await self.latest(_root_of(approval_id))
+            state = (await approval_states(self._reader, [shown])).get(shown) if shown else None
+            earlier = f"{AlreadyDecidedError(state.decision)} " if state and state.decision else ""
             raise ApprovalError(
-                "The run now waits for another approval, which no client has been shown. "
+                f"{earlier}The run now waits for another approval, which no client has been shown. "
                 "Read its status or its stream, then decide again."
             )
 

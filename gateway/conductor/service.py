@@ -40,6 +40,9 @@ async def running(
     """
     runtime_connection = connection_of(runtime)
     connection, pool = await runtime_connection.connect(), await runtime_connection.workers()
+    # Submitted definitions use this process's model keys, so another application's must not come here.
+    own = await runtime_connection.claims.claim("task queue", settings.task_queue, "gateway")
+    settings = settings.model_copy(update={"task_queue": own.name})
     policy = settings.outbound(encrypted=bool(connection.blobs.keyring))
     pool.add_resolver(policy.resolve, policy.close)
     await pool.poll(settings.task_queue)

@@ -118,6 +118,7 @@ class Reports:
                 break
             run = await summary_of(self._reader, info)
             matches = agent in ("", run.agent) and session_id in ("", run.session_id)
+            matches &= not (app := self._connection.settings.app) or run.app in ("", app)
             if (
                 matches
                 and run.workflow_id == names.root_of(run.workflow_id)

@@ -11,11 +11,12 @@ from typing import Any
 from temporalio.service import RPCError
 
 from perdure.activities.rpc_errors import is_not_found
-from perdure.activities.tools.schemas import schema_checker, unknown_keys
+from perdure.activities.tools.schemas import schema_checker
 from perdure.core import names
 from perdure.core.activity_io import TASK_TIMEOUT_SECONDS
 from perdure.core.approvals import AlreadyDecidedError, Approval, Decision, decision_error
 from perdure.core.errors import ApprovalError, DefinitionError, UnavailableError
+from perdure.core.json_schema import unknown_keys
 from perdure.core.problems import checking
 from perdure.sdk.client.prompts import as_json
 from perdure.sdk.history.decisions import ApprovalState, approval_states
@@ -70,7 +71,8 @@ async def decide(reader: HistoryReader, approval_id: str, *, by: str | None, **v
         else:
             state = await _confirmed(reader, decision)
     if state.decision and not decision.repeats(state.decision):
-        raise AlreadyDecidedError(state.decision)
+        note = "No worker has checked that edit yet. If it is refused, the request reopens. "
+        raise AlreadyDecidedError(state.decision, note * state.has_unchecked_edit)
     return approval
 
 
@@ -133,11 +135,12 @@ async def _confirmed(reader: HistoryReader, sent: Decision) -> ApprovalState:
         is_overdue = time.monotonic() - started > 2 * TASK_TIMEOUT_SECONDS
         for problem in (problem for each, problem in state.refused_edits if each == sent) if state else ():
             raise _refused(sent.id, f"{problem.rstrip('.')}. It is still open")
-        if state and (first := state.decision):
-            is_unchecked = (
-                first.approved and first.args not in (None, state.approval.args) and not state.is_closed
-            )
-            if not is_unchecked or is_overdue or await _lacks_worker(reader, names.run_of(sent.id)):
+        if state and state.decision:
+            if (
+                not state.has_unchecked_edit
+                or is_overdue
+                or await _lacks_worker(reader, names.run_of(sent.id))
+            ):
                 return state
         elif state and state.is_closed:
             raise _not_pending(sent.id, state)

@@ -54,6 +54,8 @@ class Catalog:
 
     async def publish(self, entry: Entry) -> None:
         """Add an entry, replacing any with the same name and source."""
+        if app := self._claims.app:
+            await self._claims.claim("agent", entry.definition.name, app)
         workflow_id = await self._id(entry.source, entry.definition.name)
         # Rotating the encryption key changes the fingerprint, so the entry is rewritten under the new key.
         encoded, current = entry.encoded(), None

@@ -6,6 +6,7 @@ closes. Its type holds the owner's name, which is then readable whatever keys en
 """
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from temporalio.client import Client
@@ -15,6 +16,7 @@ from temporalio.service import RPCError
 from perdure.core import names
 from perdure.core.errors import ConfigurationError
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
+from perdure.sdk.parts.project import is_same_project
 
 Kind = Literal["agent", "task queue"]
 
@@ -39,7 +41,7 @@ class Claims:
         """What an earlier `claim` returned."""
         return self._held.get((kind, name))
 
-    async def claim(self, kind: Kind, name: str, project: str) -> Scoped:
+    async def claim(self, kind: Kind, name: str, project: str, local_root: Path | None = None) -> Scoped:
         """Claim a name for this application, which is `project` unless `PERDURE_APP` is set.
 
         Raises `ConfigurationError` if another has it, and this one was not named on purpose.
@@ -48,9 +50,7 @@ class Claims:
             return held
         while not (owner := await self.owner(kind, name)):
             await self._record(kind, name, self.app or project)
-        # A folder inside a project is part of it.
-        is_same = f"{owner}/".startswith(f"{project}/") or project.startswith(f"{owner}/")
-        if not (self.app or is_same):
+        if not (self.app or is_same_project(owner, project, local_root)):
             raise ConfigurationError(
                 f"The {kind} {name!r} belongs to the application {owner!r} in this Temporal namespace, and "
                 f"this is {project!r}. If they are one application, set PERDURE_APP={owner}. If not, set "

@@ -293,12 +293,12 @@ class RuntimeConnection:
         connection = await self.connect()
         if held := self.claims.held(kind, name):
             return held
+        home = self.settings.home.resolve()
+        root = home.parent if connection.embedded and home.name == ".perdure" else None
         if not (project := self.claims.app) and isinstance(agent, BaseAgent):
-            home = self.settings.home.resolve()
-            local_root = home.parent if connection.embedded and home.name == ".perdure" else None
-            project = project_name(agent._folder or Path.cwd(), local_root)
+            project = project_name(agent._folder or Path.cwd(), root)
         async with self.throttles.to_start:
-            return await self.claims.claim(kind, name, project) if project else Scoped(name, "")
+            return await self.claims.claim(kind, name, project, root) if project else Scoped(name, "")
 
     async def _place_by_name(self, name: str) -> Placement:
         await self.connect()

@@ -21,6 +21,11 @@ class ApprovalState:
     """The workflow has accepted the decision, or let the request expire."""
     refused_edits: list[tuple[Decision, str]] = field(default_factory=list)
 
+    @property
+    def has_unchecked_edit(self) -> bool:
+        edit = self.decision.args if self.decision and self.decision.approved else None
+        return edit not in (None, self.approval.args) and not self.is_closed
+
     def apply(self, time: datetime, record: Approval | Decision | Event) -> None:
         """Take in the next record about this approval."""
         if isinstance(record, Event):

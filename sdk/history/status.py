@@ -10,8 +10,9 @@ from temporalio.api.enums.v1 import PendingActivityState, WorkflowExecutionStatu
 from temporalio.api.workflow.v1 import PendingActivityInfo, WorkflowExecutionInfo
 from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse as Described
 from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
 
-from perdure.activities.ancestors import open_chain
+from perdure.activities.ancestors import is_paused, open_chain
 from perdure.core import names
 from perdure.core.activity_io import HeartbeatDetails
 from perdure.core.approvals import Approval
@@ -111,6 +112,11 @@ async def status_of(reader: HistoryReader, run_id: str) -> tuple[RunStatus, Desc
     described = await reader.describe(run_id)
     summary = await summary_of(reader, described.workflow_execution_info)
     approvals: list[Approval] = []
+    task = described.pending_workflow_task
+    if not summary.is_complete and _is_overdue(task.original_scheduled_time):
+        with suppress(RPCError):  # No worker has seen the latest signals, so the memo may be behind.
+            paused = await is_paused(reader.client, described)
+            summary = summary.replace(status=Status.PAUSED if paused else Status.RUNNING)
     reasons = ["resume(), since it is paused"] if summary.status is Status.PAUSED else []
     if described.workflow_extended_info.cancel_requested and not summary.is_complete:
         reasons.append("its cancellation to be carried out")
@@ -120,6 +126,10 @@ async def status_of(reader: HistoryReader, run_id: str) -> tuple[RunStatus, Desc
         for run in level:
             approvals += await pending_in(reader, run, known)
             reasons += await _holdups(reader, run)
+            info = run.workflow_execution_info
+            is_below = summary.status is Status.RUNNING and run is not described
+            if is_below and await reader.memo(info.memo, names.PAUSED_MEMO, bool):
+                reasons.append(f"resume(), since its sub-agent {info.execution.workflow_id} is paused")
         level = await describe_open(
             reader, (child.workflow_id for run in level for child in run.pending_children)
         )

@@ -13,6 +13,8 @@ _RELEASE_FOLDER = re.compile(
     rf"src|current|blue|green|\d+|{_VERSION}|(release|deploy|deployment|build|version)s?([-_.]?(\d+|{_VERSION}))?"
 )
 _RELEASE_SUFFIX = re.compile(rf"([-_.]({_VERSION}|old|new|blue|green))+$")
+_COMMON_FOLDER = re.compile(r"(app|api|agent|backend|bot|code|main|python|server|service|worker|web)s?")
+"""Names that say nothing of whose project it is, so the folder above is named too."""
 _ORIGIN = re.compile(r'\[remote "origin"\][^\[]*?url\s*=\s*\S*?([\w.-]+?)(\.git)?/?\s*$', re.MULTILINE)
 
 
@@ -42,7 +44,23 @@ def project_name(folder: Path, local_root: Path | None = None) -> str:
     for base in (folder, *folder.parents):
         if name := "local" if base == local_root else _declared_in(base):
             return _joined([name, *_lasting(root.parts[len(base.parts) :])])
-    return _joined(_lasting((root if top.name == "app" else top).parts[1:])[-1:] or [top.name or "app"])
+    path = _lasting(top.parts[1:]) or [top.name]
+    own = max((index for index, part in enumerate(path) if not _COMMON_FOLDER.fullmatch(part)), default=0)
+    return _joined(path[own:])
+
+
+def is_same_project(owner: str, project: str, local_root: Path | None) -> bool:
+    """Whether a claim by `owner` covers `project`.
+
+    On a project's own server, that includes a folder inside the other, and one that has been renamed.
+    """
+    if not (local_root and owner.partition("/")[0] == project.partition("/")[0] == "local"):
+        return owner == project
+    folders = [local_root]
+    for part in owner.split("/")[1:]:
+        below = (each for folder in folders for pattern in ("*/", "src/*/") for each in folder.glob(pattern))
+        folders = [each for each in below if _joined(_lasting([each.name])) == part]
+    return not folders or f"{owner}/".startswith(f"{project}/") or project.startswith(f"{owner}/")
 
 
 def _declared_in(folder: Path) -> str:

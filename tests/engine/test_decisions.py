@@ -90,11 +90,21 @@ def test_a_root_that_was_paused_with_no_worker_up_holds_an_approved_call(client,
     handle, approval = left_waiting(client, team)
     handle.pause()
     handle.approve(approval.id)
+    eventually(lambda: handle.get_status().status == "PAUSED")
     with AgentRuntime(team):
         eventually(lambda: client.handle(approval.run_id).get_status().status == "PAUSED")
         assert paid == []
         handle.resume()
         assert handle.wait().is_success and len(paid) == 1
+
+
+def test_a_root_says_that_it_waits_for_a_paused_sub_agent(runtime, team):
+    (approval,) = pending(handle := runtime.start(team, "Go"))
+    runtime.handle(approval.run_id).pause()
+
+    assert eventually(lambda: handle.get_status().holdups) == [
+        f"resume(), since its sub-agent {approval.run_id} is paused"
+    ]
 
 
 def test_a_run_past_its_deadline_takes_no_decision(client, team, paid):
@@ -130,6 +140,8 @@ def test_an_edit_that_cannot_run_is_refused_and_the_request_stays_open(runtime, 
 def test_an_edit_made_with_no_worker_up_returns_to_the_inbox_with_its_cause(client, billing, paid):
     handle, approval = left_waiting(client, billing)
     handle.approve(approval.id, args=ARGS | {"day": "2027-02-30"}, by="finance")
+    with pytest.raises(AlreadyDecidedError, match="No worker has checked that edit"):
+        handle.reject(approval.id)
     with AgentRuntime(billing):
         (again,) = eventually(client.approvals)
         assert again.prompt.startswith("An edit by finance was refused") and "valid date" in again.edit_error

@@ -2,11 +2,23 @@
 
 import threading
 import time
+from decimal import Decimal
 
 import pytest
 
-from perdure import Agent, AgentRuntime, OutcomeUnknown, ToolContext, http_tool, mcp_tool, tool
+from perdure import (
+    Agent,
+    AgentRuntime,
+    OutcomeUnknown,
+    Pipeline,
+    Step,
+    ToolContext,
+    http_tool,
+    mcp_tool,
+    tool,
+)
 from perdure.adapters.conductor import to_agent_config
+from perdure.core.call_log import call_digest
 from perdure.testing import calls, scripted
 from support.durable import results_in
 from support.processes import eventually, pending
@@ -89,13 +101,13 @@ def test_a_repeat_of_an_unknown_call_has_the_same_key_until_it_succeeds(perdure_
     keys = []
 
     @tool
-    def send(cents: float, to: str, context: ToolContext) -> str:
+    def send(cents: Decimal, to: str, context: ToolContext, note: str = "") -> str:
         keys.append(context.idempotency_key)
         if len(keys) < 3:
             raise OutcomeUnknown("No answer.")
         return "Sent."
 
-    same, respelt = calls("send", cents=21, to="A"), calls("send", to="A", cents=21.0)
+    same, respelt = calls("send", cents=21, to="A"), calls("send", to="A", cents="21.00", note="")
     agent = Agent("desk", scripted(same, respelt, "Unsure.", same, same, "Done."), tools=[send])
     with AgentRuntime(history_events=10) as runtime:
         first, second = (runtime.run(agent, "Go", session_id="s") for _ in range(2))
@@ -103,6 +115,42 @@ def test_a_repeat_of_an_unknown_call_has_the_same_key_until_it_succeeds(perdure_
     assert keys[0] == keys[1] == keys[2] != keys[3]
     assert [(each.kind, each.count) for each in first.problems] == [("unknown_outcome", 2)]
     assert first.is_success and second.problems == []
+
+
+def test_a_call_stays_unknown_when_its_retries_fail(runtime):
+    keys = []
+
+    @tool(retries=1)
+    def send(context: ToolContext) -> None:
+        keys.append(context.idempotency_key)
+        raise OutcomeUnknown("No answer.") if len(keys) == 1 else ConnectionError("Refused.")
+
+    result = runtime.run(Agent("desk", scripted(calls("send"), calls("send"), "Done."), tools=[send]), "Go")
+
+    assert "Outcome unknown" in result.tool_calls[0].result and len(keys) == 4 and len(set(keys)) == 1
+    assert result.problems[0].kind == "unknown_outcome"
+
+
+def test_text_that_only_looks_like_a_number_makes_another_call():
+    pay = tool(lambda **_: "", name="pay", input_schema={"properties": {"order": {"type": "string"}}}).tool
+
+    assert call_digest(pay, {"order": "007"}) != call_digest(pay, {"order": "7"})
+
+
+def test_a_step_that_is_run_again_keeps_its_key_and_its_approver_is_told(runtime):
+    keys = []
+
+    def charge(order: str, context: ToolContext) -> None:
+        keys.append(context.idempotency_key)
+        raise OutcomeUnknown("No answer.")
+
+    handle = runtime.start(Pipeline("orders", steps=[Step(charge, approval_required=True)]), "A7")
+    handle.approve(pending(handle)[0].id)
+    handle.wait()
+    fork = runtime.fork(handle.workflow_id, turn=1)
+
+    assert "outcome is unknown" in fork.approve(pending(fork)[0].id).prompt
+    assert not fork.wait().is_success and keys == [keys[0]] * 2
 
 
 def test_an_approver_is_told_of_a_repeat_by_another_member_or_in_one_turn(perdure_env):

@@ -61,6 +61,7 @@ def test_a_repeated_approval_does_not_approve_a_later_call_that_nobody_saw(gatew
     pending(runtime.handle(run))
     for each in (wire, other):
         assert "no client has been shown" in str(each.refused(*respond[1:]))
+    assert "already approved" in wire.refused(respond[1], {"approved": False})
     assert other.waiting(run)["parameters"] == {"n": 2}
     wire.ok(*respond)
     assert wire.take("pay")["inputData"]["n"] == 2

@@ -4,10 +4,13 @@ import json
 
 import pytest
 
-from perdure import Agent, ToolError, text_mention, tool as python_tool
+from perdure import Agent, AgentRuntime, ToolError, text_mention, tool as python_tool
+from perdure.gateway.server import serving
+from perdure.gateway.settings import GatewaySettings
+from perdure.sdk.client.internals import async_runtime, run_on
 from perdure.testing import calls, fails, says, scripted
 from support.processes import eventually
-from support.wire import agent, tool, unique
+from support.wire import Wire, agent, tool, unique
 
 
 def heard(request):
@@ -218,3 +221,17 @@ def test_running_out_of_turns_ends_a_conductor_team_well_and_fails_a_python_one(
 
     assert wire.ended(wire.start(config))["stopReason"] == "end_turn"
     assert wire.ended(wire.start(None, name=name))["stopReason"] == "max_turns"
+
+
+def test_gateways_of_two_applications_share_no_queue_and_no_list(perdure_env, model_server):
+    queue, queues = unique("gateway"), set()
+    for app in (unique("shop"), unique("clinic")):
+        with AgentRuntime(app=app) as runtime:
+            server = serving(async_runtime(runtime), GatewaySettings(port=0, task_queue=queue))
+            with Wire(run_on(runtime, server.__aenter__())) as wire:
+                wire.ended(run := wire.start(agent(queue)))
+                listed = eventually(lambda: wire.ok("GET", "/agent/executions", agentName=queue)["results"])
+                assert [each["executionId"] for each in listed] == [run]
+                queues.add(runtime.handle(run).get_status().task_queue)
+            run_on(runtime, server.__aexit__(None, None, None))
+    assert len(queues) == 2

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from perdure import Agent, AgentNotFoundError, AgentRuntime, ConfigurationError, tool
-from perdure.sdk.parts.project import project_name
+from perdure.sdk.parts.project import is_same_project, project_name
 from perdure.testing import calls, scripted
 from support.durable import unique
 from support.processes import eventually, pending
@@ -103,7 +103,8 @@ def test_named_applications_share_no_run_conversation_queue_or_schedule(perdure_
         ("shop/releases/3f9c2ab/src", {}, "shop"),
         ("project2", {}, "project2"),
         ("a/billing", {"a/billing/__init__.py": ""}, "billing"),
-        ("shop/app", {"shop/app/__init__.py": ""}, "shop"),
+        ("shop/app", {"shop/app/__init__.py": ""}, "shop/app"),
+        ("acme/backend", {}, "acme/backend"),
         (
             "a/src/desk",
             {"a/src/desk/__init__.py": "", "a/pyproject.toml": '[project]\nname = "My_Shop"'},
@@ -123,3 +124,12 @@ def test_a_projects_name_survives_a_deploy(tmp_path, folder, files, name):
 
     assert project_name(tmp_path / folder) == name
     assert project_name(tmp_path, tmp_path) == "local"
+
+
+def test_only_on_a_projects_own_server_does_a_claim_cover_a_renamed_or_inner_folder(tmp_path):
+    (tmp_path / "My_Bot").mkdir()
+
+    assert is_same_project("local/gone", "local/helper", tmp_path)
+    assert is_same_project("local/my-bot", "local", tmp_path)
+    assert not is_same_project("local/my-bot", "local/helper", tmp_path)
+    assert not is_same_project("mono", "mono/billing", None)

@@ -3,8 +3,11 @@
 import asyncio
 import contextvars
 from dataclasses import dataclass
+from types import SimpleNamespace
 
+import httpx2
 import pytest
+from pydantic import SecretStr
 
 from perdure import (
     Agent,
@@ -99,6 +102,48 @@ def test_a_closure_over_one_tenants_data_does_not_serve_another(perdure_env):
     with AgentRuntime(desk("globex.db")) as runtime:
         (handle := runtime.handle(run_id)).approve()
         eventually(lambda: WAITS in handle.get_status().waiting_for)
+
+
+def closing_over(api_key):
+    return tool(lambda: repr(api_key), name="act").definition
+
+
+def holding(settings):
+    return tool(lambda: repr(settings), name="act").definition
+
+
+def with_headers(headers):
+    return http_tool("act", url="https://shop.example/", headers=headers).definition
+
+
+def with_model(api_key):
+    return Agent("desk", Endpoint("openai/test", api_key=api_key)).compile().definition.models[0].function
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda key: closing_over(SecretStr(key)),
+        lambda key: closing_over(key.encode()),
+        lambda key: holding(SimpleNamespace(api_key=key)),
+        lambda key: holding({"auth": ("shop", key)}),
+        lambda key: holding(SimpleNamespace(headers=httpx2.Headers({"Authorization": key}))),
+        lambda key: with_headers({"Authorization": f"Bearer ${{{key}}}"}),
+        lambda key: with_headers(lambda context: {"Authorization": key}),
+        lambda key: with_model(lambda context: key),
+        lambda key: mcp_tool(command="desk", env={"TOKEN": f"${{{key}}}"}).definition,
+    ],
+)
+def test_however_a_credential_is_held_only_its_own_version_may_take_over(make):
+    started = make("ACME").replace(captured="")
+    assert started.accepts(make("ACME")) and not started.accepts(make("GLOBEX"))
+
+
+def test_a_function_that_chooses_by_the_context_may_gain_tenants_and_rotate_keys():
+    def version(keys):
+        return with_model(lambda context: keys[context.tenant]["api_key"])
+
+    assert version({"acme": {"api_key": "old"}}).accepts(version({"acme": {"api_key": "new"}, "globex": {}}))
 
 
 def test_one_agent_serves_every_tenant_and_records_no_key(desk, sent, model_server):

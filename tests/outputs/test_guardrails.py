@@ -290,3 +290,16 @@ def test_input_guardrails_read_text_attachments(perdure_env, tmp_path, lines, is
 
     (asked,) = clerk.model.requests[0].messages
     assert (asked.content, asked.attachments[0].text) == ("See the file.", "[removed]\n" * lines)
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("4111-2222.log", "utf-8"), ("4111-2222.txt", "utf-16")])
+def test_a_text_file_is_checked_with_its_name_whatever_its_type_or_encoding(
+    perdure_env, tmp_path, name, encoding
+):
+    (path := tmp_path / name).write_text("Card 4111-2222", encoding)
+    clerk = Agent("clerk", scripted("Read."), guardrails=[redacting()])
+    with AgentRuntime() as runtime:
+        runtime.run(clerk, "See the file.", attachments=[path])
+
+    (file,) = clerk.model.requests[0].messages[0].attachments
+    assert (file.name, file.text) == (f"[removed]{path.suffix}", "Card [removed]")

@@ -202,3 +202,9 @@ async def test_a_tampered_definition_cannot_redirect_the_tool(site, other_site, 
     await call(chosen, cents=5)
     assert (json.loads(site.seen[0].body), other_site.seen) == ({"cents": 5}, [])
     assert await chosen.needs_approval({}, CONTEXT)
+
+
+async def test_a_write_that_a_proxy_lost_has_an_unknown_outcome(site, kept):
+    site.routes["/pay"] = reply(status=504)
+    with pytest.raises(OutcomeUnknown, match="HTTP 504"):
+        await call(kept(http_tool("pay", url=f"{site.url}/pay", method="POST")))

@@ -1,6 +1,6 @@
 """A run says what went wrong on the way, even if it gave an answer."""
 
-from perdure import Agent, AgentRuntime, tool
+from perdure import Agent, AgentRuntime, Pipeline, Step, tool
 from perdure.testing import calls, fails, scripted
 from support.processes import eventually, pending
 from support.shapes import speaker
@@ -59,3 +59,12 @@ def test_a_cancelled_run_has_lost_no_members_but_tells_of_an_unread_message(runt
     handle.cancel()
 
     assert [problem.kind for problem in handle.wait().problems] == ["unread_message"]
+
+
+def test_a_rollback_that_failed_is_a_problem_of_its_own(runtime):
+    steps = [Step(str.upper, name="hold", rollback=lambda _: 1 / 0), lambda _: 1 / 0]
+    agent = Agent(
+        "desk", scripted(calls("orders", request="A7"), "Done."), tools=[Pipeline("orders", steps=steps)]
+    )
+
+    assert [each.kind for each in runtime.run(agent, "Go").problems] == ["lost_member", "failed_rollback"]

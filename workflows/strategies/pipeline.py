@@ -4,16 +4,16 @@ from temporalio import workflow
 
 from perdure.core.activity_io import Call
 from perdure.core.base import JsonObject
-from perdure.core.call_log import MASK
+from perdure.core.call_log import call_digest
 from perdure.core.conditions import TurnFacts
-from perdure.core.definitions import Condition, FunctionDef, StepDef
+from perdure.core.definitions import Condition, FunctionDef, StepDef, ToolDef
 from perdure.core.events import EventType
 from perdure.core.messages import Message, user
 from perdure.core.runs import RunOutcome, StepResult, StopReason, Value
 from perdure.core.turns import Stop
 from perdure.workflows.approvals import PendingApprovals, refusal
 from perdure.workflows.children import failure_of, halt_if_overspent, run_child
-from perdure.workflows.function_calls import condition_holds, dispatch, load_value, new_call, probe
+from perdure.workflows.function_calls import condition_holds, dispatch, load_value, log_call, new_call, probe
 from perdure.workflows.run_state import Halted, Run
 from perdure.workflows.strategies.rollback import NOT_RUN, Rollback
 
@@ -59,26 +59,36 @@ class _StepFunctions:
         """Returns the input that the function got, and its output."""
         function = self._step.function
         assert function
-        if self._run.state.call_log.has_masks and MASK in (await load_value(self._run, value)).text:
-            raise _Failed(
-                f"Not run: its input holds {MASK} in place of a secret. Pass a name or an id instead."
-            )
-        call = await self._call(function, value)
+        asked, by = self._digest(value), None
+        call = await self._call(function, value, asked)
         outcome = await dispatch(self._run, call.replace(gated=bool(function.config.get("gated"))))
         if outcome.status == "needs_approval":
             value, by = await self._approved(value)
-            call = await self._call(function.replace(effect="once", retries=0), value)
+            call = await self._call(function.replace(effect="once", retries=0), value, self._digest(value))
             outcome = await dispatch(self._run, call.replace(approved_by=by))
+        if by is not None or outcome.status == "unknown" or asked in self._run.state.call_log.calls:
+            log_call(self._run, self._digest(value), asked, outcome, call.key, by)
         if outcome.status != "ok":
             raise _Failed(NOT_RUN if outcome.not_run == "run_ended" else outcome.value.text)
         return value, outcome.value
+
+    def _digest(self, value: Value) -> str:
+        """Identifies this step with this input, in the log of calls. A stored key ends in the hash."""
+        given = value.stored.key.rpartition("/")[2] if value.stored else value.text
+        return call_digest(ToolDef(name=self._step.name, function=self._step.function), {"input": given})
 
     async def _approved(self, value: Value) -> tuple[Value, str]:
         assert self._step.function
         shown = {"input": (await load_value(self._run, value)).parsed}
         expiry = self._step.function.config.get("approval_timeout_seconds")
+        earlier = self._run.state.call_log.calls.get(self._digest(value))
         decision = await self._approvals.ask(
-            expiry, check_edit=self._edit_problem, tool_name=self._step.name, args=shown
+            expiry,
+            check_edit=self._edit_problem,
+            tool_name=self._step.name,
+            args=shown,
+            prompt=earlier.warning if earlier else "",
+            is_repeat=bool(earlier),
         )
         if not decision.approved:
             raise _Failed(refusal(decision), StopReason.REJECTED)
@@ -104,14 +114,16 @@ class _StepFunctions:
         checked = await probe(self._run, self._step.function, values=values, approved_by="")
         return checked.value.text.removeprefix("Not run: ") if checked.status == "error" else ""
 
-    async def _call(self, function: FunctionDef, value: Value) -> Call:
+    async def _call(self, function: FunctionDef, value: Value, logged_as: str = "") -> Call:
         """A call with only the parts of the run that the function's parameters ask for."""
         wants = function.config.get("wants", ())
         return new_call(
             self._run,
             function,
             "step",
+            key=self._run.state.call_log.key_for(logged_as),
             values={"value": value},
+            refuses_masks=self._run.state.call_log.has_masks,
             outputs=self._outputs if "context" in wants else {},
             transcript=await self._run.transcript_for_child() if "messages" in wants else None,
         )

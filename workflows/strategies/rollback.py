@@ -60,12 +60,14 @@ class Rollback:
             "step",
             values={"value": step.value or Value(), "input": step.input or Value()},
             outputs=outputs if "context" in step.rollback.config.get("wants", ()) else {},
+            refuses_masks=self._run.state.call_log.has_masks,
             shielded=True,
         )
         outcome = await dispatch(self._run, call)
         error = "" if outcome.status == "ok" else outcome.value.text or "It gave no reason."
         if error:
             self._report(name, error)
+            self._run.note_problem("failed_rollback", f"Step {name!r} could not be undone.")
         return self._ended(step, name, error)
 
     def _ended(self, step: StepResult, name: str, error: str) -> StepResult:

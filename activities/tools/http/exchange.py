@@ -99,12 +99,10 @@ class Exchange:
     async def _read(self, response: httpx2.Response) -> Any:
         status = f"HTTP {response.status_code} {httpx2.codes.get_reason_phrase(response.status_code)}".strip()
         if not response.is_success:
-            kind = self._transient_error if response.status_code in _TRANSIENT else ToolError
-            doubt = self._writes and response.status_code in (502, 504)
-            note = " (the request may still have taken effect)" if doubt else ""
-            raise kind(
-                f"{self._owner} got {status}{note}: {await self._excerpt(response)}".removesuffix(": ")
-            )
+            kind: type[Exception] = self._transient_error if response.status_code in _TRANSIENT else ToolError
+            if self._writes and response.status_code in (502, 504):  # A proxy lost the server's answer.
+                kind = OutcomeUnknown
+            raise kind(f"{self._owner} got {status}: {await self._excerpt(response)}".removesuffix(": "))
         content = await response.aread()
         media = response.headers.get("content-type", "").partition(";")[0].strip().lower()
         if not content:

@@ -17,7 +17,7 @@ from perdure.activities.tools.python.approval_predicate import (
     ApprovalPredicate,
     checked_approval,
 )
-from perdure.activities.tools.python.fingerprints import with_function
+from perdure.activities.tools.python.holdings import with_function
 from perdure.activities.tools.schemas import schema_checker
 from perdure.core.base import JsonObject
 from perdure.core.definitions import Effect, ToolDef

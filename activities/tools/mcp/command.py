@@ -11,7 +11,7 @@ from perdure.activities import redaction
 from perdure.activities.tools.network import credentials, options
 from perdure.activities.tools.network.credentials import REFERENCE
 from perdure.activities.tools.network.url_template import masked
-from perdure.activities.tools.python.fingerprints import credentials_of
+from perdure.activities.tools.python.holdings import credentials_of
 from perdure.core.base import digest
 from perdure.core.definitions import FunctionDef
 
@@ -58,7 +58,9 @@ class Command(BaseModel, frozen=True, defer_build=True):
         held = [repr((self.command, self.args, self.env, self.cwd))]
         return definition.replace(
             variant=options.variant(definition, held, self.literal_secrets()),
-            credentials=credentials_of(self.literal_secrets()),
+            credentials=credentials_of(
+                [*self.literal_secrets(), *filter(REFERENCE.search, self.env.values())]
+            ),
             captured=credentials_of([*self.args, *self.env.values(), self.cwd or ""]),
         )
 

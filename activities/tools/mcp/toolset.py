@@ -24,7 +24,7 @@ from perdure.activities.tools.network.connections import Connections, import_off
 from perdure.activities.tools.network.lookups import Lookup
 from perdure.activities.tools.network.url_template import UrlTemplate
 from perdure.activities.tools.python.approval_predicate import ApprovalPredicate
-from perdure.activities.tools.python.fingerprints import with_function
+from perdure.activities.tools.python.holdings import with_function
 from perdure.activities.tools.schemas import schema_checker
 from perdure.core.base import Json, JsonObject
 from perdure.core.definitions import Effect, ToolDef

@@ -15,7 +15,7 @@ from perdure.activities.tools.function import ToolContext, ToolError
 from perdure.activities.tools.network import credentials, options
 from perdure.activities.tools.network.credentials import REFERENCE, split_url
 from perdure.activities.tools.network.lookups import Lookup, checked_lookup, look_up_headers
-from perdure.activities.tools.python.fingerprints import credentials_of, with_function
+from perdure.activities.tools.python.holdings import credentials_of, lookup_credentials, with_function
 from perdure.core.base import JsonObject
 from perdure.core.call_log import MASK
 from perdure.core.definitions import FunctionDef
@@ -114,7 +114,8 @@ class UrlTemplate:
         names = self.public_headers["held_headers"]
         held = [f"{name}: {self.headers[name]}" for name in names]
         held += [self.url] if self.url != self.public_url else []
-        own = [f"{name}: {self.headers[name]}" for name in names if not credentials.is_harmless(name)]
+        own = [f"{name}: {self.headers[name]}" for name in self.headers if not credentials.is_harmless(name)]
+        own += [lookup_credentials(self._lookup)] if self._lookup else []
         definition = definition.replace(
             variant=options.variant(definition, held, self._confidential),
             credentials=credentials_of([*own, *held[len(names) :]]),

@@ -9,7 +9,8 @@ from cachetools import LRUCache, cached
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from perdure.activities.tools.function import Function, InvalidArguments, ToolContext
-from perdure.activities.tools.python.fingerprints import holdings_of, origin_of, variant_of
+from perdure.activities.tools.python.fingerprints import origin_of, variant_of
+from perdure.activities.tools.python.holdings import holdings_of
 from perdure.activities.tools.python.signatures import UNTYPED, caller_names, signature_of
 from perdure.core.base import JsonObject
 from perdure.core.definitions import FunctionDef

@@ -1,20 +1,16 @@
 """Identify a function by its origin and a fingerprint, so that a worker never runs another in its place."""
 
 import functools
-import hashlib
 import inspect
-import re
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any
 
-from perdure.activities.redaction import secret_variables
 from perdure.core.base import digest
-from perdure.core.definitions import FunctionDef
 
 PLAIN = "code-"
 """Starts the variant of a function that captured nothing, so that only its code can differ."""
@@ -22,12 +18,6 @@ PLAIN = "code-"
 _DEPTH = 5
 _FACTS = 500
 _LAYERS = 100
-_ROUNDS = 2_000
-_WHOSE = re.compile(
-    r"(^|_)(api_?key|token|secret|password|credentials?|dsn|tenant(_?id)?)$|(secret|access|private)_key$",
-    re.IGNORECASE,
-)
-"""Names of captured values that are a credential, or say whose the function is."""
 
 
 def innermost(function: Callable[..., Any]) -> Any:
@@ -81,57 +71,6 @@ def variant_of(thing: object) -> str:
     return PLAIN + facts if is_plain else facts
 
 
-def credentials_of(held: Iterable[str]) -> str:
-    """A fingerprint of literal credentials, or "" if there are none.
-
-    A value that a secret variable holds counts as that variable's name, so that it can be rotated.
-    """
-    variables = sorted(secret_variables().items(), key=lambda item: (-len(item[1]), item[0]))
-    texts = []
-    for text in filter(None, held):
-        for name, value in variables:
-            text = text.replace(value, f"${{{name}}}") if value == text or len(value) >= 8 else text
-        texts.append(text)
-    return _slow_digest(digest(*sorted(texts), length=64)) if texts else ""
-
-
-def holdings_of(thing: object) -> dict[str, Any]:
-    """The `credentials` and `captured` of a `FunctionDef`, from what a closure or an object holds."""
-    if hasattr(thing, "_held_credentials"):
-        return {"credentials": credentials_of(thing._held_credentials())}
-    values = [
-        (name, str(value)) for layer in layers(thing) for name, value in _captured(layer) if _is_plain(value)
-    ]
-    held = [value for name, value in values if _WHOSE.search(name)]
-    rest = sorted(f"{name}={value}" for name, value in values if not _WHOSE.search(name))
-    return {"credentials": credentials_of(held), "captured": digest(*rest, length=10) if rest else ""}
-
-
-@functools.lru_cache(maxsize=1_000)
-def _slow_digest(text: str) -> str:
-    """History keeps this, so it must not be a quick way to test guesses at a password."""
-    return hashlib.pbkdf2_hmac("sha256", text.encode(), b"perdure credentials", _ROUNDS).hex()[:10]
-
-
-def _captured(thing: Any) -> Iterator[tuple[str, Any]]:
-    """The values that a closure, a partial or an object holds directly, by name."""
-    if inspect.isfunction(thing):
-        cells = zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True)
-        yield from ((name, cell.cell_contents) for name, cell in cells if cell != types.CellType())
-        if "<" in thing.__qualname__:  # As in `lambda tenant=tenant: ...`.
-            named = reversed(thing.__code__.co_varnames[: thing.__code__.co_argcount])
-            yield from zip(named, reversed(thing.__defaults__ or ()), strict=False)
-    elif isinstance(thing, functools.partial):
-        yield from zip(map(str, count()), thing.args, strict=False)
-        yield from thing.keywords.items()
-    elif not inspect.isclass(holder := getattr(thing, "__self__", thing)) and not inspect.ismodule(holder):
-        yield from getattr(holder, "__dict__", {}).items()
-
-
-def _is_plain(value: object) -> bool:
-    return isinstance(value, str | PurePath) or type(value) is int
-
-
 def _facts(thing: Any, depth: int, seen: set[int]) -> Iterator[str]:
     if isinstance(thing, str | bytes | int | float | Enum | PurePath | None):
         yield repr(thing)[:2000]
@@ -163,16 +102,3 @@ def _parts(thing: Any) -> list[Any]:
         return [part for item in islice(thing.copy().items(), _FACTS) for part in item]
     slots = (getattr(thing, name, None) for name in getattr(type(thing), "__slots__", ()) if name[:2] != "__")
     return [*getattr(thing, "__dict__", {}).values(), *slots]
-
-
-def with_function(definition: FunctionDef, function: object) -> FunctionDef:
-    """Add an approval or headers function to the variant, to tell apart tools that differ only in it."""
-    if not callable(function):
-        return definition
-    variants = (definition.variant, variant_of(function))
-    is_plain = all(variant.startswith(PLAIN) for variant in variants)
-    held = (definition.credentials, holdings_of(function)["credentials"])
-    return definition.replace(
-        variant=PLAIN * is_plain + digest(*variants, length=10),
-        credentials=digest(*held, length=10) if all(held) else "".join(held),
-    )

@@ -21,13 +21,8 @@ from pydantic_core import to_json
 from perdure.activities.tools.executor import run_user
 from perdure.activities.tools.function import AnyGuardrail, InvalidArguments, Tool, ToolContext, UnboundTool
 from perdure.activities.tools.python.approval_predicate import ApprovalPredicate, checked_approval
-from perdure.activities.tools.python.fingerprints import (
-    holdings_of,
-    namesake,
-    origin_of,
-    variant_of,
-    with_function,
-)
+from perdure.activities.tools.python.fingerprints import namesake, origin_of, variant_of
+from perdure.activities.tools.python.holdings import holdings_of, with_function
 from perdure.activities.tools.python.signatures import (
     UNTYPED,
     arguments_model,
@@ -38,10 +33,11 @@ from perdure.activities.tools.python.signatures import (
     signature_of,
     values_of,
 )
-from perdure.activities.tools.schemas import schema_checker, unknown_keys
+from perdure.activities.tools.schemas import schema_checker
 from perdure.core.base import JsonObject, flatten
 from perdure.core.definitions import Effect, FunctionDef, ToolDef, default_effect
 from perdure.core.errors import DefinitionError
+from perdure.core.json_schema import unknown_keys
 from perdure.core.problems import checking, problems_in
 
 P = ParamSpec("P")
