@@ -39,7 +39,9 @@ def same(value: str) -> str:
 
 
 def looking(name: str, *turns: Turn, **options: Any) -> Agent:
-    return Agent(name, scripted(*turns, DONE), **{"tools": [look], "max_turns": 10_000, **options})
+    return Agent(
+        name, scripted(*turns, DONE), **{"tools": [look], "max_turns": 10_000, "max_repeats": None, **options}
+    )
 
 
 def members(count: int) -> list[Agent]:

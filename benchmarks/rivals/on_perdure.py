@@ -12,7 +12,7 @@ from perdure import Agent, AsyncAgentRuntime, tool
 EFFECT: Any = os.environ["BENCH_EFFECT"]
 
 
-@tool(effect=EFFECT)
+@tool(effect=EFFECT, concurrent=True)  # The rivals run a turn's calls at once.
 async def lookup(key: str, size: int) -> str:
     """Look up a key."""
     return looked_up(key, size)
