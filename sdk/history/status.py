@@ -19,7 +19,7 @@ from perdure.core.approvals import Approval
 from perdure.core.base import Frozen, Json
 from perdure.core.errors import PerdureError, RunNotFoundError
 from perdure.core.runs import Problem, Status, StopReason
-from perdure.sdk.history.decisions import approval_states
+from perdure.sdk.history.decisions import ApprovalState, approval_states
 from perdure.sdk.history.reader import HistoryReader
 from perdure.sdk.history.records import WorkflowTaskEnded
 
@@ -182,7 +182,8 @@ async def pending_in(
         return []
     if described.HasField("pending_workflow_task"):
         states = await approval_states(reader, [each.id for each in approvals], info.execution.run_id)
-        approvals = [each for each in approvals if not (each.id in states and states[each.id].decision)]
+        latest = (states.get(each.id) or ApprovalState(each) for each in approvals)
+        approvals = [state.approval for state in latest if not (state.decision or state.is_closed)]
     return approvals
 
 
