@@ -5,20 +5,16 @@ the function again is what its effect or its `retries` ask for.
 """
 
 import asyncio
-import json
 import time
-import traceback
-from collections.abc import Sequence, Set, ValuesView
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
-from pydantic_core import PydanticSerializationError, to_json
 from temporalio import activity
 from temporalio.service import RPCError
 
 from perdure.activities.ancestors import HELD, must_wait
 from perdure.activities.attempts import MAX_LOST, Attempt, logger, safe_error_text
-from perdure.activities.redaction import scrub, scrub_error, scrub_result
+from perdure.activities.call_results import described, masked_error, place_of, result_of, text_of
 from perdure.activities.registry import Missing, Registry
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.activities.tools import executor
@@ -33,11 +29,10 @@ from perdure.activities.tools.function import (
 )
 from perdure.core import limits, names
 from perdure.core.activity_io import LOCAL_SECONDS, TASK_TIMEOUT_SECONDS, Call, CallResult, unknown_outcome
-from perdure.core.base import Json, JsonObject, encodable
+from perdure.core.base import JsonObject
 from perdure.core.call_log import MASK
 from perdure.core.definitions import FunctionDef
 from perdure.core.errors import StoreError
-from perdure.core.json_values import map_leaves
 from perdure.core.runs import Value
 
 _STRICTNESS = {"read": 0, "write": 1, "once": 2}
@@ -45,8 +40,6 @@ _IDENTITY = ("name", "origin", "variant", "credentials", "captured")
 _GRACE_SECONDS = 2.0
 """How long a call that cannot be repeated may go on after its run is cancelled."""
 _UNCLAIMED_SECONDS = 30
-_MASKED_ON_LOOP_CHARS = 200_000
-"""A longer result is searched on a thread: with many secrets, that could delay heartbeats."""
 
 
 class RetryCall(Exception):
@@ -97,7 +90,7 @@ class FunctionCalls:
             was_unsure = attempt.lost or attempt.before.is_unsure
             if outcome.status == "error" and was_unsure and call.function.effect != "read" and not call.gated:
                 cause = f"an earlier attempt got no answer, and the last ended with: {outcome.value.text}"
-                outcome = _masked_error(call, "unknown", unknown_outcome(cause.rstrip(".")))
+                outcome = masked_error(call, "unknown", unknown_outcome(cause.rstrip(".")))
             return await self._recordable(call, outcome, attempt)
 
     async def _start(self, call: Call, attempt: Attempt) -> "asyncio.Task[CallResult]":
@@ -225,7 +218,7 @@ async def _execute(
     definition, started = call.function, False
 
     def failed(why: str) -> CallResult:
-        return _masked_error(call, "error", why).replace(not_run=None if started else "refused")
+        return masked_error(call, "error", why).replace(not_run=None if started else "refused")
 
     try:
         async with asyncio.timeout(definition.timeout_seconds) as deadline:
@@ -251,7 +244,7 @@ async def _execute(
     except InvalidArguments as error:
         return failed(f"Not run: invalid arguments. {error}")
     except ToolError as error:
-        return failed(_text_of(error))
+        return failed(text_of(error))
     except asyncio.CancelledError:
         context.cancelled.set()
         raise
@@ -259,54 +252,23 @@ async def _execute(
         context.cancelled.set()
         unsure = deadline.expired() or isinstance(error, OutcomeUnknown)
         cause = (
-            f"it timed out after {definition.timeout_seconds:g} s"
-            if deadline.expired()
-            else _described(error)
+            f"it timed out after {definition.timeout_seconds:g} s" if deadline.expired() else described(error)
         )
         logger.warning(
             "Run %s: %r failed: %s%s",
             context.run_id,
             definition.name,
             safe_error_text(cause),
-            _place_of(error),
+            place_of(error),
         )
         if may_retry and started:
             raise RetryCall(f"{definition.name!r} failed: {cause}.", is_unsure=unsure) from None
         if unsure and started and definition.effect != "read":
-            return _masked_error(call, "unknown", unknown_outcome(cause.rstrip(".")))
+            return masked_error(call, "unknown", unknown_outcome(cause.rstrip(".")))
         return failed(f"Error: {cause}")
     if call.role == "toolset":
         result = [_listed_by(call, tool) for tool in result]
-    return await _returned(call, result)
-
-
-def _masked_error(call: Call, status: Literal["error", "unknown"], text: str) -> CallResult:
-    text = safe_error_text(text)
-    return CallResult.of(call, status, text).replace(has_masks=MASK in text)
-
-
-def _described(error: BaseException) -> str:
-    if isinstance(error, BaseExceptionGroup):
-        return "; ".join(map(_described, error.exceptions[:10]))
-    text = _text_of(error)
-    return text if isinstance(error, OutcomeUnknown) else f"{type(error).__name__}: {text}".removesuffix(": ")
-
-
-def _text_of(error: BaseException) -> str:
-    """`str(error)`, or empty if that raises, which must not fail the activity and repeat the call."""
-    with suppress(Exception):
-        return str(error)
-    return ""
-
-
-def _place_of(error: Exception) -> str:
-    """The outermost and innermost lines of user code. A whole traceback could show secrets."""
-    lines = [
-        f"{frame.f_code.co_filename}:{line}"
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("perdure", "asyncio")
-    ]
-    return f" (at {', in '.join(dict.fromkeys((lines[0], lines[-1])))})" if lines else ""
+    return await result_of(call, result)
 
 
 def _listed_by(call: Call, tool: Any) -> Any:
@@ -315,52 +277,3 @@ def _listed_by(call: Call, tool: Any) -> Any:
     return tool.replace(function=tool.function.replace(**identity)).model_dump(
         mode="json", exclude_defaults=True
     )
-
-
-async def _returned(call: Call, result: Any) -> CallResult:
-    ran = f"{call.function.name!r} ran, but its result"
-    try:
-        text = result if isinstance(result, str) else _json_of(result)
-    except (PydanticSerializationError, ValueError) as error:
-        return CallResult.of(
-            call, "error", safe_error_text(f"Error: {ran} cannot be written as JSON: {error}")
-        )
-    if len(text) > limits.MAX_RESULT_BYTES:
-        return CallResult.of(
-            call, "error", f"Error: {ran} is over the limit of {limits.MAX_RESULT_BYTES >> 20} MB."
-        )
-    text = encodable(str.__str__(text))
-    mask = scrub_result if call.role in ("tool", "step") else scrub
-    masked = mask(text) if len(text) < _MASKED_ON_LOOP_CHARS else await asyncio.to_thread(mask, text)
-    if masked != text and not isinstance(result, str):
-        masked = _as_json(masked, text)
-    value = Value(text=masked, is_json=not isinstance(result, str))
-    return CallResult.of(call, "ok", value).replace(has_masks=masked != text)
-
-
-def _json_of(result: Any) -> str:
-    return to_json(result, inf_nan_mode="null", fallback=_plain).decode()
-
-
-def _plain(value: Any) -> Any:
-    """Convert database rows, arrays and other containers that pydantic cannot serialise."""
-    if hasattr(value, "keys") and hasattr(value, "__getitem__"):
-        return dict(value)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, Sequence | Set | ValuesView):
-        return list(value)
-    raise ValueError(f"it holds a {type(value).__name__}. Return text, JSON types, dataclasses or models.")
-
-
-def _as_json(masked: str, original: str) -> str:
-    """Masked JSON that still parses. If a secret was a number, each value is masked by itself."""
-
-    def leaf(value: Json) -> Json:
-        return value if (hidden := scrub_error(str(value), in_paths=False)) == str(value) else hidden
-
-    try:
-        json.loads(masked)
-    except ValueError:
-        return _json_of(map_leaves(json.loads(original), leaf))
-    return masked

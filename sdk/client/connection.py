@@ -4,7 +4,7 @@ import asyncio
 import functools
 import os
 import threading
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,10 +19,11 @@ from perdure.activities.registry import Compiled
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.activities.tools.executor import ExecutionContext
 from perdure.core import names
-from perdure.core.definitions import AgentDef, FunctionDef, functions_in, with_functions, without
+from perdure.core.definitions import AgentDef, functions_in, without
 from perdure.core.errors import AgentNotFoundError, ConfigurationError, PerdureError
 from perdure.sdk.client.catalog import Catalog, Entry, queue_with_functions, served_tool
 from perdure.sdk.client.claims import Claims, Kind, Scoped
+from perdure.sdk.client.placement import Placement, on_queues
 from perdure.sdk.client.result import Answer
 from perdure.sdk.compiler import ToolByName, compile_agent
 from perdure.sdk.parts.base import BaseAgent
@@ -45,49 +46,6 @@ FORKED = (
     "This runtime belongs to the process that this one was forked from, and its threads did not come along. "
     "Make a runtime in each process, after the fork."
 )
-
-
-@dataclass(frozen=True)
-class Placement:
-    """A compiled agent, and the task queue that its runs go to."""
-
-    compiled: Compiled
-    queue: str
-    is_local: bool
-    """Whether this runtime's own worker serves the runs."""
-    scoped: Scoped | None = None
-    is_served: bool = False
-    """Whether this is the agent that is served under its name, and not one made for a single caller."""
-
-    @property
-    def definition(self) -> AgentDef:
-        return self.compiled.definition
-
-    @property
-    def app(self) -> str:
-        return self.scoped.app if self.scoped else ""
-
-    @property
-    def scoped_name(self) -> str:
-        """The agent's name as its application uses it in Temporal."""
-        return self.scoped.name if self.scoped else self.definition.name
-
-    def definition_for(self, tenant: str) -> AgentDef:
-        """The definition to start a run with. The fingerprints left in it limit who may take the run over.
-
-        A run of the served agent, for no tenant, follows that agent wherever it goes. Any other stays with
-        its credentials, and a tenant's run of an agent made for it stays with the captured values too.
-        """
-        dropped = {
-            "variant": not self.is_local,
-            "credentials": self.is_served and not tenant,
-            "captured": self.is_served or not (tenant and self.is_local),
-        }
-        fields = [name for name, is_dropped in dropped.items() if is_dropped]
-        held = (
-            getattr(function, name) for function, _ in self.compiled.runnables.values() for name in fields
-        )
-        return without(self.definition, *fields) if not self.is_local or any(held) else self.definition
 
 
 @dataclass(frozen=True)
@@ -204,10 +162,10 @@ class RuntimeConnection:
             _check_models(compiled)
         scoped = await self._claim("agent", compiled.definition.name, agent)
         if tools_queue:  # An agent with no functions of its own runs on the worker that has its tools.
-            return Placement(_moved(compiled, {tools_queue: ""}), tools_queue, False, scoped)
+            return Placement(on_queues(compiled, {tools_queue: ""}), tools_queue, False, scoped)
         own = {function.task_queue for function, _ in compiled.runnables.values()} | {self._task_queue or ""}
         queues = {name: (await self._claim("task queue", name, agent)).name for name in sorted(own - {""})}
-        compiled, queue = _moved(compiled, queues), queues.get(self._task_queue or "")
+        compiled, queue = on_queues(compiled, queues), queues.get(self._task_queue or "")
         if self.has_worker:
             is_served = isinstance(agent, BaseAgent) and agent in self._served
             return Placement(compiled, queue or names.queue_for(scoped.name), True, scoped, is_served)
@@ -325,18 +283,6 @@ class RuntimeConnection:
         """The queue of this application's worker that has all the agent's functions, else its own."""
         live = [entry for entry in (await self.catalog.served())[0] if entry.app in ("", scoped.app)]
         return queue_with_functions(definition, live) or names.queue_for(scoped.name)
-
-
-def _moved(compiled: Compiled, queues: Mapping[str, str]) -> Compiled:
-    """The agent with its functions' own task queues renamed."""
-
-    def move(function: FunctionDef) -> FunctionDef:
-        return function.replace(task_queue=queues.get(function.task_queue, function.task_queue))
-
-    if all(old == new for old, new in queues.items()):
-        return compiled
-    runnables = {key: (move(function), real) for key, (function, real) in compiled.runnables.items()}
-    return Compiled(with_functions(compiled.definition, move), runnables)
 
 
 def _check_models(compiled: Compiled) -> None:

@@ -21,8 +21,9 @@ from perdure.core.runs import FORMAT, Fork, RunInput, RunLabel, RunOptions
 from perdure.core.turns import counts_after
 from perdure.core.usage import Budget
 from perdure.core.validation import validate
-from perdure.sdk.client.connection import AnyAgent, Placement, RuntimeConnection
+from perdure.sdk.client.connection import AnyAgent, RuntimeConnection
 from perdure.sdk.client.handle import AsyncHandle
+from perdure.sdk.client.placement import Placement
 from perdure.sdk.client.prompts import read_prompt
 from perdure.sdk.client.start import PreparedRun, opening_of, read_budget, start_run
 from perdure.sdk.compiler import compile_agent

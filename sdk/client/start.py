@@ -20,8 +20,9 @@ from perdure.core.problems import checking
 from perdure.core.runs import FORMAT, Lineage, RunInput, RunLabel, RunOptions
 from perdure.core.usage import Budget
 from perdure.sdk.client import import_guard
-from perdure.sdk.client.connection import AnyAgent, Placement, RuntimeConnection
+from perdure.sdk.client.connection import AnyAgent, RuntimeConnection
 from perdure.sdk.client.handle import AsyncHandle
+from perdure.sdk.client.placement import Placement
 from perdure.sdk.client.prompts import Attachable, read_context, read_prompt
 from perdure.sdk.history.reader import RPC_TIMEOUT, TRANSIENT, refused
 

@@ -3,6 +3,7 @@
 import re
 import sys
 import tomllib
+import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -80,4 +81,5 @@ def _lasting(parts: Iterable[str]) -> list[str]:
 
 
 def _joined(parts: Iterable[str]) -> str:
+    parts = (unicodedata.normalize("NFC", part) for part in parts)
     return "/".join(re.sub(r"[\W_]+", "-", part).strip("-").lower() or "app" for part in parts)[:100]

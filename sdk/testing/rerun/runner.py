@@ -19,9 +19,10 @@ from perdure.core.base import flatten
 from perdure.core.errors import DefinitionError, PerdureError
 from perdure.core.messages import user
 from perdure.core.runs import FORMAT, RunInput, RunLabel, RunOptions, RunOutcome
-from perdure.sdk.client.connection import Placement, RuntimeConnection
+from perdure.sdk.client.connection import RuntimeConnection
 from perdure.sdk.client.fork import Copier
 from perdure.sdk.client.handle import AsyncHandle
+from perdure.sdk.client.placement import Placement
 from perdure.sdk.client.result import Answer, Result, ResultBuilder
 from perdure.sdk.client.start import PreparedRun, opening_of, start_run
 from perdure.sdk.compiler import compile_agent

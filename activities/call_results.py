@@ -1,0 +1,104 @@
+"""Turn what a function returned or raised into a result that history may hold."""
+
+import asyncio
+import json
+import traceback
+from collections.abc import Sequence, Set, ValuesView
+from contextlib import suppress
+from typing import Any, Literal
+
+from pydantic_core import PydanticSerializationError, to_json
+
+from perdure.activities.attempts import safe_error_text
+from perdure.activities.redaction import scrub, scrub_error, scrub_result
+from perdure.activities.tools.function import (
+    OutcomeUnknown,
+)
+from perdure.core import limits
+from perdure.core.activity_io import Call, CallResult
+from perdure.core.base import Json, encodable
+from perdure.core.call_log import MASK
+from perdure.core.json_values import map_leaves
+from perdure.core.runs import Value
+
+_MASKED_ON_LOOP_CHARS = 200_000
+"""A longer result is searched on a thread: with many secrets, that could delay heartbeats."""
+
+
+async def result_of(call: Call, result: Any) -> CallResult:
+    """A returned value as text or JSON, with secrets masked."""
+    ran = f"{call.function.name!r} ran, but its result"
+    try:
+        text = result if isinstance(result, str) else _json_of(result)
+    except (PydanticSerializationError, ValueError) as error:
+        return CallResult.of(
+            call, "error", safe_error_text(f"Error: {ran} cannot be written as JSON: {error}")
+        )
+    if len(text) > limits.MAX_RESULT_BYTES:
+        return CallResult.of(
+            call, "error", f"Error: {ran} is over the limit of {limits.MAX_RESULT_BYTES >> 20} MB."
+        )
+    text = encodable(str.__str__(text))
+    mask = scrub_result if call.role in ("tool", "step") else scrub
+    masked = mask(text) if len(text) < _MASKED_ON_LOOP_CHARS else await asyncio.to_thread(mask, text)
+    if masked != text and not isinstance(result, str):
+        masked = _as_json(masked, text)
+    value = Value(text=masked, is_json=not isinstance(result, str))
+    return CallResult.of(call, "ok", value).replace(has_masks=masked != text)
+
+
+def _json_of(result: Any) -> str:
+    return to_json(result, inf_nan_mode="null", fallback=_plain).decode()
+
+
+def _plain(value: Any) -> Any:
+    """Convert database rows, arrays and other containers that pydantic cannot serialise."""
+    if hasattr(value, "keys") and hasattr(value, "__getitem__"):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Sequence | Set | ValuesView):
+        return list(value)
+    raise ValueError(f"it holds a {type(value).__name__}. Return text, JSON types, dataclasses or models.")
+
+
+def _as_json(masked: str, original: str) -> str:
+    """Masked JSON that still parses. If a secret was a number, each value is masked by itself."""
+
+    def leaf(value: Json) -> Json:
+        return value if (hidden := scrub_error(str(value), in_paths=False)) == str(value) else hidden
+
+    try:
+        json.loads(masked)
+    except ValueError:
+        return _json_of(map_leaves(json.loads(original), leaf))
+    return masked
+
+
+def masked_error(call: Call, status: Literal["error", "unknown"], text: str) -> CallResult:
+    text = safe_error_text(text)
+    return CallResult.of(call, status, text).replace(has_masks=MASK in text)
+
+
+def described(error: BaseException) -> str:
+    if isinstance(error, BaseExceptionGroup):
+        return "; ".join(map(described, error.exceptions[:10]))
+    text = text_of(error)
+    return text if isinstance(error, OutcomeUnknown) else f"{type(error).__name__}: {text}".removesuffix(": ")
+
+
+def text_of(error: BaseException) -> str:
+    """`str(error)`, or empty if that raises, which must not fail the activity and repeat the call."""
+    with suppress(Exception):
+        return str(error)
+    return ""
+
+
+def place_of(error: Exception) -> str:
+    """The outermost and innermost lines of user code. A whole traceback could show secrets."""
+    lines = [
+        f"{frame.f_code.co_filename}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("perdure", "asyncio")
+    ]
+    return f" (at {', in '.join(dict.fromkeys((lines[0], lines[-1])))})" if lines else ""
