@@ -97,6 +97,12 @@ async def probe(run: Run, function: FunctionDef, **fields: Any) -> CallResult:
     return await dispatch(run, new_call(run, function.replace(effect="read", retries=0), "probe", **fields))
 
 
+async def argument_problem(run: Run, function: FunctionDef, **fields: Any) -> str | None:
+    """Why a worker would refuse an approved call's arguments, or None if it would take them."""
+    checked = await probe(run, function, approved_by="", **fields)
+    return checked.value.text.removeprefix("Not run: ") if checked.status == "error" else None
+
+
 def _fits_local(run: Run, call: Call) -> bool:
     function = call.function
     return (

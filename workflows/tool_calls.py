@@ -22,7 +22,15 @@ from perdure.core.task_tools import NAMES as TASK_TOOLS
 from perdure.core.turns import Action, Refuse, Stop, Use, not_run, predecessors, result_for
 from perdure.workflows.approvals import PendingApprovals, refusal
 from perdure.workflows.children import failure_of, run_child
-from perdure.workflows.function_calls import builtin, call_required, dispatch, log_call, new_call, probe
+from perdure.workflows.function_calls import (
+    argument_problem,
+    builtin,
+    call_required,
+    dispatch,
+    log_call,
+    new_call,
+    probe,
+)
 from perdure.workflows.guardrails import RetryFeedback, check_call
 from perdure.workflows.run_state import Run, together
 from perdure.workflows.supervisor import Supervisor
@@ -167,9 +175,9 @@ class ToolTurn:
     async def _edit_problem(self, tool: ToolDef, args: JsonObject) -> str:
         """Why the tool's types or guardrails would refuse an approver's arguments, or ""."""
         if tool.function and tool.function.kind != "remote":
-            checked = await probe(self._run, tool.function, args=args, approved_by="")
-            if checked.status == "error":
-                return checked.value.text.removeprefix("Not run: ")
+            problem = await argument_problem(self._run, tool.function, args=args)
+            if problem is not None:
+                return problem
         screened = await self._checked(tool, args, approved=True)
         return screened if isinstance(screened, str) else ""
 

@@ -18,7 +18,7 @@ from perdure.gateway.conductor.schemas import Execution, Listing, Report, Summar
 from perdure.gateway.conductor.seen_approvals import SeenApprovals
 from perdure.sdk.client.connection import RuntimeConnection
 from perdure.sdk.history.events import EventProjection
-from perdure.sdk.history.listing import listed, query_for
+from perdure.sdk.history.listing import is_listed_in, listed, query_for
 from perdure.sdk.history.reader import HistoryReader
 from perdure.sdk.history.status import RunSummary, status_of, summary_of
 
@@ -118,7 +118,7 @@ class Reports:
                 break
             run = await summary_of(self._reader, info)
             matches = agent in ("", run.agent) and session_id in ("", run.session_id)
-            matches &= not (app := self._connection.settings.app) or run.app in ("", app)
+            matches &= is_listed_in(self._connection.settings.app, run.app)
             if (
                 matches
                 and run.workflow_id == names.root_of(run.workflow_id)

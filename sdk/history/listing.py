@@ -87,12 +87,16 @@ class Filter(Frozen):
         """Whether a run's id and label match every field but `status`."""
         exact = ((self.agent, label.agent), (self.session_id, label.session_id), (self.tenant, label.tenant))
         words = f"{run_id} {label.agent} {label.session_id or ''} {label.tenant} {label.prompt}".casefold()
-        is_ours = not self.app or label.app in ("", self.app)
         return (
-            is_ours
+            is_listed_in(self.app, label.app)
             and all(wanted in ("", own) for wanted, own in exact)
             and all(word in words for word in self.text.casefold().split())
         )
+
+
+def is_listed_in(app: str, run_app: str) -> bool:
+    """Whether an application's lists show a run of `run_app`. A name left empty matches any."""
+    return not app or run_app in ("", app)
 
 
 class RunPage(Frozen):
@@ -205,7 +209,7 @@ async def inbox(reader: HistoryReader, *, indexed: bool, app: str = "", limit: i
     unreadable, posted = _UnreadableRuns(), dict[str, list[datetime]]()
     for run_id, info in (await _held(reader, indexed)).items():
         with unreadable.reading():
-            if not app or Filter(app=app).admits(run_id, await reader.label(info.memo)):
+            if not app or is_listed_in(app, (await reader.label(info.memo)).app):
                 times = [each.requested_at for each in await posted_in(reader, info)]
                 posted[run_id] = times or [datetime.now(UTC)]
     queue = sorted(posted, key=lambda run_id: min(posted[run_id]))

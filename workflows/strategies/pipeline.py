@@ -13,7 +13,14 @@ from perdure.core.runs import RunOutcome, StepResult, StopReason, Value
 from perdure.core.turns import Stop
 from perdure.workflows.approvals import PendingApprovals, refusal
 from perdure.workflows.children import failure_of, halt_if_overspent, run_child
-from perdure.workflows.function_calls import condition_holds, dispatch, load_value, log_call, new_call, probe
+from perdure.workflows.function_calls import (
+    argument_problem,
+    condition_holds,
+    dispatch,
+    load_value,
+    log_call,
+    new_call,
+)
 from perdure.workflows.run_state import Halted, Run
 from perdure.workflows.strategies.rollback import NOT_RUN, Rollback
 
@@ -111,8 +118,7 @@ class _StepFunctions:
             values = {"value": await self._edited(args)}
         except _Failed as failed:
             return failed.error
-        checked = await probe(self._run, self._step.function, values=values, approved_by="")
-        return checked.value.text.removeprefix("Not run: ") if checked.status == "error" else ""
+        return await argument_problem(self._run, self._step.function, values=values) or ""
 
     async def _call(self, function: FunctionDef, value: Value, logged_as: str = "") -> Call:
         """A call with only the parts of the run that the function's parameters ask for."""
