@@ -90,6 +90,14 @@ class WorkerPool:
     def queues(self) -> list[str]:
         return list(self._workers)
 
+    async def is_healthy(self) -> bool:
+        """Whether every worker is running. The answer comes from their own loop, so it waits for that."""
+
+        async def check() -> bool:
+            return all(worker.is_running and not task.done() for worker, task in self._workers.values())
+
+        return bool(self._workers) and await self._thread.call(check())
+
     async def poll(self, queue: str) -> None:
         """Start a worker for this task queue, unless it has one."""
         if queue not in self._workers:
