@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import os
 import threading
 import time
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from urllib.parse import urlsplit
 
 from google.protobuf.duration_pb2 import Duration
 from temporalio.api.enums.v1 import IndexedValueType
@@ -22,13 +24,15 @@ from temporalio.api.workflowservice.v1 import (
 from temporalio.client import Client
 from temporalio.converter import DataConverter
 from temporalio.runtime import LoggingConfig, PrometheusConfig, Runtime, TelemetryConfig, TelemetryFilter
-from temporalio.service import GrpcCompression, RPCError, RPCStatusCode
+from temporalio.service import GrpcCompression, KeepAliveConfig, RPCError, RPCStatusCode
 
+from perdure.activities.backoff import delays
 from perdure.activities.redaction import scrub_error
 from perdure.activities.storage.background import in_background
 from perdure.activities.storage.blobs import Blobs
 from perdure.core.errors import ConfigurationError, PerdureError, UnavailableError
 from perdure.core.names import WAITING_ATTRIBUTE
+from perdure.worker import retries
 from perdure.worker.converter import data_converter, open_blobs
 from perdure.worker.embedded.lease import Lease
 from perdure.worker.settings import Settings
@@ -36,8 +40,10 @@ from perdure.worker.target import TemporalTarget, find_target
 from perdure.worker.telemetry.setup import CallerTrace
 
 _RPC_TIMEOUT = timedelta(seconds=5)
-_RESTART_SECONDS = 30
-_REGISTRATION_SECONDS = 3
+_ACCEPT_SECONDS = 2
+_KEEP_ALIVE = KeepAliveConfig(timeout_millis=35_000)
+"""Outlasts a stall of 30 s, which would otherwise cut the connection and every request on it."""
+_REGISTRATION_CHECKS = 8
 _RETENTION = Duration(seconds=10 * 365 * 86400)
 _REFUSED = (RPCStatusCode.UNAUTHENTICATED, RPCStatusCode.PERMISSION_DENIED)
 
@@ -147,27 +153,51 @@ async def _lease(settings: Settings) -> Lease:
 
 
 async def _dial(target: TemporalTarget, converter: DataConverter, runtime: Runtime) -> Client:
+    """Connect. A server that takes connections is waited for, while a wrong address fails in seconds."""
+    began, pauses = time.monotonic(), delays(0.1, 5)
+    while True:
+        try:
+            return await _dial_once(target, converter, runtime)
+        except (RuntimeError, ValueError, TimeoutError) as error:
+            waited = time.monotonic() - began
+            failure = _failure(target, str(error) or "timed out", waited)
+            is_slow = isinstance(failure, UnavailableError) and waited < retries.OUTAGE_SECONDS
+            if not (is_slow and await _takes_connections(target.address)):
+                raise failure from None
+        await asyncio.sleep(next(pauses))
+
+
+async def _takes_connections(address: str) -> bool:
     try:
-        async with asyncio.timeout(_RPC_TIMEOUT.total_seconds()):
-            return await Client.connect(
-                target.address,
-                namespace=target.namespace,
-                api_key=target.api_key,
-                tls=target.tls,
-                rpc_metadata=target.metadata,
-                data_converter=converter,
-                runtime=runtime,
-                interceptors=[CallerTrace()],
-                # On loopback, compression only costs both ends time.
-                grpc_compression=GrpcCompression.NONE if target.is_local else GrpcCompression.GZIP,
-            )
-    except (RuntimeError, ValueError, TimeoutError) as error:
-        raise _failure(target, str(error) or "timed out") from None
+        place = urlsplit(f"//{address}")
+        async with asyncio.timeout(_ACCEPT_SECONDS):
+            _, writer = await asyncio.open_connection(place.hostname, place.port)
+    except (OSError, ValueError):
+        return False
+    writer.close()
+    return True
+
+
+async def _dial_once(target: TemporalTarget, converter: DataConverter, runtime: Runtime) -> Client:
+    async with asyncio.timeout(_RPC_TIMEOUT.total_seconds()):
+        return await Client.connect(
+            target.address,
+            namespace=target.namespace,
+            api_key=target.api_key,
+            tls=target.tls,
+            rpc_metadata=target.metadata,
+            data_converter=converter,
+            runtime=runtime,
+            interceptors=[CallerTrace()],
+            keep_alive_config=_KEEP_ALIVE,
+            # On loopback, compression only costs both ends time.
+            grpc_compression=GrpcCompression.NONE if target.is_local else GrpcCompression.GZIP,
+        )
 
 
 async def _dial_embedded(target: TemporalTarget, converter: DataConverter, runtime: Runtime) -> Client:
     """Connect, riding out a restart, and give the namespace its long retention."""
-    deadline = time.monotonic() + _RESTART_SECONDS
+    deadline, pauses = time.monotonic() + retries.OUTAGE_SECONDS, delays(0.05, 1)
     while True:
         try:
             client = await _dial(target, converter, runtime)
@@ -180,7 +210,7 @@ async def _dial_embedded(target: TemporalTarget, converter: DataConverter, runti
                     f"The embedded Temporal server at {target.address} cannot serve the namespace "
                     f"{target.namespace!r}: {error} See temporal/server.log in PERDURE_HOME."
                 ) from None
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(next(pauses))
 
 
 async def _keep_for_years(client: Client) -> None:
@@ -205,18 +235,24 @@ async def _keep_for_years(client: Client) -> None:
 
 async def _check_namespace(client: Client, target: TemporalTarget) -> None:
     request = DescribeNamespaceRequest(namespace=target.namespace)
+    began = time.monotonic()
     try:
-        await client.workflow_service.describe_namespace(request, retry=True, timeout=_RPC_TIMEOUT)
+        await retries.retried(
+            functools.partial(client.workflow_service.describe_namespace, request, timeout=_RPC_TIMEOUT),
+            target.address,
+            when=lambda error: error.status != RPCStatusCode.NOT_FOUND and retries.is_transient(error),
+        )
     except RPCError as error:
         if error.status == RPCStatusCode.NOT_FOUND:
             raise ConfigurationError(
                 f"Temporal at {target.address} has no namespace {target.namespace!r}. Correct "
                 "TEMPORAL_NAMESPACE, or create it with `temporal operator namespace create`."
             ) from None
-        raise _failure(target, "Unauthenticated" if error.status in _REFUSED else error.message) from None
+        detail = "Unauthenticated" if error.status in _REFUSED else error.message
+        raise _failure(target, detail, time.monotonic() - began) from None
 
 
-def _failure(target: TemporalTarget, detail: str) -> PerdureError:
+def _failure(target: TemporalTarget, detail: str, waited: float) -> PerdureError:
     """Turn Temporal Core's nested debug text into an error with a cause and a remedy."""
     said = detail.lower().replace(" ", "")
     start = "Check that it is running and that TEMPORAL_ADDRESS is right"
@@ -233,7 +269,9 @@ def _failure(target: TemporalTarget, detail: str) -> PerdureError:
     elif "dns" in said:
         cause, advice = "its name does not resolve", start
     elif "timedout" in said or "timeout" in said:
-        kind, cause, advice = UnavailableError, f"no answer in {_RPC_TIMEOUT.seconds} s", start
+        kind, cause, advice = UnavailableError, f"no answer in {waited:.0f} s", start
+    elif "exhausted" in said:
+        kind, cause, advice = UnavailableError, "it is over its rate limit", "Try again later"
     else:
         cause = "the handshake failed" if "transport" in said else scrub_error(detail)[:200]
         advice = (
@@ -245,22 +283,31 @@ def _failure(target: TemporalTarget, detail: str) -> PerdureError:
 
 
 async def _index(client: Client) -> bool:
-    """Whether the `PerdureWaiting` search attribute is usable, after registering it if this client may."""
-    if await _can_search(client):
-        return await _is_bool(client)
+    """Whether the `PerdureWaiting` search attribute is known to be usable. It is registered if need be.
+
+    False is always safe: the inbox also finds the approvals of runs that do not set the attribute.
+    """
+    client = retries.retrying(client)
+    with contextlib.suppress(RPCError):
+        return (await _can_search(client) or await _register(client)) and await _is_bool(client)
+    return False
+
+
+async def _register(client: Client) -> bool:
+    """Add the attribute, and say whether searches know it soon afterwards."""
     request = AddSearchAttributesRequest(
         namespace=client.namespace,
         search_attributes={WAITING_ATTRIBUTE: IndexedValueType.INDEXED_VALUE_TYPE_BOOL},
     )
     try:
-        await client.operator_service.add_search_attributes(request, timeout=_RPC_TIMEOUT)
-    except RPCError:
-        return False
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_REGISTRATION_SECONDS):
-            while not await _can_search(client):
-                await asyncio.sleep(0.1)
-            return await _is_bool(client)
+        await client.operator_service.add_search_attributes(request, retry=True, timeout=_RPC_TIMEOUT)
+    except RPCError as error:
+        if error.status != RPCStatusCode.ALREADY_EXISTS:
+            raise
+    for pause in itertools.islice(delays(0.1, 1), _REGISTRATION_CHECKS):
+        if await _can_search(client):
+            return True
+        await asyncio.sleep(pause)
     return False
 
 
@@ -268,9 +315,12 @@ async def _is_bool(client: Client) -> bool:
     """Check the attribute's type, which a search does not."""
     request = ListSearchAttributesRequest(namespace=client.namespace)
     try:
-        listed = await client.operator_service.list_search_attributes(request, timeout=_RPC_TIMEOUT)
-    except RPCError:
-        return True  # Hosted services hide the list. There, an operator created the attribute on purpose.
+        listed = await client.operator_service.list_search_attributes(
+            request, retry=True, timeout=_RPC_TIMEOUT
+        )
+    except RPCError as error:
+        # Hosted services hide the list. There, an operator created the attribute on purpose.
+        return not retries.is_transient(error)
     return listed.custom_attributes.get(WAITING_ATTRIBUTE) == IndexedValueType.INDEXED_VALUE_TYPE_BOOL
 
 
@@ -280,6 +330,8 @@ async def _can_search(client: Client) -> bool:
     request = CountWorkflowExecutionsRequest(namespace=client.namespace, query=query)
     try:
         await client.workflow_service.count_workflow_executions(request, retry=True, timeout=_RPC_TIMEOUT)
-    except RPCError:
+    except RPCError as error:
+        if error.status != RPCStatusCode.INVALID_ARGUMENT:
+            raise
         return False
     return True

@@ -10,6 +10,7 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
+from perdure.activities.backoff import delays
 from perdure.adapters.conductor import required_workers, to_workflow_def
 from perdure.core.base import JsonObject
 from perdure.core.runs import Status
@@ -151,6 +152,7 @@ async def send_message(run_id: str, body: JsonObject, service: Gateway) -> str:
 
 async def _settle(service: Service, run_id: str, holds: Callable[[RunSummary], bool]) -> None:
     """Wait briefly until `holds` is true of the run: clients expect the next status to show a change."""
+    pauses = delays(0.02, 0.5)
     with suppress(TimeoutError):
         async with asyncio.timeout(_SETTLE_SECONDS):
             while not holds(
@@ -158,4 +160,4 @@ async def _settle(service: Service, run_id: str, holds: Callable[[RunSummary], b
                     service.reader, (await service.reader.describe(run_id)).workflow_execution_info
                 )
             ):
-                await asyncio.sleep(0.02)
+                await asyncio.sleep(next(pauses))

@@ -10,6 +10,7 @@ from typing import Any
 
 from temporalio.service import RPCError
 
+from perdure.activities.backoff import delays
 from perdure.activities.rpc_errors import is_not_found
 from perdure.activities.tools.schemas import schema_checker
 from perdure.core import names
@@ -22,6 +23,7 @@ from perdure.sdk.client.prompts import as_json
 from perdure.sdk.history.decisions import ApprovalState, approval_states
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
 from perdure.sdk.history.status import describe_open, pending_in
+from perdure.worker.retries import OUTAGE_SECONDS
 
 _UNTAKEN = timedelta(seconds=1.5)
 
@@ -129,27 +131,26 @@ async def _confirmed(reader: HistoryReader, sent: Decision) -> ApprovalState:
 
     A signal appears in history only after the current workflow task has ended.
     """
-    started, pause = time.monotonic(), 0.005
+    started, pauses = time.monotonic(), delays(0.005, 1)
     while True:
+        waited = time.monotonic() - started
         state = (await approval_states(reader, [sent.id])).get(sent.id)
-        is_overdue = time.monotonic() - started > 2 * TASK_TIMEOUT_SECONDS
         for problem in (problem for each, problem in state.refused_edits if each == sent) if state else ():
             raise _refused(sent.id, f"{problem.rstrip('.')}. It is still open")
         if state and state.decision:
             if (
                 not state.has_unchecked_edit
-                or is_overdue
+                or waited > 2 * TASK_TIMEOUT_SECONDS
                 or await _lacks_worker(reader, names.run_of(sent.id))
             ):
                 return state
         elif state and state.is_closed:
             raise _not_pending(sent.id, state)
-        elif is_overdue:
+        elif waited > OUTAGE_SECONDS + TASK_TIMEOUT_SECONDS:
             raise UnavailableError(
                 f"The decision on {sent.id} is not confirmed yet. It is safe to send again."
             )
-        await asyncio.sleep(pause)
-        pause = min(2 * pause, 0.25)
+        await asyncio.sleep(next(pauses))
 
 
 async def _lacks_worker(reader: HistoryReader, run_id: str) -> bool:

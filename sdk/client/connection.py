@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakSet
@@ -29,6 +29,7 @@ from perdure.sdk.compiler import ToolByName, compile_agent
 from perdure.sdk.parts.base import BaseAgent
 from perdure.sdk.parts.project import project_name
 from perdure.worker.connection import Connection, connect
+from perdure.worker.retries import retrying
 from perdure.worker.settings import Settings
 
 if TYPE_CHECKING:
@@ -87,6 +88,8 @@ class RuntimeConnection:
             client,
         )
         self._connection: Connection | None = None
+        self._for_workers: Connection
+        """The same connection without the long retries, since activities have their own."""
         self._pid = 0
         """The process that connected."""
         self._workers: WorkerPool | None = None
@@ -108,7 +111,10 @@ class RuntimeConnection:
         if self._connection is None:
             async with self._connecting:
                 if self._connection is None:
-                    connection = await connect(self.settings, client=self._client, worker=self.has_worker)
+                    self._for_workers = await connect(
+                        self.settings, client=self._client, worker=self.has_worker
+                    )
+                    connection = replace(self._for_workers, client=retrying(self._for_workers.client))
                     self.transcripts = TranscriptStore(connection.blobs)
                     self.claims = Claims(connection.client, self.settings.app)
                     self.catalog = Catalog(connection.client, self.claims, connection.blobs.keyring)
@@ -131,14 +137,14 @@ class RuntimeConnection:
 
     async def workers(self) -> "WorkerPool":
         """This runtime's worker pool, which polls nothing until it is given an agent."""
-        connection = await self.connect()
+        await self.connect()
         if not self.has_worker:
             raise ConfigurationError("This runtime was made with worker=False, so it cannot serve agents.")
         if self._workers is None:
             from perdure.worker.pool import WorkerPool
 
             execution = ExecutionContext(self.tool_loop or asyncio.get_running_loop(), self._services)
-            self._workers = WorkerPool(connection, execution, self.interceptors)
+            self._workers = WorkerPool(self._for_workers, execution, self.interceptors)
         elif self._workers.registry.execution.loop.is_closed():
             self._workers.registry.execution.loop = asyncio.get_running_loop()
         return self._workers

@@ -24,7 +24,8 @@ from perdure.sdk.client.connection import AnyAgent, RuntimeConnection
 from perdure.sdk.client.handle import AsyncHandle
 from perdure.sdk.client.placement import Placement
 from perdure.sdk.client.prompts import Attachable, read_context, read_prompt
-from perdure.sdk.history.reader import RPC_TIMEOUT, TRANSIENT, refused
+from perdure.sdk.history.reader import RPC_TIMEOUT, refused
+from perdure.worker.retries import is_transient
 
 TASK_TIMEOUT = timedelta(seconds=TASK_TIMEOUT_SECONDS)
 
@@ -126,7 +127,7 @@ async def _start(link: RuntimeConnection, launch: PreparedRun) -> AsyncHandle:
         if is_bound:
             workers.registry.stand_by(run_id)
     except RPCError as error:
-        if not first_run and error.status in TRANSIENT:
+        if not first_run and is_transient(error):
             raise UnavailableError(
                 f"{refused(client, error)} Run {run_id} may have begun all the same. "
                 "With an `idempotency_key`, it is safe to start again."

@@ -1,7 +1,6 @@
 """Read a run from Temporal: its description, its history and its outcome. No worker is needed."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -14,25 +13,21 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice import v1 as api
 from temporalio.client import Client
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
-from perdure.activities.attempts import logger
+from perdure.activities.backoff import delays
 from perdure.activities.rpc_errors import is_not_found
 from perdure.core import names
 from perdure.core.base import encodable
 from perdure.core.errors import ConfigurationError, PerdureError, RunNotFoundError, UnavailableError
 from perdure.core.runs import RunInput, RunOutcome
 from perdure.sdk.history.records import ActivityScheduled, CaughtUp, Decoder, Ended, Started, Timed
+from perdure.worker.retries import is_transient
 
 T = TypeVar("T")
 
 RPC_TIMEOUT = timedelta(seconds=10)
 _LONG_POLL = timedelta(seconds=30)
-TRANSIENT = (
-    *(RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED),
-    *(RPCStatusCode.RESOURCE_EXHAUSTED, RPCStatusCode.UNKNOWN, RPCStatusCode.INTERNAL, RPCStatusCode.ABORTED),
-    RPCStatusCode.NOT_FOUND,  # A stalled server answers this too. Check `is_not_found` first.
-)
 
 
 def not_found(run_id: str) -> RunNotFoundError:
@@ -42,7 +37,7 @@ def not_found(run_id: str) -> RunNotFoundError:
 def refused(client: Client, error: RPCError) -> PerdureError:
     """Translate an RPC error: `UnavailableError` if it is transient, else `ConfigurationError`."""
     address = client.service_client.config.target_host
-    if error.status in TRANSIENT:
+    if is_transient(error):
         return UnavailableError(f"Temporal at {address} does not answer ({error}). Check that it is running.")
     return ConfigurationError(f"Temporal at {address} refused the request: {error}")
 
@@ -53,9 +48,9 @@ def continued_from(event: HistoryEvent) -> str:
 
 
 class HistoryReader(Decoder):
-    """Reads runs through a Temporal client, retrying transient errors.
+    """Reads runs through a Temporal client.
 
-    A `patient` reader retries for as long as an outage lasts. Any other gives up after `RPC_TIMEOUT`.
+    A `patient` reader retries for as long as an outage lasts. Any other gives up when its client does.
     """
 
     def __init__(self, client: Client, *, patient: bool = False) -> None:
@@ -64,23 +59,19 @@ class HistoryReader(Decoder):
         self._patient = patient
 
     async def ask(
-        self, run_id: str, call: Callable[..., Awaitable[T]], request: Any, wait: timedelta = RPC_TIMEOUT
+        self, run_id: str, call: Callable[..., Awaitable[T]], request: Any, wait: timedelta | None = None
     ) -> T:
         """Make an idempotent RPC, with retries. A missing run raises `RunNotFoundError` for `run_id`."""
-        started, warned = time.monotonic(), False
+        pauses = delays(1, 5)
         while True:
             try:
-                return await call(request, timeout=wait)
+                return await call(request, retry=True, timeout=wait or RPC_TIMEOUT)
             except RPCError as error:
                 if is_not_found(error):
                     raise not_found(run_id) from None
-                overdue = time.monotonic() - started > RPC_TIMEOUT.total_seconds()
-                if error.status not in TRANSIENT or (overdue and not self._patient):
+                if not (self._patient and is_transient(error)):
                     raise refused(self.client, error) from None
-                if overdue and not warned:
-                    warned = True
-                    logger.warning("Run %s: Temporal does not answer (%s). Still waiting.", run_id, error)
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(next(pauses))
 
     async def describe(self, run_id: str, temporal_run: str = "") -> api.DescribeWorkflowExecutionResponse:
         """Describe a run. A workflow that is not a Perdure run raises `RunNotFoundError` too."""

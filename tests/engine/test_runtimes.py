@@ -4,7 +4,6 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from datetime import timedelta
 
 import pytest
 from fastapi import FastAPI
@@ -292,7 +291,7 @@ async def test_a_server_that_cannot_find_its_namespace_is_not_taken_to_have_lost
     perdure_env, monkeypatch
 ):
     """A stalled server says this of a namespace that exists. Here the namespace really is missing."""
-    monkeypatch.setattr("perdure.sdk.history.reader.RPC_TIMEOUT", timedelta(seconds=0.3))
+    monkeypatch.setattr("perdure.worker.retries.OUTAGE_SECONDS", 0.3)
     async with AsyncAgentRuntime() as runtime:
         handle = await runtime.start(teller("a", approval_required=True), "Go")
         approval = await anext(event.approval async for event in handle.events() if event.approval)

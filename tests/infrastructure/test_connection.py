@@ -124,6 +124,7 @@ async def test_a_closed_port_gives_one_message_and_no_log(capfd):
 
 async def test_a_server_that_never_answers_is_given_up_on(monkeypatch):
     monkeypatch.setattr(connection_module, "_RPC_TIMEOUT", datetime.timedelta(seconds=0.2))
+    monkeypatch.setattr("perdure.worker.retries.OUTAGE_SECONDS", 0.5)
     with (
         socket.create_server(("127.0.0.1", 0)) as silent,
         pytest.raises(UnavailableError, match="no answer"),
