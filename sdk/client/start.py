@@ -2,13 +2,13 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypedDict
 
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
-from temporalio.service import RPCError
+from temporalio.service import RPCError, RPCStatusCode
 
 from perdure.activities.conversations import enqueue
 from perdure.core import names
@@ -26,6 +26,7 @@ from perdure.sdk.client.placement import Placement
 from perdure.sdk.client.prompts import Attachable, read_context, read_prompt
 from perdure.sdk.history.reader import RPC_TIMEOUT, refused
 from perdure.worker.retries import is_transient
+from perdure.workflows import waiting_attribute
 
 TASK_TIMEOUT = timedelta(seconds=TASK_TIMEOUT_SECONDS)
 
@@ -116,6 +117,7 @@ async def _start(link: RuntimeConnection, launch: PreparedRun) -> AsyncHandle:
             task_timeout=TASK_TIMEOUT,
             id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
             memo={names.LABEL_MEMO: launch.label},
+            search_attributes=waiting_attribute.at_start(launch.input.options.indexed),
             request_eager_start=link.has_worker,
             rpc_timeout=RPC_TIMEOUT,
         )
@@ -127,6 +129,12 @@ async def _start(link: RuntimeConnection, launch: PreparedRun) -> AsyncHandle:
         if is_bound:
             workers.registry.stand_by(run_id)
     except RPCError as error:
+        given = launch.input
+        is_invalid = error.status == RPCStatusCode.INVALID_ARGUMENT
+        if is_invalid and given.options.indexed and "search attribute" in error.message.lower():
+            # It was removed, or is so new that some of the cluster's servers do not know it yet.
+            given = given.replace(options=given.options.replace(indexed=False))
+            return await _start(link, replace(launch, input=given))
         if not first_run and is_transient(error):
             raise UnavailableError(
                 f"{refused(client, error)} Run {run_id} may have begun all the same. "

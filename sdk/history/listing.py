@@ -38,6 +38,8 @@ _CLOSED_AS: dict[str, tuple[str, ...]] = {
     Status.CANCELLED: ("Canceled", "Terminated", "Failed"),
     Status.TIMED_OUT: ("TimedOut", "Failed"),
 }
+_MAY_WAIT = f"({names.WAITING_ATTRIBUTE} = true OR {names.WAITING_ATTRIBUTE} IS NULL)"
+"""A run lacks the attribute if whoever started it did not know that the namespace has it."""
 _LARGEST_PAGE = 1_000
 
 
@@ -268,11 +270,11 @@ def _mark(info: WorkflowExecutionInfo) -> str:
 
 async def _held(reader: HistoryReader, indexed: bool) -> dict[str, WorkflowExecutionInfo]:
     """The open runs and sub-agents with an approval in their memo. It may have been decided since."""
-    query = query_for([WAITING]) + (f" AND {names.WAITING_ATTRIBUTE} = true" if indexed else "")
+    query = query_for([WAITING]) + (f" AND {_MAY_WAIT}" if indexed else "")
     return {
         info.execution.workflow_id: info
         async for info in listed(reader, query)
-        if indexed or any(key.startswith(names.APPROVAL_MEMO) for key in info.memo.fields)
+        if any(key.startswith(names.APPROVAL_MEMO) for key in info.memo.fields)
     }
 
 

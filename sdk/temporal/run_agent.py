@@ -29,6 +29,7 @@ with workflow.unsafe.imports_passed_through():
     from perdure.core.activity_io import TASK_TIMEOUT_SECONDS
     from perdure.core.runs import RunOutcome, StopReason
     from perdure.core.usage import Budget
+    from perdure.workflows import waiting_attribute
 
 if TYPE_CHECKING:
     from perdure.sdk.parts.base import BaseAgent
@@ -93,6 +94,7 @@ async def run_agent(
         task_timeout=timedelta(seconds=TASK_TIMEOUT_SECONDS),
         parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
         memo={names.LABEL_MEMO: as_raw(ready["label"])},
+        search_attributes=waiting_attribute.at_start(ready["input"].get("options", {}).get("indexed", False)),
     )
     try:
         await workflow.wait([child])
