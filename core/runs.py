@@ -5,7 +5,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Literal
 
-from perdure.core.base import Frozen, Json, JsonObject
+from perdure.core.base import Frozen, Json, JsonObject, digest
 from perdure.core.call_log import CallLog
 from perdure.core.definitions import AgentDef, FunctionDef, ToolDef
 from perdure.core.messages import BlobRef, Message, Summary, Transcript
@@ -18,6 +18,7 @@ FORMAT = 2
 A run keeps the format that it started with. `RunInput.is_strict` says what 2 adds.
 """
 
+_EVENTS_PER_STEP = 100_000
 _TENANT_KEYS = ("tenant", "tenant_id", "tenantId")
 
 
@@ -311,6 +312,11 @@ class RunState(Frozen):
     message_keys: tuple[str, ...] = ()
     """Digests of the idempotency keys of the latest messages that were sent to the run."""
 
+    @staticmethod
+    def message_key(key: str) -> str:
+        """The form in which `message_keys` holds the key of a `send` signal."""
+        return digest(key, length=12)
+
 
 class Peer(Frozen):
     """Another member of a swarm, which this run may name as the next speaker."""
@@ -358,6 +364,20 @@ class RunInput(Frozen):
     fork: Fork | None = None
     progress: RunState | None = None
     """Set when the run has continued as new."""
+    prompt_length: int | None = None
+    """With `progress`: how many messages the prompt had. They are now in `transcript`."""
+    event_count: int | None = None
+    """With `progress`: how many events the run has had."""
+
+    @property
+    def earlier_events(self) -> int:
+        """The `seq` of the last event before this Temporal run.
+
+        Where an earlier version did not count, it is a number that no earlier event can have had.
+        """
+        if self.event_count is not None or not (done := self.progress):
+            return self.event_count or 0
+        return (done.turns + done.launched) * _EVENTS_PER_STEP
 
     @property
     def is_strict(self) -> bool:

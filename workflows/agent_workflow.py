@@ -17,19 +17,19 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from perdure.core import limits, names
 from perdure.core.activity_io import MessagePage
 from perdure.core.approvals import Decision
-from perdure.core.base import digest
 from perdure.core.conversations import ConversationSnapshot
 from perdure.core.messages import Message, Transcript, user
 from perdure.core.model import RequestConfig
-from perdure.core.runs import FORMAT, RunInput, RunOutcome, StopReason, Value
+from perdure.core.runs import FORMAT, RunInput, RunOutcome, RunState, StopReason, Value
 from perdure.core.turns import Stop, out_of_budget
 from perdure.workflows import children
 from perdure.workflows.approvals import PendingApprovals
 from perdure.workflows.conversation_workflow import wait_for_turn
+from perdure.workflows.event_count import CountedRun
 from perdure.workflows.function_calls import run_callbacks
 from perdure.workflows.guardrails import check_input, check_message, check_output
 from perdure.workflows.loop import Loop
-from perdure.workflows.run_state import Halted, HistoryFull, Run
+from perdure.workflows.run_state import Halted, HistoryFull
 from perdure.workflows.strategies import group_chat, pipeline, teams
 from perdure.workflows.transcript import TranscriptBuffer
 
@@ -44,7 +44,7 @@ class AgentWorkflow:
 
     @workflow.init
     def __init__(self, given: RunInput) -> None:
-        self._run = Run(given)
+        self._run = CountedRun(given)
         self._approvals = PendingApprovals(self._run)
         self._has_turn = not self._run.is_fresh
         self._background_tasks = 0
@@ -64,6 +64,8 @@ class AgentWorkflow:
                 "progress": run.state,
                 "deadline": run.deadline,
                 "value": run.value,  # An input guardrail may have withdrawn the original.
+                "prompt_length": len(run.prompt) if run.is_fresh else given.prompt_length,
+                "event_count": run.event_count,
             }
             # By default continue-as-new would pass on the initial memo, without the upserts.
             memo = {key: value for key, value in workflow.memo().items() if key != names.EVENT_MEMO}
@@ -293,9 +295,10 @@ class AgentWorkflow:
         if not isinstance(text, str):
             return workflow.logger.warning("Ignored a message that is not text.")
         if isinstance(key, str):
-            if (short := digest(key, length=12)) in keys:
+            if (short := RunState.message_key(key)) in keys:
                 return
             self._run.update(message_keys=(*keys, short)[-limits.MAX_MESSAGE_KEYS :])
+        self._run.count_event()
         if self._run.agent.guardrails_on("input"):
             self._run.unchecked.append(text)
             if len(self._run.unchecked) == 1:
@@ -330,6 +333,7 @@ class AgentWorkflow:
         if self._run.state.paused != paused:
             self._run.update(paused=paused)
             workflow.upsert_memo({names.PAUSED_MEMO: paused or None})
+            self._run.count_event()
         self._signal_children(names.PAUSE_SIGNAL if paused else names.RESUME_SIGNAL)
 
     @workflow.signal(name=names.STOP_SIGNAL)

@@ -7,19 +7,21 @@ most once: the entry and its slot go with the first valid decision, and nothing 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from temporalio import workflow
-from temporalio.common import SearchAttributeKey
 
 from perdure.core import names
 from perdure.core.approvals import Approval, Decision, decision_error
 from perdure.core.base import JsonObject
 from perdure.core.events import EventType
 from perdure.workflows.backpressure import ByteSemaphore
-from perdure.workflows.run_state import Halted, Run
+from perdure.workflows.event_count import CountedRun
+from perdure.workflows.run_state import Halted
+from perdure.workflows.waiting_attribute import WAITING
 
-_WAITING = SearchAttributeKey.for_bool(names.WAITING_ATTRIBUTE)
+T = TypeVar("T")
+
 _PROBLEM_CHARS = 1_000
 
 EditCheck = Callable[[JsonObject], Awaitable[str]]
@@ -29,7 +31,7 @@ EditCheck = Callable[[JsonObject], Awaitable[str]]
 class PendingApprovals:
     """The approvals that one run is waiting for."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: CountedRun) -> None:
         self._run = run
         self._pending: dict[str, Approval] = {}
         self._decided: dict[str, Decision] = {}
@@ -76,7 +78,8 @@ class PendingApprovals:
         about = {"approval_id": approval_id, "tool_name": approval.tool_name, "call_id": approval.call_id}
         if decision:
             kind = EventType.APPROVED if decision.approved else EventType.REJECTED
-            run.emit_event(kind, by=decision.by, content=decision.reason, args=decision.args, **about)
+            edit = _unless_replaying(decision.args)
+            run.emit_event(kind, by=decision.by, content=decision.reason, args=edit, **about)
             return decision
         run.emit_event(EventType.EXPIRED, **about)
         return Decision(
@@ -98,17 +101,23 @@ class PendingApprovals:
 
     def _post(self, approval: Approval) -> None:
         self._pending[approval.id] = approval
-        workflow.upsert_memo({names.APPROVAL_MEMO + approval.id: approval})
+        workflow.upsert_memo({names.APPROVAL_MEMO + approval.id: _unless_replaying(approval) or True})
+        self._run.count_event()
         self._open += 1
         if self._open == 1 and self._run.input.options.indexed:
-            workflow.upsert_search_attributes([_WAITING.value_set(True)])
+            workflow.upsert_search_attributes([WAITING.value_set(True)])
 
     def _withdraw(self, approval_id: str) -> None:
         self._pending.pop(approval_id, None)
         workflow.upsert_memo({names.APPROVAL_MEMO + approval_id: None})
         self._open -= 1
         if self._open == 0 and self._run.input.options.indexed:
-            workflow.upsert_search_attributes([_WAITING.value_unset()])
+            workflow.upsert_search_attributes([WAITING.value_set(False)])
+
+
+def _unless_replaying(value: T) -> T | None:
+    """Keep a value out of a replayed command, which is never sent but would be stored again if large."""
+    return None if workflow.unsafe.is_replaying() else value
 
 
 def refusal(decision: Decision) -> str:

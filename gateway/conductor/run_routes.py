@@ -68,9 +68,11 @@ async def stream(
     run_id: str, request: Request, service: Gateway, last_event_id: Annotated[int, Header(ge=0)] = 0
 ) -> Response:
     """The run's events from the first, or after `Last-Event-ID`, until `done` or `error`."""
-    await service.reader.describe(run_id)
+    run = await summary_of(service.reader, (await service.reader.describe(run_id)).workflow_execution_info)
+    assert run.started_at
     return EventStream(
-        frames(service.runtime, service.seen, run_id, last_event_id), request.app.state.closing
+        frames(service.runtime, service.seen, run_id, run.started_at, last_event_id),
+        request.app.state.closing,
     )
 
 

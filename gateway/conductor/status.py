@@ -18,8 +18,10 @@ from perdure.gateway.conductor.schemas import Execution, Listing, Report, Summar
 from perdure.gateway.conductor.seen_approvals import SeenApprovals
 from perdure.sdk.client.connection import RuntimeConnection
 from perdure.sdk.history.events import EventProjection
+from perdure.sdk.history.inputs import original_input
 from perdure.sdk.history.listing import is_listed_in, listed, query_for
 from perdure.sdk.history.reader import HistoryReader
+from perdure.sdk.history.records import Expired, Started
 from perdure.sdk.history.status import RunSummary, status_of, summary_of
 
 MAX_SCANNED = 10_000
@@ -61,7 +63,7 @@ class Reports:
 
     async def execution(self, run_id: str, *, with_tasks: bool = True) -> Execution:
         run, described = await status_of(self._reader, run_id)
-        given = await self._reader.input(run_id)
+        given = await original_input(self._reader, self._connection.transcripts, run_id)
         asked = given.prompt[-1] if given.prompt else None
         domains = {f.name: f.config.get("domain") for f in functions_in(given.agent) if f.kind == "remote"}
         fields = _about(run) | {
@@ -75,11 +77,13 @@ class Reports:
         }
         if not run.is_complete:
             first_run = described.workflow_execution_info.first_run_id
-            tasks, usage = await self._so_far(run_id, first_run) if with_tasks else ([], Usage())
+            tasks, usage = (
+                await self._so_far(run_id, first_run) if with_tasks else ([], TokenUsage.of(Usage()))
+            )
             shown = run.pending_approvals if with_tasks else []
             await self._seen.note(*shown)
             tasks += [_human_task(run_id, approval) for approval in shown]
-            return Execution(**fields, output={}, variables={}, token_usage=TokenUsage.of(usage), tasks=tasks)
+            return Execution(**fields, output={}, variables={}, token_usage=usage, tasks=tasks)
         ending = await ending_of(self._connection, run_id)
         result = ending.result
         tasks = [
@@ -127,12 +131,15 @@ class Reports:
                 found.append(Summary(**_about(run)))
         return Listing(total_hits=len(found), results=found[start : start + size])
 
-    async def _so_far(self, run_id: str, temporal_run: str) -> tuple[list[Task], Usage]:
+    async def _so_far(self, run_id: str, temporal_run: str) -> tuple[list[Task], TokenUsage]:
         """The tasks and token usage of an open run so far, without those inside its sub-agents."""
         projection, pairing = EventProjection(self._connection.transcripts), Pairing()
         tasks: dict[str, Task] = {}
-        usage = Usage()
+        usage, members, has_gap = Usage(), list[Usage](), False
         async for _, record in self._reader.records(run_id, temporal_run):
+            if has_gap and isinstance(record, Started) and (done := (await record.input()).progress):
+                usage, members = done.usage, [child.usage for child in done.children]
+            has_gap = isinstance(record, Expired)
             for event in await projection.read(record):
                 if call := pairing.read(event.replace(agent=projection.input.agent.name)):
                     tasks[call.id] = call_task(run_id, call)
@@ -141,7 +148,7 @@ class Reports:
                     tasks[event.child_id] = _child_task(run_id, event.child_id, event.target, state)
                 elif event.type in (EventType.MESSAGE, EventType.COMPACTION) and event.usage:
                     usage += event.usage
-        return list(tasks.values()), usage
+        return list(tasks.values()), TokenUsage.of(usage, *members)
 
 
 def _about(run: RunSummary) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """A run's events as the server-sent events of Conductor's API.
 
 Reading a history always gives the same events in the same order, so an event's position serves as its id,
-and any gateway can resume from it.
+and any gateway can resume from it. Retention may remove earlier events, so positions are counted afresh in
+each hour of the run, from a higher base. What has been removed is older than that, and shifts no new id.
 """
 
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
+from datetime import datetime
 
 from pydantic_core import to_json
 
@@ -19,9 +21,13 @@ from perdure.gateway.conductor.seen_approvals import SeenApprovals
 from perdure.sdk.client.internals import connection_of
 from perdure.sdk.client.runtime import AsyncAgentRuntime
 
+ERA_SECONDS = 3_600
+"""The shortest retention that Temporal allows."""
+_IDS_PER_ERA = 1_000_000
+
 
 async def frames(
-    runtime: AsyncAgentRuntime, seen: SeenApprovals, run_id: str, after: int
+    runtime: AsyncAgentRuntime, seen: SeenApprovals, run_id: str, started: datetime, after: int
 ) -> AsyncGenerator[bytes, None]:
     """The frames whose ids follow `after`. The last is `done`, or `error` if the run did not complete."""
     number, pairing = 0, Pairing()
@@ -32,6 +38,8 @@ async def frames(
                 if event.type is EventType.DONE
                 else _translated(event, pairing)
             )
+            era = int(((event.time or started) - started).total_seconds() // ERA_SECONDS)
+            number = max(number, era * _IDS_PER_ERA)
             for fields in found:
                 number += 1
                 if number > after:

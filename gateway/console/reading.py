@@ -123,11 +123,13 @@ def _add_run(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
         began = await runtime.handle(run_id).input()
         agent, first = began.agent, max(0, began.transcript.length - _EARLIER_MESSAGES)
         earlier = await connection_of(runtime).transcripts.messages(began.transcript, first)
-        kept = began.fork.messages if began.fork else ()
+        kept, done = began.fork.messages if began.fork else (), began.progress
         return {
             "earlier": [views.message(message) for message in earlier if not message.blocked],
             "kept": [views.message(message) for message in kept[-_EARLIER_MESSAGES:] if not message.blocked],
-            "first_turn": began.fork.turn if began.fork else 1,
+            "first_turn": done.turns + 1 if done else began.fork.turn if began.fork else 1,
+            "has_expired": bool(done),
+            "spent": done.usage.model_dump() if done else {},
             "max_turns": agent.max_turns,
             "prompt": list(map(views.message, began.prompt)),
             "shape": agent.shape,
@@ -153,11 +155,11 @@ def _add_run(routes: APIRouter, runtime: AsyncAgentRuntime) -> None:
     @routes.get("/console/api/runs/{run_id}/events/{seq}/{part}", response_class=PlainTextResponse)
     async def whole_part(run_id: str, seq: int, part: views.Part) -> str:
         """The full text of an event field that the stream truncated."""
-        rest = runtime.handle(run_id).events(str(seq - 1), tokens=False)
+        rest = runtime.handle(run_id).events(str(seq - 1), tokens=False, follow=False)
         with suppress(TimeoutError):
             async with asyncio.timeout(_READING_SECONDS), aclosing(rest):
                 async for event in rest:
-                    if event.workflow_id == run_id:
+                    if (event.workflow_id, event.seq) == (run_id, seq):
                         return views.as_text(getattr(event, part))
         raise RunNotFoundError(f"Run {run_id} has no event {seq}.")
 

@@ -114,7 +114,7 @@ async def _args_error(reader: HistoryReader, approval: Approval, decision: Decis
     """
     if decision.args is None or not decision.approved:
         return ""
-    tools = (await reader.input(approval.run_id)).agent.tools
+    tools = (await reader.definition(approval.run_id)).tools
     tool = next((tool for tool in tools if tool.name == approval.tool_name), None)
     if tool is None:
         return ""

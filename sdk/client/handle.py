@@ -27,6 +27,7 @@ from perdure.sdk.client.connection import RuntimeConnection
 from perdure.sdk.client.deletion import delete_run
 from perdure.sdk.client.result import Answer, Result, ResultBuilder
 from perdure.sdk.history.export import Recording, record
+from perdure.sdk.history.inputs import original_input
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
 from perdure.sdk.history.records import Signal
 from perdure.sdk.history.status import RunStatus, status_of
@@ -225,7 +226,7 @@ class AsyncHandle(Generic[Answer]):
 
     async def input(self) -> RunInput:
         """What the run was started with: its definition, prompt, context and budget."""
-        return await (await self._reader()).input(self.workflow_id)
+        return await original_input(await self._reader(), self._link.transcripts, self.workflow_id)
 
     async def history(self) -> Recording:
         """Export the run and its sub-agents as a `Recording`, for `replay` and `rerun` in tests."""

@@ -20,13 +20,23 @@ class EventProjection:
         """The model's reply, if the last record read held one."""
         self._transfer_calls: set[str] = set()
         self._message_keys: set[str] = set()
+        self._members: dict[str, str] = {}
+        """The agent of each running child, by its id."""
 
     async def read(self, record: records.Record) -> list[Event]:
-        """The events in a record. Cursors count them, so their number and order must never change."""
+        """The events in a record. Cursors count them, so their number and order must never change.
+
+        `workflows/event_count.py` counts the same events.
+        """
         self.turn = None
         match record:
             case records.Started():
                 self.input = await record.input()
+                self._message_keys = set(self.input.progress.message_keys if self.input.progress else ())
+                self._transfer_calls = set()
+            case Event(type=EventType.HANDOFF):
+                self._members[record.child_id] = record.target
+                return [record]
             case records.ActivityScheduled(name=names.MODEL_ACTIVITY):
                 return [Event(type=EventType.THINKING, name=await record.summary())]
             case records.ActivityEnded(scheduled, result) if result:
@@ -53,7 +63,7 @@ class EventProjection:
                 output = None if self.input.withholds_text else await self._output(child)
                 return [
                     _ending(EventType.AGENT_DONE, child, output).replace(
-                        target=child.agent, child_id=child.run_id
+                        target=self._members.pop(record.child_id, child.agent), child_id=child.run_id
                     )
                 ]
             case records.Ended():

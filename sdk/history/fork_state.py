@@ -18,6 +18,7 @@ from perdure.core.errors import DefinitionError
 from perdure.core.messages import Message, Summary, Transcript
 from perdure.core.runs import Fork, RunInput, RunOutcome, RunState, StepResult, Task
 from perdure.sdk.history import records
+from perdure.sdk.history.inputs import original_input
 from perdure.sdk.history.reader import HistoryReader
 from perdure.workflows.strategies.group_chat import introductions
 
@@ -152,14 +153,21 @@ def _with(children: Sequence[RunOutcome]) -> RunState:
 
 async def read_past(reader: HistoryReader, transcripts: TranscriptStore, run_id: str) -> PastRun:
     """Read what a run has done. An open run's transcript is known up to its latest model call."""
-    given = await reader.input(run_id)
+    given = await original_input(reader, transcripts, run_id)
     past = PastRun(run_id, given, children=list(given.fork.progress.children) if given.fork else [])
     earlier = latest = given.transcript
     if given.fork:
         latest = latest.replace(tail=(*latest.tail, *given.prompt, *given.fork.messages))
-    awaits_turn = bool(given.conversation)
+    awaits_turn, has_gap = bool(given.conversation), False
     async for _, record in reader.records(run_id):
         match record:
+            case records.Expired():
+                has_gap = True
+            case records.Started() if has_gap and (done := (carried := await record.input()).progress):
+                # What the removed histories held was carried over to this one.
+                has_gap, awaits_turn, latest = False, False, carried.transcript
+                earlier = Transcript(tail=tuple((await transcripts.recorded(latest))[: done.start]))
+                past.input, past.children = given.replace(call_log=done.call_log), list(done.children)
             case records.ActivityScheduled() if record.name not in (
                 names.CALL_ACTIVITY,
                 names.ASK_MODEL_ACTIVITY,

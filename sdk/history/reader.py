@@ -19,9 +19,10 @@ from perdure.activities.backoff import delays
 from perdure.activities.rpc_errors import is_not_found
 from perdure.core import names
 from perdure.core.base import encodable
+from perdure.core.definitions import AgentDef
 from perdure.core.errors import ConfigurationError, PerdureError, RunNotFoundError, UnavailableError
 from perdure.core.runs import RunInput, RunOutcome
-from perdure.sdk.history.records import ActivityScheduled, CaughtUp, Decoder, Ended, Started, Timed
+from perdure.sdk.history.records import ActivityScheduled, CaughtUp, Decoder, Ended, Expired, Started, Timed
 from perdure.worker.retries import is_transient
 
 T = TypeVar("T")
@@ -114,19 +115,42 @@ class HistoryReader(Decoder):
     ) -> AsyncIterator[Timed]:
         """A run's history, through every continue-as-new. With `follow`, until it ends.
 
-        It begins with the run's first Temporal run, or with `temporal_run`, where "" is the latest.
+        It begins with the run's first Temporal run, or with `temporal_run`, where "" is the latest. Where
+        retention has removed a history, `Expired` stands for it and all before the next that can be reached.
         """
         if temporal_run is None:
             temporal_run = (await self.describe(run_id)).workflow_execution_info.first_run_id
         while True:
             scheduled, following = dict[int, ActivityScheduled](), ""
-            async for page in self.pages(run_id, temporal_run, follow=follow, **options):
-                async for record in self.parse(run_id, page, scheduled):
-                    yield record
-                yield datetime.now(UTC), CaughtUp()
-                following = page[-1].workflow_execution_continued_as_new_event_attributes.new_execution_run_id
+            try:
+                async for page in self.pages(run_id, temporal_run, follow=follow, **options):
+                    async for record in self.parse(run_id, page, scheduled):
+                        yield record
+                    yield datetime.now(UTC), CaughtUp()
+                    following = page[
+                        -1
+                    ].workflow_execution_continued_as_new_event_attributes.new_execution_run_id
+            except RunNotFoundError:
+                following = await self._oldest_retained(run_id, gone=temporal_run)
+                yield datetime.now(UTC), Expired()
             if not (temporal_run := following):
                 return
+
+    async def _oldest_retained(self, run_id: str, *, gone: str) -> str:
+        """The oldest Temporal run after `gone` from which the rest of the run can be read."""
+        oldest, earlier = "", (await self.describe(run_id)).workflow_execution_info.execution.run_id
+        with suppress(RunNotFoundError):
+            while gone and earlier not in ("", gone):
+                oldest, earlier = earlier, continued_from(await self.first_event(run_id, earlier))
+        if not oldest:
+            raise not_found(run_id)
+        return oldest
+
+    async def first_event(self, workflow_id: str, temporal_run: str = "") -> HistoryEvent:
+        """The event that started a Temporal run of any workflow."""
+        async for page in self.pages(workflow_id, temporal_run, maximum_page_size=1):
+            return page[0]
+        raise not_found(workflow_id)
 
     async def records_backwards(self, run_id: str, temporal_run: str = "") -> AsyncIterator[Timed]:
         """Yield a run's retained records, newest first. `ActivityEnded` appears only for local activities."""
@@ -146,8 +170,13 @@ class HistoryReader(Decoder):
                         return
                     request.execution.run_id = earlier
 
-    async def input(self, run_id: str) -> RunInput:
-        """What the run was started with."""
+    async def definition(self, run_id: str) -> AgentDef:
+        """The definition that a run started with. Each of its Temporal runs holds it."""
+        started = (await self.first_event(run_id)).workflow_execution_started_event_attributes
+        return (await self.decode(started.input.payloads[0], RunInput)).agent
+
+    async def earliest_input(self, run_id: str) -> RunInput:
+        """The input with which `records` begins. It has `progress` if the run's first history has gone."""
         async for _, record in self.records(run_id, maximum_page_size=1):
             if isinstance(record, Started):
                 return await record.input()
@@ -169,7 +198,9 @@ class HistoryReader(Decoder):
         return None
 
     async def last_memo(self, run_id: str) -> Memo:
-        return (await self.describe(run_id)).workflow_execution_info.memo
+        with suppress(RunNotFoundError):  # A sub-agent's history may be removed before its parent's.
+            return (await self.describe(run_id)).workflow_execution_info.memo
+        return Memo()
 
     async def info_if_open(self, workflow_id: str) -> WorkflowExecutionInfo | None:
         """The execution info of any workflow, or None if that has closed or never existed."""

@@ -20,7 +20,7 @@ from perdure.core.activity_io import Call, CallResult, Compacted, ModelCall, Sto
 from perdure.core.approvals import Approval, Decision
 from perdure.core.conversations import ConversationSnapshot
 from perdure.core.events import Event, EventType
-from perdure.core.runs import RunInput, RunLabel, RunOutcome, StopReason
+from perdure.core.runs import RunInput, RunLabel, RunOutcome, RunState, StopReason
 
 T = TypeVar("T")
 Stored = Callable[[], Awaitable[T]]
@@ -77,9 +77,11 @@ class Signal(NamedTuple):
     """A sent message's idempotency key. The workflow ignores a later message with the same."""
 
     def is_first(self, keys: set[str]) -> bool:
-        """Whether no earlier signal had this one's key. `keys` collects them."""
-        is_new = self.key not in keys
-        keys.update(filter(None, [self.key]))
+        """Whether no earlier signal had this one's key. `keys` collects them, as the workflow does."""
+        if not self.key:
+            return True
+        is_new = RunState.message_key(self.key) not in keys
+        keys.add(RunState.message_key(self.key))
         return is_new
 
 
@@ -101,9 +103,13 @@ class CaughtUp(NamedTuple):
     """Marks the end of a page of history. The next record of an open run may take a while to come."""
 
 
+class Expired(NamedTuple):
+    """Marks that retention has removed histories here. The next record is a `Started`."""
+
+
 Record = (
     Started | ActivityScheduled | ActivityEnded | WorkflowTaskEnded | Signal | ChildStarted
-    | Ended | CaughtUp | Approval | Decision | ConversationSnapshot | Event
+    | Ended | CaughtUp | Expired | Approval | Decision | ConversationSnapshot | Event
 )  # fmt: skip
 """An `Approval` was requested, a `Decision` was sent, a `ConversationSnapshot` came with the run's
 turn in its conversation, and an `Event` needs no further reading."""

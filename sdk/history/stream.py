@@ -110,6 +110,8 @@ class _Run:
         self._children: dict[str, asyncio.Task[None]] = {}
         self._turn: tuple[records.ActivityScheduled, TokenStream] | None = None
         self._temporal_run = ""
+        self._has_gap = False
+        """Retention has removed events, so they cannot be counted."""
 
     async def follow(self, first_run: str) -> None:
         try:
@@ -129,10 +131,15 @@ class _Run:
                 self._turn[1].close()
 
     async def _take(self, time: datetime, record: records.Record) -> None:
+        if isinstance(record, records.Expired):
+            self._has_gap = True
+            return await self._end_turn()
         found, given = await self._projection.read(record), self._projection.input
         match record:
             case records.Started():
                 self._temporal_run = record.temporal_run
+                if self._has_gap:
+                    self._seq = max(self._seq, given.earlier_events)
                 self._lineage = {
                     "workflow_id": self._id,
                     "agent": given.agent.name,

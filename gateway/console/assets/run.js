@@ -68,7 +68,7 @@ export function runPage({ id, signal, setTitle }) {
 
 function runView(run, given, refresh, signal) {
   const id = run.workflow_id;
-  const story = new Story(id, given.first_turn);
+  const story = new Story(id, given.first_turn, given.spent);
   const [title, buttons, holdups, totals] = [
     h("div.row"),
     h("div.row"),

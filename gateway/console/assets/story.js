@@ -17,9 +17,11 @@ export class Story {
   runs = new Map();
   isDone = false;
 
-  constructor(id, firstTurn) {
+  /** `spent` is what the run used before its first event that Temporal still has. */
+  constructor(id, firstTurn, spent) {
     this.root = this.#run(id, "", null);
     this.root.turns = firstTurn - 1;
+    this.root.spent = spent;
   }
 
   /** What a run and its sub-agents have spent. Only an ended run's own figure includes routers and guardrails. */

@@ -124,8 +124,9 @@ export function transcript(story, given, { fork, onScope }) {
   };
 }
 
-function openingOf(runId, { earlier, prompt, kept, first_turn: firstTurn }) {
-  const keptTurns = firstTurn > 1 && `${count(firstTurn - 1, "turn")} kept from the original run`;
+function openingOf(runId, { earlier, prompt, kept, first_turn: firstTurn, has_expired: hasExpired }) {
+  const fate = hasExpired ? "no longer shown: past Temporal's retention" : "kept from the original run";
+  const keptTurns = firstTurn > 1 && `${count(firstTurn - 1, "turn")} ${fate}`;
   return h(
     "div.opening",
     earlier.length > 0 && folded("The conversation before this run", earlier),
