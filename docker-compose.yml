@@ -1,4 +1,4 @@
-# Temporal on PostgreSQL, its web UI, a Perdure worker and the console. See docs/production.md.
+# Temporal on PostgreSQL, its web UI, Valkey, a Perdure worker and the console. See docs/production.md.
 name: perdure
 
 x-admin-job: &admin-job
@@ -20,11 +20,17 @@ x-perdure: &perdure
     TEMPORAL_ADDRESS: temporal:7233
     TEMPORAL_NAMESPACE: default
     PERDURE_PAYLOAD_STORE: /payloads
+    PERDURE_STREAM_URL: redis://valkey:6379
+    PERDURE_HEALTH_ADDRESS: 127.0.0.1:8081
     PERDURE_TEMPORAL_UI: http://127.0.0.1:8233
+  # So that .env can name a model server or a collector on the host, on Linux too.
+  extra_hosts:
+    - host.docker.internal:host-gateway
   volumes:
     - payloads:/payloads
   depends_on:
     namespace: { condition: service_completed_successfully }
+    valkey: { condition: service_started }
 
 services:
   postgres:
@@ -59,6 +65,8 @@ services:
       POSTGRES_USER: temporal
       POSTGRES_PWD: ${POSTGRES_PASSWORD:-temporal}
       BIND_ON_IP: 0.0.0.0
+      # Only a new database takes this number. An existing one keeps its own, and the server logs a warning.
+      NUM_HISTORY_SHARDS: ${TEMPORAL_HISTORY_SHARDS:-128}
       DYNAMIC_CONFIG_FILE_PATH: /etc/temporal/config/dynamicconfig/perdure.yaml
     volumes:
       - ./docker/temporal.yaml:/etc/temporal/config/dynamicconfig/perdure.yaml:ro
@@ -78,6 +86,15 @@ services:
       TEMPORAL_ADDRESS: temporal:7233
     depends_on:
       temporal: { condition: service_healthy }
+
+  # Carries streamed tokens between processes. It stores nothing, and no text is lost while it is down.
+  valkey:
+    image: valkey/valkey:9.1.0
+    restart: unless-stopped
+    command: ["valkey-server", "--save", "", "--appendonly", "no"]
+    healthcheck:
+      test: ["CMD", "valkey-cli", "ping"]
+      interval: 10s
 
   ui:
     # It has no login and answers to any host name, so a web page could reach it. Start it only when needed.
@@ -99,8 +116,20 @@ services:
     <<: *perdure
     command: ["perdure", "worker", "examples/approvals.py"]
     healthcheck:
-      test: ["CMD", "python", "-c", "import socket; socket.create_connection(('temporal', 7233), 3)"]
+      test:
+        - CMD
+        - python
+        - -c
+        - >-
+          import http.client, os, sys;
+          worker = http.client.HTTPConnection(os.environ['PERDURE_HEALTH_ADDRESS'], timeout=8);
+          worker.request('GET', '/health');
+          answer = worker.getresponse();
+          print(answer.read().decode());
+          sys.exit(answer.status != 200)
       interval: 15s
+      timeout: 10s
+      start_period: 60s
 
   # Started by `--profile console`. It refuses to start without PERDURE_GATEWAY_KEY and _SECRET in .env.
   gateway:

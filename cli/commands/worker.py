@@ -1,19 +1,26 @@
 """`perdure worker`: serve agents until told to stop."""
 
+import asyncio
 import logging
 import os
 import signal
-from contextlib import suppress
-from typing import Annotated, Literal
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from perdure.cli.exits import ExitCode
+from perdure.cli.health import serving_health
 from perdure.cli.loader import load_agents, load_services, naming
 from perdure.cli.options import Services, TaskQueue, Tools
 from perdure.cli.terminal import output
 from perdure.cli.terminal.logs import log_as_worker
 from perdure.sdk.client.internals import connection_of, run_on
+
+if TYPE_CHECKING:
+    from perdure.worker.pool import WorkerPool
+
+_ANSWER_SECONDS = 5
 
 _log = logging.getLogger("perdure.worker")
 
@@ -35,6 +42,12 @@ def worker(
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], typer.Option(case_sensitive=False, help="What to log.")
     ] = "info",
+    health_address: Annotated[
+        str | None,
+        typer.Option(
+            metavar="[IP:]PORT", envvar="PERDURE_HEALTH_ADDRESS", help="Answer health checks at /health here."
+        ),
+    ] = None,
 ) -> None:
     """Serve agents: work on their runs, wherever they began.
 
@@ -42,20 +55,24 @@ def worker(
     """
     from perdure.sdk.client.sync import AgentRuntime
 
-    agents = load_agents(targets, tools)
-    log_as_worker(log_level.upper())
-    with AgentRuntime(task_queue=task_queue, services=load_services(services)) as runtime:
+    serving: list[WorkerPool] = []
+    with ExitStack() as stack:
+        stack.enter_context(serving_health(health_address, lambda: _problem(*serving)))
+        agents = load_agents(targets, tools)
+        log_as_worker(log_level.upper())
+        runtime = stack.enter_context(AgentRuntime(task_queue=task_queue, services=load_services(services)))
         connection = connection_of(runtime)
         with suppress(KeyboardInterrupt):
             drain_on_signals(connection.settings.drain_seconds)
             with naming(*targets):
                 queues = runtime.register(*agents, only_queues=only_queue or ())
-            if not run_on(runtime, connection.workers()).queues:
+            if not (pool := run_on(runtime, connection.workers())).queues:
                 return _log.info(
                     "%s can now be run by name. The worker on %s has the tools and does the work.",
                     ", ".join(agent.name for agent in agents),
                     ", ".join(queues),
                 )
+            serving.append(pool)
             temporal = run_on(runtime, connection.connect())
             _log.info(
                 "Serving %s on %s, with %s at %s.",
@@ -66,6 +83,17 @@ def worker(
             )
             runtime.serve()
     _log.info("Stopped. Open runs go on under the next worker.")
+
+
+def _problem(pool: "WorkerPool | None" = None) -> str:
+    """Why the worker is not healthy, or an empty string. `pool` is None until every agent is served."""
+    if pool is None:
+        return "The worker is starting."
+    try:
+        is_healthy = asyncio.run(asyncio.wait_for(pool.is_healthy(), _ANSWER_SECONDS))
+    except TimeoutError:
+        return f"The worker's event loop has not answered for {_ANSWER_SECONDS} s."
+    return "" if is_healthy and not pool.failed.done() else "The worker has stopped polling."
 
 
 def drain_on_signals(seconds: float) -> None:

@@ -37,7 +37,7 @@ def test_images_are_pinned_and_ports_are_on_loopback(services):
 
 def test_lasting_services_have_health_checks_and_mounted_files_exist(services):
     checked = {name for name, service in services.items() if "healthcheck" in service}
-    assert checked == {"postgres", "temporal", "ui", "worker", "gateway"}
+    assert checked == {"postgres", "temporal", "ui", "valkey", "worker", "gateway"}
     assert services["ui"]["profiles"] == ["ui"], "It has no login, so it starts only when asked for."
     mounts = [mount for service in services.values() for mount in service.get("volumes", ())]
     assert {(ROOT / mount["source"]).is_file() for mount in mounts if mount["type"] == "bind"} == {True}
@@ -49,6 +49,20 @@ def test_the_worker_keeps_payloads_on_a_volume_and_has_time_to_drain(services):
     assert worker["environment"]["PERDURE_PAYLOAD_STORE"] in volumes
     minutes, seconds = map(int, re.findall(r"\d+", worker["stop_grace_period"]))
     assert minutes * 60 + seconds > Settings().drain_seconds
+
+
+def test_workers_and_the_gateway_share_a_valkey_that_nothing_else_can_reach(services):
+    assert {services[name]["environment"]["PERDURE_STREAM_URL"] for name in ("worker", "gateway")} == {
+        "redis://valkey:6379"
+    }
+    assert not {"ports", "volumes"} & services["valkey"].keys()
+
+
+def test_no_example_address_that_reaches_a_container_is_its_own_loopback(services):
+    examples = dict(re.findall(r"^# (\w+)=(.*)", (ROOT / ".env.example").read_text(), re.MULTILINE))
+    passed_on = [value for name, value in examples.items() if name not in services["worker"]["environment"]]
+    assert [value for value in passed_on if re.search(r"localhost|127\.0\.0\.1", value)] == []
+    assert "host.docker.internal" in str(services["worker"]["extra_hosts"])
 
 
 def test_the_image_gets_every_source_folder():
