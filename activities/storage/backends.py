@@ -3,9 +3,26 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+_CREATE_TRIES = 5
+
+
+class File(NamedTuple):
+    """A file as it was listed. In a versioned bucket, each version and each delete marker is one."""
+
+    key: str
+    size: int
+    modified: float
+    """Seconds since the epoch, by the store's clock."""
+    version: str = ""
+    """Empty unless the store tells this write of the key from every other."""
+
+    @property
+    def name(self) -> str:
+        return self.key.partition("/")[2]
 
 
 class Backend(Protocol):
@@ -18,7 +35,11 @@ class Backend(Protocol):
     def write(self, key: str, data: bytes) -> None: ...
     def read(self, key: str) -> bytes: ...
     def names(self, folder: str) -> list[str]: ...
-    def remove(self, folder: str) -> None: ...
+    def rename(self, key: str, new_key: str) -> None: ...
+    def remove(self, files: Sequence[File]) -> None: ...
+
+    def scan(self, folder: str = "") -> Iterator[File]:
+        """Everything that takes room in a folder, or in every folder, though it may not be readable."""
 
 
 class Directory:
@@ -33,8 +54,7 @@ class Directory:
     def write(self, key: str, data: bytes) -> None:
         path = self._root / key
         self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".")
+        descriptor, temporary = _temporary_in(path.parent)
         try:
             with open(descriptor, "wb") as file:
                 file.write(data)
@@ -55,11 +75,27 @@ class Directory:
             return os.listdir(self._root / folder)
         return []
 
-    def remove(self, folder: str) -> None:
-        for name in self.names(folder):
-            (self._root / folder / name).unlink(missing_ok=True)
-        with contextlib.suppress(FileNotFoundError):
-            (self._root / folder).rmdir()
+    def rename(self, key: str, new_key: str) -> None:
+        os.replace(self._root / key, self._root / new_key)
+
+    def remove(self, files: Sequence[File]) -> None:
+        for file in files:
+            (self._root / file.key).unlink(missing_ok=True)
+        for folder in {file.key.partition("/")[0] for file in files}:
+            with contextlib.suppress(OSError):  # It is not empty.
+                (self._root / folder).rmdir()
+
+    def scan(self, folder: str = "") -> Iterator[File]:
+        if not folder:
+            for each in _entries(self._root):
+                if each.is_dir(follow_symlinks=False) and os.access(each, os.R_OK | os.X_OK):
+                    yield from self.scan(each.name)
+            return
+        for entry in _entries(self._root / folder):
+            with contextlib.suppress(FileNotFoundError):
+                if entry.is_file(follow_symlinks=False):
+                    status = entry.stat()
+                    yield File(f"{folder}/{entry.name}", status.st_size, status.st_mtime)
 
 
 class Memory:
@@ -82,9 +118,34 @@ class Memory:
     def names(self, folder: str) -> list[str]:
         return [key.partition("/")[2] for key in tuple(self._files) if key.startswith(f"{folder}/")]
 
-    def remove(self, folder: str) -> None:
-        for name in self.names(folder):
-            self._files.pop(f"{folder}/{name}", None)
+    def rename(self, key: str, new_key: str) -> None:
+        self._files[new_key] = self.read(key)
+        del self._files[key]
+
+    def remove(self, files: Sequence[File]) -> None:
+        for file in files:
+            self._files.pop(file.key, None)
+
+    def scan(self, folder: str = "") -> Iterator[File]:
+        for key, data in tuple(self._files.items()):
+            if folder in ("", key.partition("/")[0]):
+                yield File(key, len(data), 0)
+
+
+def _temporary_in(folder: Path) -> tuple[int, str]:
+    """Create a temporary file, and its folder, which another process may remove while it is empty."""
+    for _ in range(_CREATE_TRIES - 1):
+        with contextlib.suppress(FileNotFoundError):
+            return tempfile.mkstemp(dir=folder, prefix=".")
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir(mode=0o700)
+    return tempfile.mkstemp(dir=folder, prefix=".")
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        return list(entries)
+    return []
 
 
 def _sync(folder: Path) -> None:

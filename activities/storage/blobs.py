@@ -5,20 +5,22 @@ A key is `<folder>/<hash>`. Keys and scopes are read from histories, so neither 
 
 import asyncio
 import hashlib
+import itertools
 import re
 import threading
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Self, TypeVar
 from urllib.parse import unquote
 
 from perdure.activities.redaction import scrub_error
-from perdure.activities.storage.backends import Backend, Directory, Memory
+from perdure.activities.storage.backends import Backend, Directory, File, Memory
 from perdure.activities.storage.background import in_background
+from perdure.activities.storage.folders import SET_ASIDE, Folder, Folders, folder_name, grouped
 from perdure.activities.storage.keyring import MAGIC, Keyring
 from perdure.activities.storage.s3 import Bucket
-from perdure.core.base import digest
 from perdure.core.errors import ConfigurationError, StoreError
 from perdure.core.messages import BlobRef
 
@@ -31,6 +33,9 @@ _CALLS_AT_ONCE = 32
 _TIMEOUT_SECONDS = 20.0
 _SLOWEST_BYTES_PER_SECOND = 1024 * 1024
 _SCOPE_TIMEOUT_SECONDS = 300.0
+_SCAN_BATCH = 5_000
+_BLANK = b"\x00perdure-erased\x00"
+"""What `blank` leaves in a file."""
 
 
 class Blobs:
@@ -39,6 +44,7 @@ class Blobs:
     def __init__(self, backend: Backend, keyring: Keyring | None = None) -> None:
         self._backend = backend
         self._slots = threading.Semaphore(_CALLS_AT_ONCE)
+        self.folders = Folders(backend)
         self.keyring = keyring or Keyring()
         self.location = backend.location
 
@@ -67,7 +73,8 @@ class Blobs:
 
         def write() -> BlobRef:
             name = self.keyring.fingerprint(data) if self.keyring else hashlib.sha256(data).hexdigest()
-            key = f"{_folder(scope)}/{name}"
+            key = f"{folder_name(scope)}/{name}"
+            self.folders.mark(scope)
             self._backend.write(key, self.keyring.seal(data, key.encode()) if self.keyring else data)
             return BlobRef(key=key, size=len(data))
 
@@ -95,15 +102,57 @@ class Blobs:
         self._check(key)
         return await self._call("read from", lambda: self._backend.read(key), _SCOPE_TIMEOUT_SECONDS)
 
-    async def delete(self, scope: str) -> int:
-        """Remove everything in a scope, and return how many blobs that was."""
+    async def folder(self, scope: str) -> Folder:
+        """List all that takes room in a scope."""
+        return await self._call("list", lambda: self.folders.get(folder_name(scope)), _SCOPE_TIMEOUT_SECONDS)
 
-        def remove() -> int:
-            count = len(self._keys(scope))
-            self._backend.remove(_folder(scope))
-            return count
+    async def scan(self) -> list[Folder]:
+        """List every folder that is named as ours are."""
+        scanning, files = self._backend.scan(), list[File]()
+        while batch := await self._call(
+            "list", lambda: list(itertools.islice(scanning, _SCAN_BATCH)), _SCOPE_TIMEOUT_SECONDS
+        ):
+            files += batch
+        return grouped(files)
 
-        return await self._call("delete from", remove, _SCOPE_TIMEOUT_SECONDS)
+    async def scope_of(self, folder: Folder) -> str | None:
+        """The scope that a folder is named after, or None if neither its name nor a mark tells."""
+        return folder.scope or await self._call("read from", lambda: self.folders.scope_of(folder))
+
+    async def write_note(self, scope: str, subject: str, text: str = "") -> None:
+        """Keep a short text in a scope's folder, in clear, for as long as the folder has blobs."""
+        await self._call("write to", lambda: self.folders.write_note(scope, subject, text))
+
+    async def read_note(self, folder: Folder, subject: str) -> str:
+        """The text of a note, or an empty string."""
+        if subject not in folder.notes:
+            return ""
+        return await self._call("read from", lambda: self.folders.read_note(folder, subject))
+
+    async def delete(self, scope: str, keep: Collection[str] = ()) -> int:
+        """Erase a scope, but for the keys in `keep`, and return how many blobs that was."""
+        return await self._call(
+            "delete from", lambda: self.folders.erase(scope, keep), _SCOPE_TIMEOUT_SECONDS
+        )
+
+    async def blank(self, scope: str, keys: Collection[str]) -> None:
+        """Make those of the erased keys that are in this scope read as no bytes, instead of failing."""
+
+        def write() -> None:
+            for key in filter(_KEY.fullmatch, keys):
+                if key.startswith(f"{folder_name(scope)}/"):
+                    self.folders.mark(scope)
+                    self._backend.write(key, _BLANK)
+
+        await self._call("write to", write, _SCOPE_TIMEOUT_SECONDS)
+
+    async def discard(self, folder: Folder) -> bool:
+        """Remove a listed folder, unless it has been written to since. Returns whether it was removed."""
+        return await self._call("delete from", lambda: self.folders.discard(folder), _SCOPE_TIMEOUT_SECONDS)
+
+    async def remove(self, files: list[File]) -> None:
+        """Remove listed files that nobody will write again."""
+        await self._call("delete from", lambda: self._backend.remove(files), _SCOPE_TIMEOUT_SECONDS)
 
     async def check(self) -> None:
         """Prove that the store can be written and read, and leave nothing in it."""
@@ -116,24 +165,29 @@ class Blobs:
             raise StoreError(f"{key[:200]!r} is not a key of the payload store {self.location}.")
 
     def _keys(self, scope: str) -> list[str]:
-        folder = _folder(scope)
+        folder = folder_name(scope)
         return sorted(filter(_KEY.fullmatch, (f"{folder}/{name}" for name in self._backend.names(folder))))
 
     def _verified(self, key: str) -> bytes:
-        try:
-            stored = self._backend.read(key)
-        except FileNotFoundError:
+        # `Folders.discard` may have set the file aside, and may be putting it back.
+        for place in (key, key + SET_ASIDE, key):
+            with suppress(FileNotFoundError):
+                stored = self._backend.read(place)
+                break
+        else:
             raise StoreError(
                 f"The payload store {self.location} has no {key}. Give every worker and client the same "
                 "PERDURE_PAYLOAD_STORE; if they have it, the file was deleted and must be restored."
-            ) from None
+            )
         if key.endswith(hashlib.sha256(stored).hexdigest()):
             return stored
+        if stored == _BLANK:
+            return b""
         if stored.startswith(MAGIC):
             return self.keyring.open(stored, key.encode())
         raise StoreError(f"{key} in the payload store {self.location} is damaged. Restore it from a backup.")
 
-    async def _call(self, verb: str, work: Callable[[], _T], seconds: float) -> _T:
+    async def _call(self, verb: str, work: Callable[[], _T], seconds: float = _TIMEOUT_SECONDS) -> _T:
         try:
             async with asyncio.timeout(seconds):
                 return await asyncio.wrap_future(in_background(work, self._slots))
@@ -145,11 +199,6 @@ class Blobs:
             cause = scrub_error(str(error)).rstrip(".") or f"no answer in {seconds:.0f} s"
             problem = f"{cause}. {self._backend.advice} PERDURE_PAYLOAD_STORE names the store."
         raise StoreError(f"Cannot {verb} the payload store {self.location}: {problem}")
-
-
-def _folder(scope: str) -> str:
-    # The hash keeps scopes apart that differ only in case or in replaced characters.
-    return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', scope)[:80]}-{digest(scope)}"
 
 
 def _timeout_for(size: int) -> float:

@@ -2,12 +2,18 @@
 
 import importlib.util
 import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from perdure.activities.storage.backends import File
 from perdure.core.errors import ConfigurationError, how_to_install
 
 _DELETE_BATCH = 1000
 _SMALL_BYTES = 1024 * 1024
+_NO_VERSION = "null"
+"""The version id of an object that was written while the bucket kept no versions."""
+_CANNOT_LIST_VERSIONS = ("AccessDenied", "NotImplemented", "MethodNotAllowed")
+_VERSIONS_ADVICE = "A bucket with versions needs s3:ListBucketVersions and s3:DeleteObjectVersion"
 
 
 class Bucket:
@@ -22,6 +28,7 @@ class Bucket:
         self._prefix = f"{prefix}/" if prefix else ""
         self._lock = threading.Lock()
         self._made: Any = None
+        self._lists_versions = True
         self.location = f"s3://{name}/{prefix}".rstrip("/")
 
     @property
@@ -52,16 +59,65 @@ class Bucket:
             raise FileNotFoundError(key) from None
 
     def names(self, folder: str) -> list[str]:
-        start = f"{self._prefix}{folder}/"
-        pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._name, Prefix=start)
-        return [item["Key"].removeprefix(start) for page in pages for item in page.get("Contents", ())]
+        return [file.name for file in self._list("list_objects_v2", folder)]
 
-    def remove(self, folder: str) -> None:
-        objects = [{"Key": f"{self._prefix}{folder}/{name}"} for name in self.names(folder)]
+    def rename(self, key: str, new_key: str) -> None:
+        client, source = self._client, {"Bucket": self._name, "Key": self._prefix + key}
+        try:
+            client.copy_object(Bucket=self._name, Key=self._prefix + new_key, CopySource=source)
+        except client.exceptions.NoSuchKey:
+            raise FileNotFoundError(key) from None
+        self.remove([File(key, 0, 0)])
+
+    def remove(self, files: Sequence[File]) -> None:
+        # Naming no version needs no permission for versions, but a bucket that has them only adds a marker.
+        markers = self._delete([(self._prefix + file.key, file.version) for file in files])
+        if not self._lists_versions and markers:
+            raise OSError(f"earlier versions were not deleted. {_VERSIONS_ADVICE}")
+        self._delete([(key, _NO_VERSION) for key, _ in markers])
+        self._delete([marker for marker in markers if marker[1] != _NO_VERSION])
+
+    def scan(self, folder: str = "") -> Iterator[File]:
+        try:
+            yield from self._list("list_object_versions", folder)
+            self._lists_versions = True
+        except self._client.exceptions.ClientError as error:
+            if error.response["Error"].get("Code") not in _CANNOT_LIST_VERSIONS:
+                raise
+            self._lists_versions = False
+            yield from self._list("list_objects_v2", folder)
+
+    def _list(self, operation: str, folder: str) -> Iterator[File]:
+        start = self._prefix + (folder and f"{folder}/")
+        for page in self._client.get_paginator(operation).paginate(Bucket=self._name, Prefix=start):
+            for item in (
+                *page.get("Contents", ()),
+                *page.get("Versions", ()),
+                *page.get("DeleteMarkers", ()),
+            ):
+                key, version = item["Key"].removeprefix(self._prefix), item.get("VersionId") or _NO_VERSION
+                if key.count("/") == 1:
+                    modified = item["LastModified"].timestamp()
+                    yield File(key, item.get("Size", 0), modified, "" if version == _NO_VERSION else version)
+
+    def _delete(self, objects: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+        """Delete `(key, version)` pairs, and return the delete markers that the bucket added instead."""
+        markers = []
         for start in range(0, len(objects), _DELETE_BATCH):
-            batch = {"Objects": objects[start : start + _DELETE_BATCH], "Quiet": True}
-            if errors := self._client.delete_objects(Bucket=self._name, Delete=batch).get("Errors"):
-                raise OSError(f"{len(errors)} objects were not deleted ({errors[0].get('Code')})")
+            batch = objects[start : start + _DELETE_BATCH]
+            named = [
+                {"Key": key, "VersionId": version} if version else {"Key": key} for key, version in batch
+            ]
+            answer = self._client.delete_objects(Bucket=self._name, Delete={"Objects": named})
+            if errors := answer.get("Errors"):
+                code = errors[0].get("Code")
+                raise OSError(f"{len(errors)} objects were not deleted ({code}). {_VERSIONS_ADVICE}")
+            markers += [
+                (item["Key"], item.get("DeleteMarkerVersionId") or _NO_VERSION)
+                for item in answer.get("Deleted", ())
+                if item.get("DeleteMarker") and not item.get("VersionId")
+            ]
+        return markers
 
 
 def _skip_handshake(request: Any, **_: object) -> None:

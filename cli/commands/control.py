@@ -58,7 +58,7 @@ def cancel(
 
 
 def delete(run_ids: RunIds, yes: Yes = False) -> None:
-    """Remove ended runs, their sub-agents and their payload files."""
+    """Erase ended or expired runs, with their sub-agents and files."""
     if not yes and asking.can_ask():
         asking.confirm(f"Delete {run_ids[0] if len(run_ids) == 1 else f'{len(run_ids)} runs'} for good?")
 

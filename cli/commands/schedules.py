@@ -108,7 +108,7 @@ def resume(name: Name, as_json: Json = False) -> None:
 
 @schedules.command()
 def delete(name: Name, as_json: Json = False) -> None:
-    """Remove a schedule. Its runs stay, and open ones go on."""
+    """Erase a schedule. Its runs stay, and open ones go on."""
     with client() as runtime:
         runtime.delete_schedule(name)
     if as_json:

@@ -1,59 +1,99 @@
-"""Remove runs and conversations, with their files in the payload store."""
+"""Erase runs, conversations and schedules: their histories, and their files in the payload store.
 
+Retention removes histories and leaves files, so nothing here needs a history to be there.
+"""
+
+import re
+from collections.abc import Iterable
 from contextlib import suppress
 
 from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import WorkflowExecutionStatus
+from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice.v1 import (
     DeleteWorkflowExecutionRequest,
     TerminateWorkflowExecutionRequest,
 )
 
+from perdure.activities.attempts import logger
 from perdure.activities.storage.blobs import Blobs
+from perdure.activities.storage.folders import Folder, folder_name
 from perdure.core import names
-from perdure.core.errors import DefinitionError, PerdureError, RunNotFoundError
+from perdure.core.conversations import ConversationState
+from perdure.core.errors import ConfigurationError, DefinitionError, PerdureError, RunNotFoundError
+from perdure.sdk.client import garbage, references, schedule_files
 from perdure.sdk.client.claims import Claims
 from perdure.sdk.history.export import histories_of
 from perdure.sdk.history.listing import Filter, listed
-from perdure.sdk.history.reader import HistoryReader
-from perdure.sdk.history.records import Signal
+from perdure.sdk.history.reader import HistoryReader, not_found
 from perdure.sdk.history.status import describe_open, summary_of
+
+_RUN_ID = re.compile(r"[\w:-]{1,255}", re.ASCII)
+"""Every root run's id matches, and what matches is safe in a query."""
 
 
 async def delete_run(reader: HistoryReader, blobs: Blobs, run_id: str) -> int:
-    """Delete an ended root run, its sub-agents and its files, and return the number of runs.
+    """Delete an ended or expired root run, its sub-agents and its files, and return the number of runs.
 
     Messages that the run added to a conversation belong to that conversation, and stay.
     """
     if run_id != names.root_of(run_id):
         raise PerdureError(f"{run_id} is part of run {names.root_of(run_id)}. Delete that one.")
-    if not (await summary_of(reader, (await reader.describe(run_id)).workflow_execution_info)).is_complete:
-        raise PerdureError(f"Run {run_id} has not ended. Cancel it first.")
-    runs = [
-        (history.workflow_id, temporal_run) async for temporal_run, history in histories_of(reader, run_id)
+    if not _RUN_ID.fullmatch(run_id):
+        raise not_found(run_id)
+    info, folder = await references.info_of(reader, run_id), await blobs.folder(run_id)
+    tree = [
+        each
+        async for each in listed(reader, f"WorkflowId = '{run_id}' OR WorkflowId STARTS_WITH '{run_id}.'")
     ]
-    run_ids = {workflow_id for workflow_id, _ in runs}
+    # Conversations, schedules and the user's own workflows have folders too.
+    if any(each.type.name != names.RUN_WORKFLOW for each in ([info] if info else tree)):
+        raise not_found(run_id)
+    if info and not (await summary_of(reader, info)).is_complete:
+        raise PerdureError(f"Run {run_id} has not ended. Cancel it first.")
+    if not (info or tree or await _is_of_expired_run(reader, blobs, run_id, folder)):
+        raise not_found(run_id)
+
+    runs = {each.execution.run_id: each.execution for each in tree if each.type.name == names.RUN_WORKFLOW}
+    ending = HistoryEvent()
+    async for temporal_run, history in histories_of(reader, run_id):
+        runs[temporal_run] = WorkflowExecution(workflow_id=history.workflow_id, run_id=temporal_run)
+        ending = history.events[-1] if history.workflow_id == run_id else ending
+    run_ids = {run_id, *(each.workflow_id for each in runs.values())}
     if await describe_open(reader, run_ids):
         raise PerdureError(
             f"Sub-agents of run {run_id} are still stopping. Try again once a worker has ended them."
         )
+    result = {key for key in references.claims_in(ending) if key.startswith(f"{folder_name(run_id)}/")}
+    if info and result:
+        await _refuse_if_open(reader, info.parent_execution, run_id)
+
     await blobs.delete(run_id)
-    # The root goes last, so that a deletion which was cut short can be run again.
-    for workflow_id, temporal_run in reversed(runs):
-        await _delete(reader, workflow_id, temporal_run)
+    if references.schedule_scope(run_id):
+        # Temporal hands the result to the schedule's next run, which could not start without the file.
+        await blobs.blank(run_id, result if info else {file.key for file in folder.blobs})
+        await schedule_files.release_for_run(reader, blobs, run_id)
+    # The root's latest execution goes last, so that a deletion which was cut short can be run again.
+    latest = info.execution if info else None
+    await _delete(
+        reader, sorted(runs.values(), key=lambda each: (each.workflow_id == run_id, each == latest))
+    )
     return len(run_ids)
 
 
 async def delete_conversation(
     reader: HistoryReader, blobs: Blobs, claims: Claims, agent: str, session_id: str, tenant: str
 ) -> int:
-    """Delete a conversation, its files and its retained runs, and return the number of runs."""
+    """Delete a conversation, its runs and their files, and return the number of runs."""
     if not (isinstance(agent, str) and agent and session_id):
         raise DefinitionError("Name the conversation by its root agent and its session_id.")
     session_id, tenant = str(session_id), str(tenant or "")
     scoped = await claims.find("agent", agent)
     conversation = names.conversation_id(agent, scoped.name, tenant, session_id)
-    # Temporal's visibility list lags, so the conversation's own record of its runs is read too.
-    wanted, run_ids = Filter(agent=agent, session_id=session_id), await _joined(reader, conversation)
+    executions = await references.executions_of(reader, conversation)
+    # Temporal's visibility list lags and forgets, so the conversation's own record of its runs is read too.
+    run_ids, is_complete = await _joined(reader, executions)
+    wanted = Filter(agent=agent, session_id=session_id)
     # A run that names no application is that of the one with the agent's plain name.
     apps = (scoped.app, "") if scoped.name == agent else (scoped.app,)
     async for info in listed(reader, wanted.query):
@@ -67,30 +107,72 @@ async def delete_conversation(
     for run_id in run_ids:
         with suppress(RunNotFoundError):
             deleted += await delete_run(reader, blobs, run_id)
-    earlier = [info.execution.run_id async for info in listed(reader, f"WorkflowId = '{conversation}'")]
+    if not is_complete or (not executions and (await blobs.folder(conversation)).blobs):
+        # Nothing names its earliest runs any more, so their files go with those of all expired runs.
+        try:
+            await garbage.collect(reader.client, blobs, garbage.LEAST_AGE, agent=agent)
+        except ConfigurationError as error:
+            logger.warning("The files of the earliest runs of %s were not erased. %s", conversation, error)
     with suppress(RunNotFoundError):
         # Deletion takes a while, and a run that began meanwhile must not be handed the old transcript.
         ending = TerminateWorkflowExecutionRequest(
             namespace=reader.client.namespace, workflow_execution=WorkflowExecution(workflow_id=conversation)
         )
         await reader.ask(conversation, reader.client.workflow_service.terminate_workflow_execution, ending)
-    for temporal_run in ("", *earlier):
-        with suppress(RunNotFoundError):
-            await _delete(reader, conversation, temporal_run)
+    await _delete(reader, await references.executions_of(reader, conversation))
     await blobs.delete(conversation)
     return deleted
 
 
-async def _joined(reader: HistoryReader, conversation: str) -> set[str]:
-    """The ids of the runs that have joined a conversation, from its history."""
-    return {
-        str(await record.payload())
-        async for _, record in reader.records_backwards(conversation)
-        if isinstance(record, Signal) and record.name == names.ENQUEUE_SIGNAL
-    }
+async def delete_schedule_history(reader: HistoryReader, schedule_id: str) -> None:
+    """Delete the histories in which Temporal keeps every version of a deleted schedule."""
+    scheduler = references.SCHEDULER_PREFIX + schedule_id
+    try:
+        executions = await references.executions_of(reader, scheduler)
+        # If the latest is open, the schedule has been made again, and all before that one are left to it.
+        if not await reader.info_if_open(scheduler):
+            await _delete(reader, reversed(executions))
+    except ConfigurationError as error:
+        logger.warning("The history of %s stays until the namespace's retention ends. %s", schedule_id, error)
 
 
-async def _delete(reader: HistoryReader, workflow_id: str, temporal_run: str) -> None:
-    execution = WorkflowExecution(workflow_id=workflow_id, run_id=temporal_run)
-    request = DeleteWorkflowExecutionRequest(namespace=reader.client.namespace, workflow_execution=execution)
-    await reader.ask(workflow_id, reader.client.workflow_service.delete_workflow_execution, request)
+async def _is_of_expired_run(reader: HistoryReader, blobs: Blobs, run_id: str, folder: Folder) -> bool:
+    """Whether a folder that is named after no workflow was left by a run of this namespace."""
+    is_foreign = blobs.folders.others_in(folder) and blobs.folders.namespace not in folder.namespaces
+    return bool(folder.files and not is_foreign) and not await schedule_files.is_in_use(
+        reader, blobs, run_id, folder
+    )
+
+
+async def _refuse_if_open(reader: HistoryReader, parent: WorkflowExecution, run_id: str) -> None:
+    """Raise if the execution that started a run is open, as it reads the run's result at each replay."""
+    info = await references.info_of(reader, parent.workflow_id) if parent.workflow_id else None
+    is_open = info and info.status == WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_RUNNING
+    if info and is_open and info.execution == parent:
+        raise PerdureError(
+            f"The workflow {parent.workflow_id} started run {run_id}, and needs the file with its result. "
+            "Delete the run once that workflow has ended or continued as new."
+        )
+
+
+async def _joined(reader: HistoryReader, executions: list[WorkflowExecution]) -> tuple[set[str], bool]:
+    """The ids of the runs in a conversation's histories, and whether those go back to its beginning."""
+    run_ids, inherited = set[str](), set[str]()
+    for execution in executions:
+        async for event in references.events_of(reader, execution):
+            signal = event.workflow_execution_signaled_event_attributes
+            if given := event.workflow_execution_started_event_attributes.input.payloads:
+                state = await reader.decode(given[0], ConversationState)
+                inherited.update(filter(None, (state.baton.run_id, *state.waiting)))
+            elif signal.signal_name == names.ENQUEUE_SIGNAL and signal.input.payloads:
+                run_ids.add(str(await reader.decode(signal.input.payloads[0], object)))
+    return run_ids | inherited, inherited <= run_ids
+
+
+async def _delete(reader: HistoryReader, executions: Iterable[WorkflowExecution]) -> None:
+    for execution in executions:
+        request = DeleteWorkflowExecutionRequest(
+            namespace=reader.client.namespace, workflow_execution=execution
+        )
+        with suppress(RunNotFoundError):
+            await reader.ask("", reader.client.workflow_service.delete_workflow_execution, request)

@@ -11,14 +11,15 @@ from perdure.core.approvals import Approval
 from perdure.core.base import JsonObject
 from perdure.core.errors import DefinitionError, PerdureError
 from perdure.core.events import Event
-from perdure.sdk.client import import_guard, schedules
+from perdure.sdk.client import garbage, import_guard, schedules
 from perdure.sdk.client.catalog import Entry
 from perdure.sdk.client.connection import AnyAgent, RuntimeConnection
 from perdure.sdk.client.deletion import delete_conversation
 from perdure.sdk.client.fork import ForkOptions, fork_run
+from perdure.sdk.client.garbage import GarbageReport
 from perdure.sdk.client.handle import AsyncHandle
 from perdure.sdk.client.result import Answer, Result
-from perdure.sdk.client.schedule_spec import Duration, schedule_policy, timetable
+from perdure.sdk.client.schedule_spec import Duration, duration, schedule_policy, timetable
 from perdure.sdk.client.schedules import Schedule
 from perdure.sdk.client.sigterm import on_termination
 from perdure.sdk.client.start import StartOptions, prepare_run, start_run
@@ -199,6 +200,24 @@ class AsyncAgentRuntime:
             reader, self._link.transcripts.blobs, self._link.claims, name, session_id, tenant
         )
 
+    async def gc(
+        self, *, dry_run: bool = False, older_than: Duration = "1d", unmarked: bool = False
+    ) -> GarbageReport:
+        """Remove the payload files that nothing in the namespace refers to. Workers can keep running.
+
+        Args:
+            dry_run: Report what would be removed, and change nothing.
+            older_than: Keep what was written within this time: a `timedelta`, seconds, or text such as
+                `2h`. It is at least ten minutes.
+            unmarked: Include folders that do not say which namespace wrote them, such as an earlier
+                version's. This is safe only if no other namespace uses the store.
+        """
+        age = duration(older_than, "older_than", least=int(garbage.LEAST_AGE.total_seconds()))
+        connection = await self._link.connect()
+        return await garbage.collect(
+            connection.client, connection.blobs, age, dry_run=dry_run, unmarked=unmarked
+        )
+
     async def agents(self) -> list[Entry]:
         """List the served and deployed agents, which can be started by name."""
         await self._link.connect()
@@ -242,7 +261,7 @@ class AsyncAgentRuntime:
         return await schedules.set_paused(self._link, name, False)
 
     async def delete_schedule(self, name: str) -> None:
-        """Remove a schedule. The runs that it started stay, and open ones go on."""
+        """Erase a schedule. The runs that it started stay, with their prompts, and open ones go on."""
         await schedules.delete(self._link, name)
 
     async def register(self, *agents: BaseAgent[Any], only_queues: Sequence[str] = ()) -> list[str]:

@@ -15,8 +15,10 @@ from temporalio.service import RPCError, RPCStatusCode
 from perdure.activities.rpc_errors import is_not_found
 from perdure.core import names
 from perdure.core.base import Frozen, digest
-from perdure.core.errors import DefinitionError, ScheduleNotFoundError
+from perdure.core.errors import DefinitionError, PerdureError, ScheduleNotFoundError
+from perdure.sdk.client import references, schedule_files
 from perdure.sdk.client.connection import AnyAgent, RuntimeConnection
+from perdure.sdk.client.deletion import delete_schedule_history
 from perdure.sdk.client.schedule_spec import Timetable
 from perdure.sdk.client.start import TASK_TIMEOUT, StartOptions, prepare_run
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
@@ -99,6 +101,8 @@ async def save(
             )
         else:
             await _until_listed(client, schedule_id)
+        saved = await client.get_schedule_handle(schedule_id).describe(rpc_timeout=RPC_TIMEOUT)
+    await schedule_files.note_schedule(link.transcripts.blobs, schedule_id, saved.raw_description)
     if ready.placed.is_local:
         await (await link.workers()).serve(ready.placed.compiled, ready.placed.queue, served=True)
     return await _described(link, name)
@@ -114,8 +118,7 @@ async def every_one(link: RuntimeConnection) -> list[Schedule]:
                 return await _described(link, name)
         return None
 
-    with _errors(client, ""):
-        found = {each.removeprefix(names.SCHEDULE_PREFIX).partition("@")[0] for each in await _ids(client)}
+    found = {each.removeprefix(names.SCHEDULE_PREFIX).partition("@")[0] for each in await _ids(client)}
     return list(filter(None, await asyncio.gather(*map(one, sorted(found)))))
 
 
@@ -128,20 +131,30 @@ async def set_paused(link: RuntimeConnection, name: str, paused: bool) -> Schedu
 
 
 async def delete(link: RuntimeConnection, name: str) -> None:
-    client = (await link.connect()).client
-    with _errors(client, name):
-        await (handle := await _handle(link, name)).describe(rpc_timeout=RPC_TIMEOUT)
-        await handle.delete(rpc_timeout=RPC_TIMEOUT)
+    """Delete a schedule with its history, and the files that none of its runs has."""
+    connection = await link.connect()
+    reader, handle = HistoryReader(connection.client), await _handle(link, name)
+    try:
+        with _errors(connection.client, name):
+            # Once it is paused, its description names the last run that it will ever start.
+            await handle.pause(rpc_timeout=RPC_TIMEOUT)
+            described = (await handle.describe(rpc_timeout=RPC_TIMEOUT)).raw_description
+            await handle.delete(rpc_timeout=RPC_TIMEOUT)
+    except ScheduleNotFoundError:
+        await delete_schedule_history(reader, handle.id)
+        raise
+    await delete_schedule_history(reader, handle.id)
+    await schedule_files.release_for_schedule(reader, connection.blobs, described)
 
 
 async def _ids(client: temporal.Client) -> set[str]:
-    listed = await client.list_schedules(rpc_timeout=RPC_TIMEOUT)
-    return {entry.id async for entry in listed if entry.id.startswith(names.SCHEDULE_PREFIX)}
+    listed = await references.schedule_ids(HistoryReader(client))
+    return {each for each in listed if each.startswith(names.SCHEDULE_PREFIX)}
 
 
 async def _until_listed(client: temporal.Client, schedule_id: str) -> None:
     """Wait briefly for a new schedule to appear in Temporal's list, where its creator expects it."""
-    with suppress(TimeoutError, RPCError):
+    with suppress(TimeoutError, PerdureError):
         async with asyncio.timeout(_LISTED_WITHIN_SECONDS):
             while schedule_id not in await _ids(client):
                 await asyncio.sleep(0.15)

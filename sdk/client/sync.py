@@ -259,6 +259,7 @@ class AgentRuntime(Blocking[AsyncAgentRuntime]):
     runs = blocking(AsyncAgentRuntime.runs)
     approvals = blocking(AsyncAgentRuntime.approvals)
     delete_conversation = blocking(AsyncAgentRuntime.delete_conversation)
+    gc = blocking(AsyncAgentRuntime.gc)
     agents = blocking(AsyncAgentRuntime.agents)
     schedule = blocking(AsyncAgentRuntime.schedule)
     schedules = blocking(AsyncAgentRuntime.schedules)

@@ -1,0 +1,129 @@
+"""Deleting a run, a conversation or a schedule erases it, however much of its history has expired."""
+
+import pytest
+
+from perdure import Agent, AgentRuntime, PerdureError, RunNotFoundError, ScheduleNotFoundError, agent_tool
+from perdure.core import names
+from perdure.sdk.client.internals import run_on
+from perdure.testing import calls, scripted
+from support.erasing import PADDING, client_of, executions, exists, expire, files, holds, schedule_id, trigger
+from support.processes import eventually
+
+pytestmark = pytest.mark.usefixtures("store")
+
+
+def test_a_run_whose_history_has_expired_is_still_erased(store, runtime, name):
+    agent = Agent(name, scripted("OK"))
+    kept = runtime.run(agent, "kept" + PADDING).workflow_id
+    before = files(store)
+    run_id = runtime.run(agent, "private" + PADDING).workflow_id
+    expire(runtime, run_id)
+
+    assert runtime.handle(run_id).delete() == 1
+    assert files(store) == before
+    assert runtime.handle(kept).wait().messages[0].content == "kept" + PADDING
+    with pytest.raises(RunNotFoundError):
+        runtime.handle(run_id).delete()
+
+
+def test_a_sub_agent_is_erased_when_the_history_that_started_it_has_expired(store, runtime, name):
+    helper = Agent("helper", scripted("private" + PADDING))
+    agent = Agent(name, scripted(calls("helper", request="Go"), "OK"), tools=[agent_tool(helper)])
+    result = runtime.run(agent, "Go")
+    [child] = eventually(lambda: executions(runtime, f"WorkflowId STARTS_WITH '{result.workflow_id}.'"))
+    expire(runtime, result.workflow_id)
+
+    assert runtime.handle(result.workflow_id).delete() == 2
+    assert files(store) == set()
+    eventually(lambda: not exists(runtime, child.id))
+
+
+def test_the_id_of_a_conversation_or_a_schedule_is_no_run_to_delete(store, runtime, name):
+    agent = Agent(name, scripted("said" + PADDING))
+    runtime.run(agent, "Go", session_id="s")
+    runtime.schedule(agent, "due" + PADDING, name=name, every="500w")
+    before = files(store)
+
+    described = run_on(runtime, client_of(runtime).get_schedule_handle(schedule_id(name)).describe())
+    for other in (names.conversation_id(name, name, "", "s"), described.schedule.action.id):
+        with pytest.raises(RunNotFoundError):
+            runtime.handle(other).delete()
+    assert files(store) == before
+    runtime.delete_schedule(name)
+
+
+def test_a_conversation_is_erased_with_the_files_of_its_expired_runs(store, runtime, name):
+    agent = Agent(name, scripted("OK"))
+    run_ids = [runtime.run(agent, text + PADDING, session_id="s").workflow_id for text in ("one", "two")]
+    expire(runtime, *run_ids)
+
+    runtime.delete_conversation(agent, "s")
+    assert files(store) == set()
+    conversation = names.conversation_id(name, name, "", "s")
+    eventually(lambda: not executions(runtime, f"WorkflowId = '{conversation}'"))
+
+
+def test_a_schedule_is_erased_with_its_history_and_replaced_versions(store, runtime, name):
+    agent = Agent(name, scripted("OK"))
+    for version in ("first", "second"):
+        runtime.schedule(agent, version + PADDING, name=name, every="500w")
+    scheduler = f"temporal-sys-scheduler:{schedule_id(name)}"
+    assert exists(runtime, scheduler) and holds(store, "first padding")
+
+    runtime.delete_schedule(name)
+    assert files(store) == set()
+    eventually(lambda: not exists(runtime, scheduler))
+
+
+def test_a_schedule_that_was_deleted_in_temporal_still_loses_its_history(runtime, name):
+    runtime.schedule(Agent(name, scripted("OK")), "private", name=name, every="500w")
+    run_on(runtime, client_of(runtime).get_schedule_handle(schedule_id(name)).delete())
+
+    with pytest.raises(ScheduleNotFoundError):
+        runtime.delete_schedule(name)
+    eventually(lambda: not exists(runtime, f"temporal-sys-scheduler:{schedule_id(name)}"))
+
+
+def test_a_schedules_prompt_stays_until_the_last_run_that_has_it_is_deleted(store, runtime, name):
+    agent = Agent(name, scripted("OK"))
+    runtime.schedule(agent, "used" + PADDING, name=name, every="500w")
+    runs = []
+    for _ in range(2):
+        runs.append(trigger(runtime, name))
+        runs[-1].wait()
+    runtime.schedule(agent, "idle" + PADDING, name=name, every="500w")
+
+    runtime.delete_schedule(name)
+    assert not holds(store, "idle padding")
+    for run in runs:
+        assert run.input().prompt[0].content == "used" + PADDING
+        run.delete()
+    assert not holds(store, "padding")
+
+
+@pytest.mark.parametrize("has_expired", [False, pytest.param(True, marks=pytest.mark.soak)])
+def test_deleting_a_scheduled_run_erases_its_answer_and_does_not_block_the_next(store, name, has_expired):
+    """Temporal hands each scheduled run the result of the one before."""
+    answers = iter(("private" + PADDING, "OK"))
+    agent = Agent(name, scripted(lambda _: next(answers)))
+    with AgentRuntime(worker=False, task_queue=name) as client:
+        client.schedule(agent, "Go", name=name, every="500w")
+        with AgentRuntime(agent, task_queue=name):
+            (first := trigger(client, name)).wait()
+        second = trigger(client, name)
+        if has_expired:
+            expire(client, first.workflow_id)
+
+        first.delete()
+        assert not holds(store, "private padding")
+        with AgentRuntime(agent, task_queue=name):
+            assert second.wait(20).output == "OK"
+        client.delete_schedule(name)
+
+
+def test_an_open_run_is_not_erased(store, runtime, shop, name):
+    run = runtime.start(shop.agent(name, approval=True), "Refund A7" + PADDING)
+    with pytest.raises(PerdureError, match="has not ended"):
+        run.delete()
+    assert holds(store, "A7 padding")
+    run.cancel()
