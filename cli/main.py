@@ -24,6 +24,7 @@ _SECTIONS = {
         **dict.fromkeys(("send", "pause", "resume", "cancel", "delete"), "control"),
         "fork": "fork",
         "schedules": "schedules",
+        "gc": "gc",
     },
     "Inspect": {
         **dict.fromkeys(("agents", "plan"), "agents"),

@@ -1,0 +1,48 @@
+"""`perdure gc`: remove the payload files that nothing refers to."""
+
+from typing import Annotated
+
+import typer
+
+from perdure.cli.connect import client
+from perdure.cli.options import Json
+from perdure.cli.terminal import output
+
+
+def gc(
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List what would go, and change nothing.")
+    ] = False,
+    older_than: Annotated[
+        str, typer.Option(metavar="TIME", help="Keep what was written within this time. At least 10m.")
+    ] = "1d",
+    unmarked: Annotated[
+        bool,
+        typer.Option(
+            "--unmarked", help="Include folders that name no namespace. Only if no other uses the store."
+        ),
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Remove the payload files that nothing refers to.
+
+    These are left by runs that the namespace's retention has removed. Workers and clients can keep running.
+    """
+    with client() as runtime:
+        report = runtime.gc(dry_run=dry_run, older_than=older_than, unmarked=unmarked)
+    if as_json:
+        return output.print_json(report)
+    for name in report.removed if dry_run else ():
+        output.say(name)
+    output.say(
+        f"{'Would remove' if dry_run else 'Removed'} {output.count(len(report.removed), 'folder')} and "
+        f"{output.count(report.files, 'file')}, {report.bytes / 1e6:,.1f} MB."
+    )
+    for number, reason in (
+        (report.in_use, "in use"),
+        (report.recent, f"written to within {older_than}"),
+        (report.foreign, "of other namespaces"),
+        (report.unmarked, "with no namespace's mark. If no other namespace uses this store, add --unmarked"),
+    ):
+        if number:
+            output.say(f"Kept {output.count(number, 'folder')} {reason}.")
