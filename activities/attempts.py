@@ -1,32 +1,35 @@
-"""One attempt of an activity: its heartbeats, and what it knows of the attempts before it.
+"""One attempt of an activity, as the activity's own code sees it.
 
-Temporal retries without limit, and the activity does the counting in its heartbeat details. That
-lets a worker decline an attempt, or give one up as it shuts down, without using up any bound.
+Temporal retries without limit, and the counting is done in the heartbeat details. That lets a worker
+decline an attempt, or give one up as it shuts down, without using up any bound.
 """
 
 import asyncio
 import logging
+import random
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
-from typing import Any, Self
+from typing import Any, Literal, TypeVar
 
 from temporalio import activity
-from temporalio.client import AsyncActivityCancelledError
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
-from temporalio.service import RPCError
 
+from perdure.activities import backoff
 from perdure.activities.redaction import scrub_error
 from perdure.core.activity_io import HeartbeatDetails
 from perdure.core.base import encodable
+from perdure.core.errors import StoreError
+
+T = TypeVar("T")
 
 logger = logging.getLogger("perdure")
 
-MAX_LOST = 20
-"""How many attempts may be lost with their worker, so that a call which crashes workers ends at last."""
-
+DECLINED = "declined"
+"""The error type of an attempt that was handed back."""
 LATE = timedelta(seconds=1)
 
-_HEARTBEAT_SECONDS = 1.0
-_TIMEOUT = timedelta(seconds=5)
+_UNCLAIMED = timedelta(seconds=5)
 _STALE = timedelta(seconds=2)
 
 
@@ -51,74 +54,88 @@ def failure(message: str, kind: str, *, retry_in: float | None = None) -> Applic
 
 
 class Attempt:
-    """The current attempt of an activity. As a context manager, it heartbeats every second.
+    """One execution of an activity's code. It may outlive the Temporal attempt that began it."""
 
-    A local activity, or one that ends within a second, sends no periodic heartbeat.
-    """
-
-    def __init__(self) -> None:
-        self.info = activity.info()
-        self.run_id = self.info.workflow_id or ""
-        details = self.info.heartbeat_details
-        before = self.before = HeartbeatDetails.model_validate(details[0]) if details else _FIRST
+    def __init__(self, info: activity.Info) -> None:
+        self.info = info
+        self.run_id = info.workflow_id or ""
+        given = info.heartbeat_details
         self.details = (
-            HeartbeatDetails(declined=before.declined, raised=before.raised, is_unsure=before.is_unsure)
-            if details
+            HeartbeatDetails.model_validate(given[0]).replace(note="", attempt=0, offset=0, text="")
+            if given
             else _FIRST
         )
-        self.spent = self.info.attempt - 1 - before.declined
+        """What the next heartbeat or failure carries. It begins as what earlier attempts left."""
+        self.streamed: Callable[[], dict[str, Any]] = dict
+        """Gives the fields that carry a model's text, as each heartbeat is sent."""
+        self.amended: Callable[[Any], Any] = lambda result: result
+        """Applied to the result as it is sent, by when other attempts may have changed `details`."""
+        self.has_begun = False
+        self.stopped_by: Literal["", "cancellation", "shutdown"] = ""
+        self.has_news = False
+        """A heartbeat is wanted sooner than the next regular one."""
+        self.confirmation: asyncio.Future[None] | None = None
+        """Waits for Temporal to accept a heartbeat."""
+        self.changed = asyncio.Event()
+        """Wakes the task that sends the heartbeats."""
+
+    @property
+    def spent(self) -> int:
         """Earlier attempts that may have done something."""
-        self.lost = self.spent - before.raised
-        """Earlier attempts that ended without reporting, as when their worker died."""
-        self._timer: asyncio.TimerHandle | None = None
-
-    def __enter__(self) -> Self:
-        if not self.info.is_local:
-            self._timer = asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, self.send)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._timer:
-            self._timer.cancel()
-
-    def send(self, **changes: Any) -> None:
-        """Update the heartbeat details, heartbeat at once, and restart the timer."""
-        self.details = self.details.replace(**changes)
-        if not self.info.is_local:
-            activity.heartbeat(self.details)
-            self.__exit__()
-            self.__enter__()
+        return self.details.raised + self.details.lost
 
     @property
     def is_unclaimed(self) -> bool:
         """Whether workers have declined for so long that the one with the run's own code must be gone."""
-        return self.details.declined >= 10 and datetime.now(UTC) - self.info.scheduled_time > _TIMEOUT
+        return self.details.declined >= 10 and datetime.now(UTC) - self.info.scheduled_time > _UNCLAIMED
 
     @property
     def is_late(self) -> bool:
         """Whether the activity waited for a worker, so that its run may have been cancelled meanwhile."""
         return self.info.started_time - self.info.scheduled_time > LATE
 
-    async def confirm(self) -> None:
-        """Raise a decline if the attempt is old, as after a freeze, and Temporal does not confirm it."""
-        if self.info.is_local or datetime.now(UTC) - self.info.started_time < _STALE:
-            return
-        own = activity.client().get_async_activity_handle(task_token=self.info.task_token)
-        try:
-            await own.heartbeat(self.details, rpc_timeout=_TIMEOUT)
-        except (RPCError, AsyncActivityCancelledError):
-            raise self.decline("The call reached its worker too late.") from None
+    def update(self, **changes: Any) -> None:
+        """Replace fields of `details`."""
+        self.details = self.details.replace(**changes)
 
-    def decline(self, why: str) -> ApplicationError:
+    def announce(self) -> None:
+        """Ask for a heartbeat as soon as the worker's pace allows."""
+        if not self.has_news:
+            self.has_news = True
+            self.changed.set()
+
+    async def begin(self) -> None:
+        """Call this just before the work. After a stall, it waits for Temporal to confirm the attempt."""
+        if not self.info.is_local and datetime.now(UTC) - self.info.started_time > _STALE:
+            self.confirmation = asyncio.get_running_loop().create_future()
+            self.changed.set()
+            await self.confirmation
+        self.has_begun = True
+
+    async def until_stored(self, what: str, store: Callable[[], Awaitable[T]]) -> T:
+        """Wait out an outage of the payload store, rather than fail and do the work again."""
+        pauses = backoff.delays(0.25, 5)
+        while True:
+            try:
+                return await store()
+            except StoreError as error:
+                if not self.details.note:
+                    self.announce()
+                self.update(note=safe_error_text(f"{what} is being held. {error}"))
+                await asyncio.sleep(next(pauses))
+
+    def decline(self, why: str, delay: float | None = None) -> ApplicationError:
         """The error to raise to hand the attempt back, without counting it against any retry limit."""
-        self.send(declined=self.details.declined + 1, text="", note="")
-        return failure(why, "declined", retry_in=min(0.05 * self.details.declined, 10))
+        usual = min(0.05 * (self.details.declined + 1), 10) * random.uniform(0.8, 1.2)
+        return failure(why, DECLINED, retry_in=usual if delay is None else delay)
 
     def retry(self, why: str, kind: str, delay: float) -> ApplicationError:
         """The error to raise to count a failed attempt and try again after `delay` seconds."""
-        self.send(raised=self.details.raised + 1, text="", note="")
+        self.update(raised=self.details.raised + 1)
         logger.info("Run %s: %s Trying again in %.1f s.", self.run_id, safe_error_text(why), delay)
         return failure(why, kind, retry_in=delay)
 
 
 _FIRST = HeartbeatDetails()
+
+current_attempt: ContextVar[Attempt] = ContextVar("perdure_attempt")

@@ -5,18 +5,20 @@ import json
 import traceback
 from collections.abc import Sequence, Set, ValuesView
 from contextlib import suppress
+from contextvars import copy_context
 from typing import Any, Literal
 
 from pydantic_core import PydanticSerializationError, to_json
 
 from perdure.activities.attempts import safe_error_text
 from perdure.activities.redaction import scrub, scrub_error, scrub_result
+from perdure.activities.storage.background import in_background
 from perdure.activities.tools.function import (
     OutcomeUnknown,
 )
 from perdure.core import limits
 from perdure.core.activity_io import Call, CallResult
-from perdure.core.base import Json, encodable
+from perdure.core.base import Frozen, Json, encodable
 from perdure.core.call_log import MASK
 from perdure.core.json_values import map_leaves
 from perdure.core.runs import Value
@@ -27,9 +29,12 @@ _MASKED_ON_LOOP_CHARS = 200_000
 
 async def result_of(call: Call, result: Any) -> CallResult:
     """A returned value as text or JSON, with secrets masked."""
-    ran = f"{call.function.name!r} ran, but its result"
+    ran, context = f"{call.function.name!r} ran, but its result", copy_context()
     try:
-        text = result if isinstance(result, str) else _json_of(result)
+        if isinstance(result, str | int | float | Frozen | None):
+            text = result if isinstance(result, str) else _json_of(result)
+        else:  # A user's serialisers and lazy rows must not run on the worker's loop.
+            text = await asyncio.wrap_future(in_background(lambda: context.run(_json_of, result)))
     except (PydanticSerializationError, ValueError) as error:
         return CallResult.of(
             call, "error", safe_error_text(f"Error: {ran} cannot be written as JSON: {error}")

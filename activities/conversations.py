@@ -13,7 +13,7 @@ from temporalio.client import (
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError
 
-from perdure.activities.attempts import Attempt, failure
+from perdure.activities.attempts import current_attempt, failure
 from perdure.activities.rpc_errors import is_not_found
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.activities.transcript_cache import NotReplayed, TranscriptCache
@@ -47,13 +47,13 @@ class ConversationActivities:
     @activity.defn(name=names.STORE_TRANSCRIPT_ACTIVITY)
     async def store_transcript(self, work: StoreTranscript) -> SegmentRef:
         """Write the unstored messages as a new segment, and return the reference to it."""
-        with Attempt() as attempt:
-            stored = (work.head.length if work.head else 0) - (work.view.base.length if work.view.base else 0)
-            try:
-                messages = await self._cache.recorded(work.view)
-                return await self._transcripts.append(work.scope, work.head, messages[stored:])
-            except (StoreError, RPCError, WorkflowQueryFailedError, NotReplayed) as error:
-                raise attempt.decline(f"Could not store the transcript. {error}") from None
+        attempt = current_attempt.get()
+        stored = (work.head.length if work.head else 0) - (work.view.base.length if work.view.base else 0)
+        try:
+            messages = await self._cache.recorded(work.view)
+            return await self._transcripts.append(work.scope, work.head, messages[stored:])
+        except (StoreError, RPCError, WorkflowQueryFailedError, NotReplayed) as error:
+            raise attempt.decline(f"Could not store the transcript. {error}") from None
 
     @activity.defn(name=names.JOIN_ACTIVITY)
     async def join(self, join: JoinConversation) -> None:
@@ -61,22 +61,22 @@ class ConversationActivities:
 
         The queue on which a conversation began may have no workers any more.
         """
-        with Attempt() as attempt:
-            client, queue = activity.client(), attempt.info.task_queue
-            conversation = await describe_if_open(activity.client(), join.conversation)
-            if conversation is None or conversation.task_queue == queue:
-                return await enqueue(client, join, queue)
-            waiting = (await _state_of(join.conversation)).waiting
-            if join.run_id not in waiting:
-                await enqueue(client, join, queue)
-            elif await _has_settled(join.conversation, waiting[: waiting.index(join.run_id)]):
-                # Only the first open run gets here, and those behind it ask again.
-                replacing = WorkflowIDConflictPolicy.TERMINATE_EXISTING
-                state = await _state_of(join.conversation)
-                return await _open(client, join, state, queue, id_conflict_policy=replacing)
-            raise attempt.decline(
-                f"Earlier runs of the conversation, on queue {conversation.task_queue!r}, have not ended."
-            )
+        attempt = current_attempt.get()
+        client, queue = activity.client(), attempt.info.task_queue
+        conversation = await describe_if_open(activity.client(), join.conversation)
+        if conversation is None or conversation.task_queue == queue:
+            return await enqueue(client, join, queue)
+        waiting = (await _state_of(join.conversation)).waiting
+        if join.run_id not in waiting:
+            await enqueue(client, join, queue)
+        elif await _has_settled(join.conversation, waiting[: waiting.index(join.run_id)]):
+            # Only the first open run gets here, and those behind it ask again.
+            replacing = WorkflowIDConflictPolicy.TERMINATE_EXISTING
+            state = await _state_of(join.conversation)
+            return await _open(client, join, state, queue, id_conflict_policy=replacing)
+        raise attempt.decline(
+            f"Earlier runs of the conversation, on queue {conversation.task_queue!r}, have not ended."
+        )
 
     @activity.defn(name=names.AWAIT_CLOSED_ACTIVITY)
     async def await_closed(self, run_id: str) -> None:

@@ -6,14 +6,16 @@ the function again is what its effect or its `retries` ask for.
 
 import asyncio
 import time
+from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
 from temporalio import activity
 from temporalio.service import RPCError
 
+from perdure.activities import backoff
 from perdure.activities.ancestors import HELD, must_wait
-from perdure.activities.attempts import MAX_LOST, Attempt, logger, safe_error_text
+from perdure.activities.attempts import Attempt, current_attempt, logger, safe_error_text
 from perdure.activities.call_results import described, masked_error, place_of, result_of, text_of
 from perdure.activities.registry import Missing, Registry
 from perdure.activities.storage.transcripts import TranscriptStore
@@ -28,18 +30,20 @@ from perdure.activities.tools.function import (
     context_for,
 )
 from perdure.core import limits, names
-from perdure.core.activity_io import LOCAL_SECONDS, TASK_TIMEOUT_SECONDS, Call, CallResult, unknown_outcome
+from perdure.core.activity_io import Call, CallResult, unknown_outcome
 from perdure.core.base import JsonObject
 from perdure.core.call_log import MASK
 from perdure.core.definitions import FunctionDef
 from perdure.core.errors import StoreError
 from perdure.core.runs import Value
 
+MAX_LOST = 5
+"""How many workers may be lost during one call, so that a call which crashes them ends at last."""
+
 _STRICTNESS = {"read": 0, "write": 1, "once": 2}
 _IDENTITY = ("name", "origin", "variant", "credentials", "captured")
 _GRACE_SECONDS = 2.0
 """How long a call that cannot be repeated may go on after its run is cancelled."""
-_UNCLAIMED_SECONDS = 30
 
 
 class RetryCall(Exception):
@@ -55,130 +59,104 @@ class FunctionCalls:
 
     def __init__(self, registry: Registry, transcripts: TranscriptStore) -> None:
         self._registry, self._transcripts = registry, transcripts
-        self._overrunning: dict[bytes, asyncio.Task[CallResult]] = {}
-        """Calls that outlasted their local activity, for the regular one to pick up."""
 
     @activity.defn(name=names.CALL_ACTIVITY)
     async def call(self, call: Call) -> CallResult:
         """Find the function on this worker and run it. A worker that lacks it declines the attempt."""
-        with Attempt() as attempt:
-            if attempt.info.is_local and time.time() - call.issued > TASK_TIMEOUT_SECONDS:
-                # This worker stalled, so another has probably been given the workflow task.
-                return CallResult(status="elsewhere")
-            if _is_spent(call, call.function, attempt) or attempt.lost >= MAX_LOST:
-                return _lost(call)
-            try:
-                job = self._overrunning.pop(call.encoded(), None) if self._overrunning else None
-                if not job and await _is_held(call, attempt):
-                    return CallResult(status="held")
-                job = job or await self._start(call, attempt)
-            except (Missing, StoreError, RPCError) as reason:
-                if attempt.info.is_local:
-                    return CallResult(status="elsewhere")
-                raise attempt.decline(str(reason)) from None
-            if attempt.info.is_local:
-                return await self._wait_as_local(call, job)
-            try:
-                outcome = await self._wait_as_regular(call, job, attempt)
-            except RetryCall as again:
-                attempt.details = attempt.details.replace(
-                    is_unsure=again.is_unsure or attempt.before.is_unsure
-                )
-                raise attempt.retry(
-                    str(again), "tool_error", min(0.2 * 2**attempt.details.raised, 30)
-                ) from None
-            was_unsure = attempt.lost or attempt.before.is_unsure
-            if outcome.status == "error" and was_unsure and call.function.effect != "read" and not call.gated:
-                cause = f"an earlier attempt got no answer, and the last ended with: {outcome.value.text}"
-                outcome = masked_error(call, "unknown", unknown_outcome(cause.rstrip(".")))
-            return await self._recordable(call, outcome, attempt)
-
-    async def _start(self, call: Call, attempt: Attempt) -> "asyncio.Task[CallResult]":
-        root_id = names.root_of(attempt.run_id)
-        found: Any
-        if call.function.kind == "builtin":
-            found, execution = (
-                Builtin(call.function, self._transcripts.blobs, _scope(call, attempt)),
-                self._registry.execution,
-            )
-        else:
-            queue = attempt.info.task_queue
-            found, execution = self._registry.find(
-                call.function, root_id, queue, unclaimed=attempt.is_unclaimed
-            )
-            if isinstance(found, Function) and attempt.lost and _is_spent(call, found.definition, attempt):
+        attempt = current_attempt.get()
+        if _is_spent(call, call.function, attempt):
+            return _lost(call)
+        if attempt.details.lost >= MAX_LOST:
+            return _given_up(call)
+        try:
+            if await _is_held(call, attempt):
+                return CallResult(status="held")
+            found, execution = self._find(call, attempt)
+            if (
+                isinstance(found, Function)
+                and attempt.details.lost
+                and _is_spent(call, found.definition, attempt)
+            ):
                 # The run began when this function could be repeated, and now it must not be.
-                return asyncio.create_task(asyncio.sleep(0, _lost(call)))
-        args = {**call.args, **await self._loaded(call.values)}
-        if call.transcript:
-            args["messages"] = await self._transcripts.messages(call.transcript)
+                return _lost(call)
+            args = {**call.args, **await self._loaded(call.values)}
+            if call.transcript:
+                args["messages"] = await self._transcripts.messages(call.transcript)
+            outputs = await self._loaded(call.outputs)
+        except (Missing, StoreError, RPCError) as reason:
+            raise attempt.decline(str(reason)) from None
         context = context_for(
             *(attempt.run_id, call.agent, call.lineage, call.key),
             attempt=attempt.spent + 1,
             approved_by=call.approved_by,
             services=execution.services,
-            outputs=await self._loaded(call.outputs),
+            outputs=outputs,
         )
-        await attempt.confirm()
         executor.current_execution.set(execution)
         executor.interruptible.set(call.function.effect != "once")
         may_retry = call.function.effect != "once" and attempt.details.raised < call.function.retries
-        return asyncio.create_task(_execute(call, found, args, context, may_retry))
+        was_unsure = bool(attempt.details.lost) or attempt.details.is_unsure
+        await attempt.begin()
+        try:
+            outcome = await _outcome_of(call, _execute(call, found, args, context, may_retry), attempt)
+        except RetryCall as again:
+            attempt.update(is_unsure=again.is_unsure or attempt.details.is_unsure)
+            raise attempt.retry(
+                str(again), "tool_error", backoff.delay(attempt.details.raised, 0.25, 30)
+            ) from None
+        except StoreError as error:
+            raise attempt.decline(str(error)) from None
+        if outcome.status == "error" and was_unsure and call.has_effects:
+            cause = f"an earlier attempt got no answer, and the last ended with: {outcome.value.text}"
+            outcome = masked_error(call, "unknown", unknown_outcome(cause.rstrip(".")))
+        return await self._recordable(call, outcome, attempt)
+
+    def _find(self, call: Call, attempt: Attempt) -> tuple[object, executor.ExecutionContext]:
+        if call.function.kind == "builtin":
+            builtin = Builtin(call.function, self._transcripts.blobs, _scope(call, attempt))
+            return builtin, self._registry.execution
+        root_id, queue = names.root_of(attempt.run_id), attempt.info.task_queue
+        return self._registry.find(call.function, root_id, queue, unclaimed=attempt.is_unclaimed)
 
     async def _loaded(self, values: dict[str, Value]) -> JsonObject:
         return {name: (await self._transcripts.whole(value)).parsed for name, value in values.items()}
 
-    async def _wait_as_local(self, call: Call, job: "asyncio.Task[CallResult]") -> CallResult:
-        """Wait up to `LOCAL_SECONDS`. A longer call keeps running, for a regular activity to pick up."""
-        await asyncio.wait([job], timeout=LOCAL_SECONDS)
-        if job.done() and not job.exception() and (call.role != "tool" or _is_small(job.result())):
-            return job.result()
-        key = call.encoded()
-        self._overrunning[key] = job
-        asyncio.get_running_loop().call_later(_UNCLAIMED_SECONDS, self._abandon, key, job)
-        return CallResult(status="elsewhere" if job.done() else "slow")
-
-    def _abandon(self, key: bytes, job: "asyncio.Task[CallResult]") -> None:
-        if self._overrunning.get(key) is job:
-            del self._overrunning[key]
-            job.cancel()
-
-    async def _wait_as_regular(
-        self, call: Call, job: "asyncio.Task[CallResult]", attempt: Attempt
-    ) -> CallResult:
-        try:
-            await asyncio.wait([job])
-            return job.result()
-        except asyncio.CancelledError:
-            if call.function.effect == "once":
-                await asyncio.wait([job], timeout=_GRACE_SECONDS)
-            job.cancel()
-            with suppress(asyncio.CancelledError, RetryCall):
-                return await job
-        details = activity.cancellation_details()
-        if call.function.effect != "once" and not (details and details.cancel_requested):
-            attempt.details = attempt.details.replace(is_unsure=True)
-            raise attempt.decline("The worker shut down before the call ended.")
-        return CallResult.of(call, "unknown", unknown_outcome("the call was interrupted"))
-
     async def _recordable(self, call: Call, outcome: CallResult, attempt: Attempt) -> CallResult:
-        """Move a large result to the payload store. Wait out an outage rather than repeat the call."""
-        while call.role in ("tool", "step") and not _is_small(outcome):
-            try:
-                return outcome.replace(
-                    value=await self._transcripts.store_value(_scope(call, attempt), outcome.value)
-                )
-            except StoreError as error:
-                attempt.send(
-                    note=safe_error_text(
-                        f"{call.function.name!r} has run, and its result is being held. {error}"
-                    )
-                )
-                try:
-                    await asyncio.sleep(1)
-                except asyncio.CancelledError:
-                    return CallResult.of(call, "unknown", unknown_outcome("its result could not be stored"))
-        return outcome
+        """Move a large result to the payload store."""
+        if call.role not in ("tool", "step") or _is_small(outcome):
+            return outcome
+        try:
+            value = await attempt.until_stored(
+                f"{call.function.name!r} has run, and its result",
+                lambda: self._transcripts.store_value(_scope(call, attempt), outcome.value),
+            )
+        except asyncio.CancelledError:
+            if _may_hand_back(call, attempt):
+                raise
+            return CallResult.of(call, "unknown", unknown_outcome("its result could not be stored"))
+        return outcome.replace(value=value)
+
+
+async def _outcome_of(call: Call, work: Coroutine[Any, Any, CallResult], attempt: Attempt) -> CallResult:
+    """Run a call. If it is asked to stop, keep any result that it still gives."""
+    task = asyncio.create_task(work)
+    try:
+        await asyncio.wait([task])
+        return task.result()
+    except asyncio.CancelledError:
+        if call.function.effect == "once":
+            await asyncio.wait([task], timeout=_GRACE_SECONDS)
+        task.cancel()
+        with suppress(asyncio.CancelledError, RetryCall):
+            return await task
+        if _may_hand_back(call, attempt):
+            raise
+    return CallResult.of(call, "unknown", unknown_outcome("the call was interrupted"))
+
+
+def _may_hand_back(call: Call, attempt: Attempt) -> bool:
+    """Whether a call that was stopped is for another worker to repeat."""
+    return attempt.stopped_by == "shutdown" and call.function.effect != "once"
 
 
 def _is_spent(call: Call, function: FunctionDef, attempt: Attempt) -> bool:
@@ -188,6 +166,14 @@ def _is_spent(call: Call, function: FunctionDef, attempt: Attempt) -> bool:
 
 def _lost(call: Call) -> CallResult:
     return CallResult.of(call, "unknown", unknown_outcome("its worker was lost"))
+
+
+def _given_up(call: Call) -> CallResult:
+    cause = f"{MAX_LOST} workers were lost while they ran it, so it may be what stops them"
+    logger.error("Gave up on %r: %s.", call.function.name, cause)
+    if call.has_effects:
+        return CallResult.of(call, "unknown", unknown_outcome(cause))
+    return CallResult.of(call, "error", f"Error: {cause}. It was given up.")
 
 
 async def _is_held(call: Call, attempt: Attempt) -> bool:
@@ -216,6 +202,8 @@ async def _execute(
     call: Call, found: object, given: JsonObject, context: ToolContext, may_retry: bool
 ) -> CallResult:
     definition, started = call.function, False
+    owner = (definition.origin, definition.name, call.lineage.tenant)
+    executor.current_owner.set((owner, time.monotonic() + definition.timeout_seconds))
 
     def failed(why: str) -> CallResult:
         return masked_error(call, "error", why).replace(not_run=None if started else "refused")
@@ -229,10 +217,7 @@ async def _execute(
             if not isinstance(found, Function):
                 raise ToolError(f"{definition.name!r} is a model, not a function.")
             function = found.select(definition.config)
-            if function.has_validators:
-                args = await executor.run_user(lambda: function.check(given), is_async=False)
-            else:
-                args = function.check(given)
+            args = await executor.checked(function, given)
             if call.gated or (call.approved_by is None and await function.needs_approval(args, context)):
                 return CallResult(status="needs_approval")
             if call.role == "probe":
@@ -245,10 +230,14 @@ async def _execute(
         return failed(f"Not run: invalid arguments. {error}")
     except ToolError as error:
         return failed(text_of(error))
+    except executor.TooManyStuck as error:
+        return masked_error(call, "error", f"Not run: {error}").replace(not_run="refused")
     except asyncio.CancelledError:
         context.cancelled.set()
         raise
     except Exception as error:
+        if isinstance(error, StoreError) and isinstance(found, Builtin):
+            raise
         context.cancelled.set()
         unsure = deadline.expired() or isinstance(error, OutcomeUnknown)
         cause = (

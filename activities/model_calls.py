@@ -2,12 +2,10 @@
 
 import asyncio
 import functools
-import itertools
-import random
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVar
 
 from cachetools import LRUCache
 from temporalio import activity
@@ -16,11 +14,13 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
 from perdure.activities.ancestors import HELD, is_held
-from perdure.activities.attempts import MAX_LOST, Attempt, failure, safe_error_text
+from perdure.activities.attempts import DECLINED, Attempt, current_attempt, failure
 from perdure.activities.compaction import compact
+from perdure.activities.model_retries import MAX_WAIT_WITH_FALLBACK, retry_or_fail
 from perdure.activities.providers.endpoint import Endpoint
+from perdure.activities.providers.pacing import Deferred, pacer_for
 from perdure.activities.registry import Missing, Registry
-from perdure.activities.token_buffer import token_buffer
+from perdure.activities.token_publisher import TokenPublisher, discard_text
 from perdure.activities.tools import executor
 from perdure.activities.tools.function import Function, context_for
 from perdure.activities.transcript_cache import NotReplayed, TranscriptCache
@@ -28,40 +28,28 @@ from perdure.core import context_window, names, step_protocol, turns
 from perdure.core.activity_io import Compacted, ModelCall, Turn
 from perdure.core.errors import StoreError
 from perdure.core.messages import Message, user
-from perdure.core.model import Model, ModelFailure, ModelRequest
+from perdure.core.model import Model, ModelFailure, ModelReply, ModelRequest
 from perdure.core.runs import StopReason
 from perdure.core.usage import Usage
 
-ATTEMPTS, ATTEMPTS_BEFORE_A_FALLBACK, ATTEMPTS_AFTER_A_MISTAKE = 6, 2, 3
-LONGEST_WAIT_SECONDS = 15 * 60
-"""A provider that asks for a longer wait fails the run instead."""
+Reply = TypeVar("Reply", Turn, Compacted)
 
-_MAX_WAIT_WITH_FALLBACK = 10
-"""In seconds. If a provider asks for a longer wait and there is a fallback model, that takes over."""
-_PUBLISH_SECONDS = 0.1
-_WHOLE_EVERY = 10
-"""One heartbeat in this many carries the text from its start, for viewers that came late."""
-_LINGER_SECONDS = 5
-"""How long a finished token buffer is kept, for a viewer that learns of the turn only after it ended."""
+MAX_LOST = 20
+"""How many workers may be lost during one call, so that a call which crashes them ends at last."""
 
 _endpoint = functools.lru_cache(maxsize=256)(Endpoint)
 
 
 class ModelCalls:
-    """A worker's model activities. They classify failures, and decide on retries and backoff."""
+    """A worker's model activities."""
 
-    def __init__(self, registry: Registry, cache: TranscriptCache) -> None:
-        self._registry, self._cache = registry, cache
-        self._running: set[asyncio.Task[Any]] = set()
-        self._leaving = False
+    def __init__(
+        self, registry: Registry, cache: TranscriptCache, publisher: TokenPublisher, retry_seconds: float
+    ) -> None:
+        self._registry, self._cache, self._publisher = registry, cache, publisher
+        self._retry_seconds = retry_seconds
         self._blocked_until: LRUCache[tuple[str, bytes], float] = LRUCache(10_000)
         """By run and model: when the wait that its provider asked for ends."""
-
-    def leave(self) -> None:
-        """At shutdown: abandon the calls in flight. They have no effects, so another worker repeats them."""
-        self._leaving = True
-        for task in self._running:
-            task.cancel()
 
     @activity.defn(name=names.MODEL_ACTIVITY)
     async def turn(self, call: ModelCall) -> Turn:
@@ -78,8 +66,8 @@ class ModelCalls:
         """Summarise the older part of the run's transcript."""
         async with self._attempt(call) as (attempt, model):
             _, messages, _ = await self._cache.readable(call)
-            compacted = await compact(model, messages, call.view.summary, attempt.run_id)
-            return compacted.replace(usage=compacted.usage + (attempt.details.usage or Usage()))
+            await attempt.begin()
+            return await compact(model, messages, call.view.summary, attempt.run_id)
 
     async def _turn(self, call: ModelCall, *, own: bool) -> Turn:
         async with self._attempt(call) as (attempt, model):
@@ -92,12 +80,13 @@ class ModelCalls:
             if call.without_tools:
                 config = config.replace(tools=())
             request = ModelRequest(config, messages, call.agent, attempt.run_id)
+            await attempt.begin()
             if call.protocol == "steps":
                 plain = (step_protocol.plain_frame(config), step_protocol.plain_messages(messages))
-                reply = await model.complete(ModelRequest(*plain, call.agent, attempt.run_id), _discard_text)
+                reply = await model.complete(ModelRequest(*plain, call.agent, attempt.run_id), discard_text)
                 turn = step_protocol.read_step(reply, config)
             else:
-                with _publisher(call, attempt) as on_text:
+                with self._publisher.streaming(call, attempt) as on_text:
                     reply = await model.complete(request, on_text)
                     if reply.finish == "stop" and not (reply.message.calls or reply.message.content.strip()):
                         why = f"{model.name} gave an empty reply, with no text and no call."
@@ -105,8 +94,6 @@ class ModelCalls:
                 turn = Turn(message=reply.message, finish=reply.finish, usage=reply.usage)
             seed = f"{attempt.info.workflow_run_id}:{attempt.info.activity_id}"
             calls = turns.with_unique_ids(turn.message.calls, known.call_ids, seed)
-            if discarded := attempt.details.usage:
-                turn = turn.replace(usage=turn.usage + discarded, discarded_tokens=discarded.total_tokens)
             return turn.replace(
                 message=turn.message.replace(agent=call.agent, calls=calls), attempt=attempt.info.attempt
             )
@@ -114,58 +101,38 @@ class ModelCalls:
     @asynccontextmanager
     async def _attempt(self, call: ModelCall) -> AsyncIterator[tuple[Attempt, Model]]:
         """Find the model for one attempt, and turn what the block raises into a decline, retry or failure."""
-        task = asyncio.current_task()
-        assert task
-        with Attempt() as attempt:
-            if usage := attempt.before.usage:
-                attempt.details = attempt.details.replace(usage=usage)
-            key = (names.root_of(attempt.run_id), call.model.encoded())
-            if attempt.lost >= MAX_LOST:
+        attempt, seconds = current_attempt.get(), self._retry_seconds
+        attempt.amended = lambda reply: _with_earlier_usage(reply, attempt)
+        key = (names.root_of(attempt.run_id), call.model.encoded())
+        try:
+            if attempt.details.lost >= MAX_LOST:
                 raise failure(
                     f"{MAX_LOST} workers were lost during one call to {call.model.name}.", StopReason.ERROR
                 )
-            try:
-                self._running.add(task)
-                if self._leaving:
-                    raise asyncio.CancelledError
-                await attempt.confirm()
-                is_behind = call.follows_decision or (
-                    attempt.is_late and names.root_of(attempt.run_id) != attempt.run_id
-                )
-                if is_behind and await is_held(activity.client(), attempt.run_id):
-                    raise attempt.decline(HELD)
-                if call.has_fallback and (rest := self._blocked_until.get(key, 0) - time.monotonic()) > 0:
-                    raise ModelFailure(
-                        "rate_limit", f"{call.model.name} was not asked again.", retry_after=rest
-                    )
-                yield attempt, self._model(call, attempt)
-            except asyncio.CancelledError:
-                if self._leaving:
-                    raise attempt.decline("The worker shut down during the model call.") from None
-                if (why := activity.cancellation_details()) and (why.not_found or why.timed_out):
-                    # Nobody waits for this attempt, and Temporal would log any other error as a crash.
-                    raise failure("The model call is no longer wanted.", "abandoned", retry_in=0) from None
+            is_behind = call.follows_decision or (attempt.is_late and key[0] != attempt.run_id)
+            if is_behind and await is_held(activity.client(), attempt.run_id):
+                raise attempt.decline(HELD)
+            if call.has_fallback and (rest := self._blocked_until.get(key, 0) - time.monotonic()) > 0:
+                raise ModelFailure("rate_limit", f"{call.model.name} was not asked again.", retry_after=rest)
+            model = self._model(call, attempt)
+            if isinstance(model, Endpoint) and model.retry_seconds is not None:
+                seconds = model.retry_seconds
+            yield attempt, model if type(model) is Endpoint else _UsersModel(model, call)
+        except (Missing, StoreError) as reason:
+            raise attempt.decline(str(reason)) from None
+        except (RPCError, WorkflowQueryFailedError, NotReplayed) as error:
+            raise attempt.decline(f"Could not read from the workflow: {error}") from None
+        except ModelFailure as error:
+            asked = 0 if isinstance(error, Deferred) else error.retry_after or 0
+            if error.retryable and asked > MAX_WAIT_WITH_FALLBACK:
+                self._blocked_until[key] = time.monotonic() + asked
+            raise retry_or_fail(error, call, attempt, seconds) from None
+        except Exception as error:
+            if isinstance(error, ApplicationError) and error.type in (DECLINED, StopReason.ERROR):
                 raise
-            except (Missing, StoreError) as reason:
-                raise attempt.decline(str(reason)) from None
-            except (RPCError, WorkflowQueryFailedError, NotReplayed) as error:
-                raise attempt.decline(f"Could not read from the workflow: {error}") from None
-            except ModelFailure as error:
-                if error.retryable and error.retry_after and error.retry_after > _MAX_WAIT_WITH_FALLBACK:
-                    self._blocked_until[key] = time.monotonic() + error.retry_after
-                if error.usage:
-                    attempt.details = attempt.details.replace(
-                        usage=error.usage + (attempt.details.usage or Usage())
-                    )
-                raise _billed(_retry_or_fail(error, call, attempt), attempt.details.usage) from None
-            except Exception as error:
-                if isinstance(error, ApplicationError) and error.type == "declined":
-                    raise
-                raise failure(
-                    f"{call.model.name} raised {type(error).__name__}: {error}", StopReason.ERROR
-                ) from None
-            finally:
-                self._running.discard(task)
+            raise failure(
+                f"{call.model.name} raised {type(error).__name__}: {error}", StopReason.ERROR
+            ) from None
 
     def _model(self, call: ModelCall, attempt: Attempt) -> Model:
         if not call.model.function:
@@ -189,78 +156,37 @@ class ModelCalls:
         return found
 
 
-def _retry_or_fail(error: ModelFailure, call: ModelCall, attempt: Attempt) -> ApplicationError:
-    """Retry with backoff, never sooner than the provider asked, or else fail for good."""
-    tries = attempt.details.raised + 1
-    if not error.retryable:
-        return failure(str(error), error.kind)
-    is_mistake = error.kind == "model_mistake"
-    allowed = ATTEMPTS_AFTER_A_MISTAKE if is_mistake else ATTEMPTS
-    if tries >= (ATTEMPTS_BEFORE_A_FALLBACK if call.has_fallback else allowed):
-        return failure(f"{error} (gave up after {tries} attempts)", error.kind)
-    if is_mistake:
-        attempt.send(mistake=safe_error_text(str(error))[:1_000])
-        return attempt.retry(str(error), error.kind, error.retry_after or 0)
-    asked = error.retry_after or 0
-    if asked > LONGEST_WAIT_SECONDS or (asked > _MAX_WAIT_WITH_FALLBACK and call.has_fallback):
-        return failure(
-            f"{error} (it asks for a wait of {asked:.0f} s, which is over the retry budget)", error.kind
-        )
-    return attempt.retry(
-        str(error), error.kind, max(asked, 0.5 * 2 ** (tries - 1) * random.uniform(0.8, 1.2))
-    )
+class _UsersModel:
+    """Paces a custom model, and runs it on the user's event loop, where it cannot delay a heartbeat."""
+
+    def __init__(self, model: Model, call: ModelCall) -> None:
+        self.name, self._model = call.model.name, model
+        self._pacer = pacer_for((id(model), self.name, call.lineage.tenant))
+
+    async def complete(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelReply:
+        loop = asyncio.get_running_loop()
+
+        def pass_on(text: str) -> None:
+            loop.call_soon_threadsafe(on_text, text)
+
+        async with self._pacer.turn(self.name):
+            reply: ModelReply = await executor.run_user(
+                lambda: self._model.complete(request, pass_on), is_async=True
+            )
+            return reply
 
 
-def _billed(error: ApplicationError, usage: Usage | None) -> ApplicationError:
-    """Attach the usage of all attempts to a final failure, since there is no reply to carry it."""
-    if not (usage and error.non_retryable):
-        return error
-    return ApplicationError(
-        error.message, usage, type=error.type, non_retryable=True, category=error.category
-    )
+def _with_earlier_usage(reply: Reply, attempt: Attempt) -> Reply:
+    """Add to a reply what its failed and lost attempts cost."""
+    if not (attempt.details.usage or attempt.details.lost):
+        return reply
+    usage = reply.usage.with_lost(attempt.details.usage or Usage(), attempt.details.lost)
+    if isinstance(reply, Turn):
+        return reply.replace(usage=usage, discarded_tokens=usage.total_tokens - reply.usage.total_tokens)
+    return reply.replace(usage=usage)
 
 
 def _correction(attempt: Attempt) -> list[Message]:
     """Tell the model why its last attempt was refused, or it may well say the same again."""
-    mistake = attempt.before.mistake
+    mistake = attempt.details.mistake
     return [user(f"Your last reply was refused. Try again, and correct this: {mistake}")] if mistake else []
-
-
-def _discard_text(text: str) -> None:
-    """Drop the pieces of an answer that nobody may see yet."""
-
-
-@contextmanager
-def _publisher(call: ModelCall, attempt: Attempt) -> Iterator[Callable[[str], None]]:
-    """Yield an `on_text` that streams to this process's token buffer and, by heartbeat, to others."""
-    if not call.stream or call.withhold:
-        yield _discard_text
-        return
-    events, held = asyncio.get_running_loop(), ExitStack()
-    buffer = held.enter_context(token_buffer(attempt.info.workflow_run_id or "", attempt.info.activity_id))
-    due: asyncio.TimerHandle | None = None
-    sent_at, beats = 0.0, itertools.count()
-
-    def publish() -> None:
-        nonlocal due, sent_at
-        due, sent_at = None, events.time()
-        attempt.send(**buffer.latest(whole=next(beats) % _WHOLE_EVERY == 0))
-
-    def on_text(text: str) -> None:
-        nonlocal due
-        buffer.write(attempt.info.attempt, text)
-        due = due or events.call_at(max(sent_at + _PUBLISH_SECONDS, events.time() + 0.01), publish)
-
-    buffer.is_local = True
-    try:
-        yield on_text
-    except ModelFailure:
-        # Viewers drop the text now, and not only once the next attempt speaks.
-        buffer.write(attempt.info.attempt + 1, "")
-        attempt.send(**buffer.latest())
-        raise
-    finally:
-        buffer.is_local = False
-        if due:
-            due.cancel()
-        events.call_later(_LINGER_SECONDS, held.close)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from cachetools import LRUCache
 from temporalio import activity
+from temporalio.service import RPCError, RPCStatusCode
 
 from perdure.activities.storage.transcripts import TranscriptStore, sized_cache
 from perdure.core import context_window, limits, names
@@ -21,7 +22,8 @@ from perdure.core.turns import READ_RESULT
 
 T = TypeVar("T")
 
-_QUERY_TIMEOUT = timedelta(seconds=20)
+_QUERY_SECONDS = (3, 4, 30)
+"""The first tries are short, since a worker that has stalled may be the one that is given the query."""
 
 
 class NotReplayed(Exception):
@@ -139,5 +141,16 @@ def _weight(message: Message) -> int:
 async def _query(name: str, result: type[T], *args: Any) -> T:
     info = activity.info()
     handle = activity.client().get_workflow_handle(info.workflow_id or "", run_id=info.workflow_run_id)
-    answer: T = await handle.query(name, args=args, result_type=result, rpc_timeout=_QUERY_TIMEOUT)
+    for seconds in _QUERY_SECONDS:
+        try:
+            answer: T = await handle.query(
+                name, args=args, result_type=result, rpc_timeout=timedelta(seconds=seconds)
+            )
+            break
+        except RPCError as error:
+            if seconds == _QUERY_SECONDS[-1] or error.status not in (
+                RPCStatusCode.DEADLINE_EXCEEDED,
+                RPCStatusCode.CANCELLED,
+            ):
+                raise
     return answer

@@ -9,7 +9,7 @@ from perdure.core.model import ModelReply, RequestConfig
 from perdure.core.runs import Lineage, Value
 from perdure.core.usage import Usage
 
-HEARTBEAT_TIMEOUT_SECONDS = 5.0
+HEARTBEAT_TIMEOUT_SECONDS = 6.5
 TASK_TIMEOUT_SECONDS = 5.0
 LOCAL_SECONDS = 0.5
 """How long a `read` function may hold the workflow task before it moves to a regular activity."""
@@ -62,6 +62,8 @@ class ModelCall(Frozen):
     """Set for a model that the worker holds as an object, which may look its key up by the context."""
     follows_decision: bool = False
     """A sub-agent has just waited for a person, so its root may have been cancelled or paused meanwhile."""
+    has_answered: bool = False
+    """The model has taken an earlier turn of this run, so its address is right."""
 
 
 class Turn(ModelReply):
@@ -147,6 +149,12 @@ class Call(Frozen):
     """The call runs even if its run is ending, as a rollback does."""
     state: JsonObject = {}
     """For a remote tool: the state that the run's earlier remote tool calls have set."""
+    may_be_retry: bool = False
+    """For a local activity: its workflow task may be the retry of one that made the same call."""
+
+    @property
+    def has_effects(self) -> bool:
+        return self.function.effect != "read" and not self.gated
 
 
 class CallResult(Frozen):
@@ -170,6 +178,9 @@ class CallResult(Frozen):
     """Set on an `error` that came before the function was started."""
     has_masks: bool = False
     """A secret in `value` was masked."""
+    activity_id: str = ""
+    """With `slow` or `elsewhere`: the id for the regular activity, by which a worker that still has the
+    call finds it."""
 
     @property
     def is_final(self) -> bool:
@@ -211,17 +222,24 @@ class HeartbeatDetails(Frozen):
     """What an activity's heartbeats carry, for its next attempt and for clients that describe the run."""
 
     declined: int = 0
-    """Attempts that a worker handed back. They do not count against any retry limit."""
+    """Attempts that did no work of their own. They do not count against any retry limit."""
     raised: int = 0
     """Attempts that failed with a retryable error."""
+    lost: int = 0
+    """Attempts that began the work and never reported, as when their worker died."""
+    held_for: int = 0
+    """The latest attempt that a worker has answered for."""
     is_unsure: bool = False
     """One of them may have taken effect."""
     note: str = ""
     """What the activity is waiting for, if that is unusual."""
     mistake: str = ""
     """Why the provider refused the model's last reply. The next attempt tells the model."""
+    mistakes: int = 0
     usage: Usage | None = None
     """What a model call's failed attempts have used so far."""
+    retry_until: float = 0.0
+    """When a model call stops waiting for its provider, in seconds since the epoch."""
     attempt: int = 0
     """The attempt that wrote `text`."""
     offset: int = 0

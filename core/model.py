@@ -91,6 +91,8 @@ class ModelFailure(Exception):
         self.retry_after = retry_after
         self.usage = usage
         """What the provider said that the attempt cost, if it said."""
+        self.may_be_misaddressed = False
+        """Nothing shows that a model is at the address, so the engine gives up within seconds."""
 
     @property
     def retryable(self) -> bool:

@@ -19,6 +19,9 @@ class Usage(Frozen):
     reasoning_tokens: int = 0
     """The part of `output_tokens` that was spent on reasoning."""
     requests: int = 0
+    lost_requests: int = 0
+    """The part of `requests` whose reply was lost, with a worker or a connection. The provider may have
+    billed them, so each is given the tokens and cost of the reply that replaced it."""
     priced_usd: float = 0.0
     """The cost of the requests whose price is known."""
     unpriced_requests: int = 0
@@ -38,6 +41,12 @@ class Usage(Frozen):
         """The token and request counts, with `total_tokens` and `cost_usd`, as a JSON object."""
         counts = self.model_dump(exclude={"priced_usd", "unpriced_requests"})
         return {**counts, "total_tokens": self.total_tokens, "cost_usd": self.cost_usd}
+
+    def with_lost(self, earlier: "Usage", lost: int) -> "Usage":
+        """Add `earlier` attempts, and `lost` more, to a reply's usage. Each lost one costs as it did."""
+        count = lost + earlier.lost_requests
+        tokens = {name: value * count for name, value in self.__dict__.items()}
+        return self + earlier + Usage(**{**tokens, "requests": lost, "lost_requests": lost})
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(**{name: value + getattr(other, name) for name, value in self.__dict__.items()})

@@ -19,10 +19,10 @@ from temporalio.converter import (
     ExternalStorage,
     PayloadConverter,
     StorageDriver,
-    StorageDriverActivityInfo,
     StorageDriverClaim,
     StorageDriverRetrieveContext,
     StorageDriverStoreContext,
+    StorageDriverWorkflowInfo,
 )
 from temporalio.exceptions import TemporalError
 
@@ -146,10 +146,10 @@ class _Driver(StorageDriver):
     async def store(
         self, context: StorageDriverStoreContext, payloads: Sequence[Payload]
     ) -> list[StorageDriverClaim]:
-        # A heartbeat's target is its activity. Use the workflow id, so that deleting the run removes it.
-        is_heartbeat = isinstance(context.target, StorageDriverActivityInfo) and activity.in_activity()
+        # What an activity reports is filed under its run, so that deleting the run removes it.
+        is_report = not isinstance(context.target, StorageDriverWorkflowInfo) and activity.in_activity()
         scope = names.root_of(
-            (activity.info().workflow_id if is_heartbeat else context.target and context.target.id) or ""
+            (activity.info().workflow_id if is_report else context.target and context.target.id) or ""
         )
         refs = await asyncio.gather(
             *(self._blobs.put(scope, p.SerializeToString(deterministic=True)) for p in payloads)

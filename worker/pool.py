@@ -15,15 +15,18 @@ from temporalio.worker import Interceptor, PollerBehaviorSimpleMaximum, Unsandbo
 from perdure.activities.attempts import logger
 from perdure.activities.conversations import ConversationActivities, describe_if_open
 from perdure.activities.function_calls import FunctionCalls
+from perdure.activities.in_flight.table import InFlight
 from perdure.activities.model_calls import ModelCalls
 from perdure.activities.providers.endpoint import close_clients
 from perdure.activities.registry import Compiled, Registry
 from perdure.activities.storage.transcripts import TranscriptStore
+from perdure.activities.token_publisher import TokenPublisher
 from perdure.activities.tools.executor import ExecutionContext
 from perdure.activities.tools.function import Function
 from perdure.activities.transcript_cache import TranscriptCache
 from perdure.core.definitions import FunctionDef
 from perdure.core.errors import ConfigurationError
+from perdure.worker.commands import Commands
 from perdure.worker.connection import Connection, core_runtime
 from perdure.worker.loops import LoopThread
 from perdure.worker.telemetry import setup
@@ -48,11 +51,20 @@ class WorkerPool:
     ) -> None:
         self.registry = Registry(execution)
         self._connection, settings = connection, connection.settings
-        self._interceptors = [*setup.interceptors(settings, core_runtime(settings)), *interceptors]
+        self._in_flight = InFlight(connection.client, is_embedded=connection.embedded)
+        self._interceptors = [
+            self._in_flight,
+            Commands(settings, is_embedded=connection.embedded),
+            *setup.interceptors(settings, core_runtime(settings)),
+            *interceptors,
+        ]
         cache = TranscriptCache(transcripts := TranscriptStore(connection.blobs))
-        self._models, chats = ModelCalls(self.registry, cache), ConversationActivities(transcripts, cache)
+        models = ModelCalls(
+            self.registry, cache, TokenPublisher(is_embedded=connection.embedded), settings.retry_seconds
+        )
+        chats = ConversationActivities(transcripts, cache)
         self._activities: list[Callable[..., Any]] = [
-            *(self._models.turn, self._models.ask, self._models.compact),
+            *(models.turn, models.ask, models.compact),
             *(
                 FunctionCalls(self.registry, transcripts).call,
                 chats.store_transcript,
@@ -141,8 +153,6 @@ class WorkerPool:
             activity_task_poller_behavior=PollerBehaviorSimpleMaximum(4),
             nonsticky_to_sticky_poll_ratio=0.25,
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
-            # Activities pace their own heartbeats.
-            max_heartbeat_throttle_interval=timedelta(milliseconds=50),
             graceful_shutdown_timeout=timedelta(seconds=self._connection.settings.drain_seconds),
         )
         # An empty context, or every caller's tools would see the variables of the one who came first.
@@ -164,8 +174,11 @@ class WorkerPool:
             if not task.done()
         ]
         # Polling has to stop first, or this worker could be handed the same calls again.
-        asyncio.get_running_loop().call_later(0.02, self._models.leave)
+        asyncio.get_running_loop().call_later(
+            0.02, self._in_flight.leave, self._connection.settings.drain_seconds
+        )
         await asyncio.gather(*running)
+        await self._in_flight.close()
         closers = [*(function.close for function in self.registry.functions()), *self._closers]
         await asyncio.gather(*(close() for close in closers))
 

@@ -74,6 +74,12 @@ class Settings(EnvSettings):
     """Where Temporal's own web UI is, for links to it."""
     drain_seconds: float = Field(default=120, ge=0, le=7 * 86400)
     """How long a stopping worker waits for its running tools."""
+    model_takeover_seconds: float | None = Field(default=None, ge=3, le=3_600)
+    """How soon a lost worker's model call or `read` moves to another: 10, or 6 on the embedded server."""
+    tool_takeover_seconds: float = Field(default=45, ge=3, le=86_400)
+    """How soon a lost worker's call with effects is repeated, or reported as unknown."""
+    retry_seconds: float = Field(default=900, ge=0, le=7 * 86_400)
+    """How long a model call is retried while its provider is limiting it or is down."""
     history_events: int = Field(default=2_400, ge=10, le=4_000)
     """A run that this client starts continues as new once its history has this many events."""
     metrics_address: str | None = None
@@ -156,6 +162,9 @@ class SettingsOptions(TypedDict, total=False):
     namespace: str | None
     temporal_ui: str | None
     drain_seconds: float | None
+    model_takeover_seconds: float | None
+    tool_takeover_seconds: float | None
+    retry_seconds: float | None
     history_events: int | None
     metrics_address: str | int | None
     trace_content: bool | None

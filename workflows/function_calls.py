@@ -26,7 +26,7 @@ _ONCE = RetryPolicy(
     maximum_interval=RETRY.maximum_interval,
     non_retryable_error_types=["TemporalTimeout:Heartbeat", "TemporalTimeout:StartToClose"],
 )
-"""The retry policy of a `once` call: only a declined attempt is retried. The activity checks that too."""
+"""The retry policy of a `once` call: an attempt that times out is not retried."""
 _REMOTE_LEASE = timedelta(seconds=REMOTE_LEASE_SECONDS)
 _LONGEST_HOLD_SECONDS = 3_600
 _STRICTER: dict[Effect, Effect] = {"read": "write", "write": "once", "once": "once"}
@@ -45,7 +45,7 @@ async def dispatch(run: Run, call: Call) -> CallResult:
 
     A `read` call is first tried as a local activity, where possible.
     """
-    local, hold_seconds = True, 1
+    local, hold_seconds, activity_id = True, 1, ""
     while True:
         if not call.shielded:
             run.check()
@@ -53,7 +53,7 @@ async def dispatch(run: Run, call: Call) -> CallResult:
         if local and _fits_local(run, call):
             outcome = await _as_local_activity(run, call)
         else:
-            outcome = await _as_regular_activity(run, call)
+            outcome = await _as_regular_activity(run, call, activity_id)
         if outcome.has_masks:
             run.log_calls(CallLog(has_masks=True))
         if outcome.status == "unknown" and function.effect != "read":
@@ -61,7 +61,7 @@ async def dispatch(run: Run, call: Call) -> CallResult:
             run.note_problem("unknown_outcome", f"A call of {what} may or may not have taken effect.")
         if outcome.is_final or outcome.status == "needs_approval":
             return outcome
-        local = False
+        local, activity_id = False, outcome.activity_id
         if outcome.status == "stricter":
             call = call.replace(function=function.replace(effect=_STRICTER[function.effect]))
         elif outcome.status == "slow" and function.name not in run.state.slow:
@@ -106,7 +106,7 @@ async def argument_problem(run: Run, function: FunctionDef, **fields: Any) -> st
 def _fits_local(run: Run, call: Call) -> bool:
     function = call.function
     return (
-        (function.effect == "read" or call.gated)
+        not call.has_effects
         # Steps follow one another with nothing saved in between, so a crash would repeat them all.
         and call.role != "step"
         and function.kind != "remote"
@@ -132,11 +132,12 @@ async def _as_local_activity(run: Run, call: Call) -> CallResult:
     return outcome
 
 
-async def _as_regular_activity(run: Run, call: Call) -> CallResult:
+async def _as_regular_activity(run: Run, call: Call, activity_id: str) -> CallResult:
     function, shielded = call.function, call.shielded
     options: dict[str, Any] = {
         "summary": call.tool_name or function.name,
         "task_queue": function.task_queue or None,
+        "activity_id": activity_id or None,
     }
     if function.effect == "once":
         options["retry_policy"] = _ONCE
@@ -150,7 +151,7 @@ async def _as_regular_activity(run: Run, call: Call) -> CallResult:
         try:
             return await run.activity(names.CALL_ACTIVITY, call, CallResult, shielded=shielded, **options)
         except (ActivityError, Halted) as error:
-            if run.halted and (function.effect == "read" or call.gated):
+            if run.halted and not call.has_effects:
                 raise Halted from None
             cause = "the run ended while the call was under way" if run.halted else "its worker was lost"
             outcome = CallResult.of(call, "unknown", unknown_outcome(cause))

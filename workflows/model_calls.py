@@ -45,6 +45,7 @@ async def take_turn(run: Run) -> Turn:
             without_tools=run.state.repairing,
             max_messages=agent.max_messages,
             protocol=agent.protocol,
+            has_answered=run.state.turns > 0 and model is agent.models[0],
             scope=run.input.lineage.scope,
         )
 

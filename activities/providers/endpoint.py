@@ -9,10 +9,13 @@ from dataclasses import replace
 from functools import lru_cache
 from importlib import import_module
 
+from pydantic import ConfigDict, Field
+
 from perdure.activities.providers import dialect_fallback, errors
 from perdure.activities.providers.apis.encoding import Writer
 from perdure.activities.providers.apis.registry import APIS
 from perdure.activities.providers.config import ModelTarget, resolve
+from perdure.activities.providers.pacing import Deferred, pacer_for
 from perdure.activities.providers.reply_builder import ReplyBuilder
 from perdure.activities.redaction import remember, remember_for_now
 from perdure.activities.tools.function import ToolContext, ToolError, current_context
@@ -20,9 +23,10 @@ from perdure.activities.tools.network.credentials import is_harmless, secret_par
 from perdure.activities.tools.network.lookups import Lookup, checked_lookup, look_up
 from perdure.activities.tools.network.url_template import checked_headers, header_value
 from perdure.activities.tools.python.holdings import lookup_credentials
-from perdure.core.base import Json
+from perdure.core.base import Frozen, Json, digest
 from perdure.core.errors import ConfigurationError, DefinitionError
 from perdure.core.model import ModelFailure, ModelReply, ModelRequest
+from perdure.core.problems import checking
 from perdure.core.providers import Dialect, parse_model
 from perdure.core.usage import Usage
 
@@ -32,6 +36,14 @@ _NOT_YET = "unused"
 """Stands for a key that is looked up at each call, when the other settings are checked."""
 _loading = threading.Lock()
 _loaded: set[str] = set()
+
+
+class _Limits(Frozen):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    requests_per_minute: float | None = Field(default=None, gt=0)
+    max_concurrency: int | None = Field(default=None, gt=0)
+    retry_seconds: float | None = Field(default=None, ge=0)
 
 
 class Endpoint:
@@ -49,7 +61,14 @@ class Endpoint:
             references are refused.
         extra_body: Added to every request's JSON, replacing fields of the same name. It cannot set those
             that the agent decides, such as `model`, `messages` and `tools`.
+        requests_per_minute: The most that each worker sends to this model with one key, evenly spaced.
+            Without it, a worker slows down once the provider answers 429.
+        max_concurrency: The most requests that each worker has under way to this model with one key.
+        retry_seconds: How long a call is retried while the provider is limiting it or is down. It replaces
+            `PERDURE_RETRY_SECONDS`, which is 15 minutes by default.
     """
+
+    _limits = _Limits()
 
     def __init__(
         self,
@@ -59,6 +78,9 @@ class Endpoint:
         base_url: str | None = None,
         extra_headers: Mapping[str, str] | Lookup | None = None,
         extra_body: Mapping[str, Json] | None = None,
+        requests_per_minute: float | None = None,
+        max_concurrency: int | None = None,
+        retry_seconds: float | None = None,
     ) -> None:
         literal = "" if callable(api_key) else api_key or ""
         for field, value in (("model", model), ("api_key", literal), ("base_url", base_url or "")):
@@ -77,6 +99,19 @@ class Endpoint:
             else _checked_headers(extra_headers or {})
         )
         self._extra = _checked_body(extra_body or {})
+        with checking("An Endpoint's limits are not valid"):
+            limits = _Limits(
+                requests_per_minute=requests_per_minute,
+                max_concurrency=max_concurrency,
+                retry_seconds=retry_seconds,
+            )
+        if limits != self._limits:  # Runs know an endpoint by a fingerprint of its attributes.
+            self._limits = limits
+
+    @property
+    def retry_seconds(self) -> float | None:
+        """How long a call is retried, or None for the worker's setting."""
+        return self._limits.retry_seconds
 
     @property
     def name(self) -> str:
@@ -117,8 +152,13 @@ class Endpoint:
                 "authentication" if is_final else "unavailable", errors.safe(str(why), 1_500)
             )
         else:
+            limits, keys = self._limits, digest(*sorted(target.headers.values()))
+            pacer = pacer_for((target.address.base, target.model, keys))
             try:
-                return await _send(target, self._extra, request, on_text)
+                async with pacer.turn(target.name, limits.requests_per_minute, limits.max_concurrency):
+                    return await _send(target, self._extra, request, on_text)
+            except Deferred:
+                raise
             except ModelFailure as error:
                 text = f"{target.name}: {error}"
                 if error.kind == "authentication":
@@ -126,6 +166,7 @@ class Endpoint:
                 failure = ModelFailure(
                     error.kind, errors.safe(text, 1_500), retry_after=error.retry_after, usage=error.usage
                 )
+                failure.may_be_misaddressed = error.may_be_misaddressed and not pacer.has_answered
         # Raised out here so that it has no context: the client's own errors hold the request's headers.
         raise failure
 
@@ -237,7 +278,11 @@ async def _send(
             tried.append(other)
             refusals.append(refusal)
         except ModelFailure as failure:
-            failure.usage = await _usage(target, builder) if builder.tokens().input_tokens else None
+            if builder.tokens().input_tokens:
+                failure.usage = await _usage(target, builder)
+            elif builder.size:
+                failure.usage = Usage(requests=1, lost_requests=1)
+            failure.may_be_misaddressed = failure.kind == "unavailable" and not failure.usage
             raise
         else:
             if refusals:

@@ -10,7 +10,8 @@ import contextvars
 import ctypes
 import inspect
 import threading
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -30,6 +31,16 @@ class ExecutionContext:
 current_execution: contextvars.ContextVar[ExecutionContext] = contextvars.ContextVar("perdure_home")
 interruptible: contextvars.ContextVar[bool] = contextvars.ContextVar("perdure_interruptible", default=True)
 """Whether cancelling a blocking function raises `Interrupted` in its thread. False for `once` calls."""
+current_owner: contextvars.ContextVar[tuple[Hashable, float]] = contextvars.ContextVar("perdure_owner")
+"""The function and tenant whose call is under way, and when it times out, by `time.monotonic`."""
+
+MAX_STUCK = 16
+"""Threads that one function may leave blocked for one tenant, past their calls' timeouts."""
+_abandoned: dict[threading.Thread, tuple[Hashable, float]] = {}
+
+
+class TooManyStuck(Exception):
+    """A blocking function was not started, since Python cannot end the threads of its earlier calls."""
 
 
 class Interrupted(BaseException):
@@ -55,6 +66,13 @@ async def run_user(function: Callable[[], Any], *, is_async: bool) -> Any:
     result = waiter.result()
     # A plain function may hand back a coroutine, as a lambda or a decorator does.
     return await run_user(lambda: result, is_async=True) if inspect.isawaitable(result) else result
+
+
+async def checked(function: Any, args: dict[str, Any]) -> Any:
+    """The result of a `Function`'s `check`, from a thread if that may run a user's validators."""
+    if function.has_validators:
+        return await run_user(lambda: function.check(args), is_async=False)
+    return function.check(args)
 
 
 def _fail(done: concurrent.futures.Future[Any], error: BaseException) -> None:
@@ -94,6 +112,8 @@ def _on_thread(function: Callable[[], Any], done: concurrent.futures.Future[Any]
             else:
                 done.set_result(result)
 
+    if (owner := current_owner.get(None)) and _abandoned:
+        _refuse_if_stuck(owner[0])
     # A daemon thread of its own: a pool would cap concurrency, and a hung tool would block exit.
     thread = threading.Thread(
         target=contextvars.copy_context().run, args=[call], name="perdure-tool", daemon=True
@@ -101,9 +121,24 @@ def _on_thread(function: Callable[[], Any], done: concurrent.futures.Future[Any]
     thread.start()
 
     def interrupt() -> None:
+        if owner:
+            _abandoned[thread] = owner
         if interruptible.get() and thread.ident and not done.done():
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(thread.ident), ctypes.py_object(Interrupted)
             )
 
     return interrupt
+
+
+def _refuse_if_stuck(owner: Hashable) -> None:
+    stuck, now = 0, time.monotonic()
+    for thread, (whose, deadline) in tuple(_abandoned.items()):
+        if not thread.is_alive():
+            _abandoned.pop(thread, None)
+        elif whose == owner and deadline <= now:
+            stuck += 1
+    if stuck >= MAX_STUCK:
+        raise TooManyStuck(
+            f"{stuck} earlier calls have timed out and are still blocked. Give what they wait for a timeout."
+        )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict, TypeVar, Unpack
 
+from perdure.activities.tools.executor import checked
 from perdure.activities.tools.function import ToolContext
 from perdure.activities.tools.python.approval_predicate import checked_approval
 from perdure.activities.tools.python.callback import Callback
@@ -99,7 +100,7 @@ class StepFunction(Callback):
     async def needs_approval(self, args: dict[str, Any], context: ToolContext) -> bool:
         if isinstance(self.gate, bool):
             return self.gate
-        given = self.gate.check({"value": args["input"], "tool_name": self.definition.name})
+        given = await checked(self.gate, {"value": args["input"], "tool_name": self.definition.name})
         return bool(await self.gate.run(given, context))
 
     async def run(self, args: dict[str, Any], context: ToolContext) -> Any:

@@ -28,6 +28,7 @@ def perdure_env(perdure_server: dict[str, str], monkeypatch: pytest.MonkeyPatch)
     """Point this test's runtimes and subprocesses at `perdure_server`, overriding the environment.
 
     Each test is an application of its own, so tests share no conversations, idempotency keys or workers.
+    A model that keeps failing is given up after ten seconds.
     """
     import os
     import secrets
@@ -38,6 +39,7 @@ def perdure_env(perdure_server: dict[str, str], monkeypatch: pytest.MonkeyPatch)
     settings = {
         **perdure_server,
         "PERDURE_APP": f"test-{secrets.token_hex(6)}",
+        "PERDURE_RETRY_SECONDS": "10",
         "TEMPORAL_CONFIG_FILE": str(Path(perdure_server["PERDURE_HOME"]) / "none.toml"),
     }
     for name, value in settings.items():

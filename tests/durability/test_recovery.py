@@ -7,7 +7,6 @@ import time
 import pytest
 
 from perdure import Agent, AgentRuntime, AsyncAgentRuntime, mcp_tool, tool
-from perdure.core.activity_io import HEARTBEAT_TIMEOUT_SECONDS
 from perdure.sdk.client.internals import connection_of
 from perdure.testing import calls, replay, scripted
 from perdure.worker.embedded.lease import running_server
@@ -21,6 +20,7 @@ from support.processes import eventually, pending
 def steps(ledger, monkeypatch):
     """The ledger's entries for a job, or one field of them."""
     monkeypatch.setenv("LEDGER", str(ledger.path))
+    monkeypatch.setenv("PERDURE_TOOL_TAKEOVER_SECONDS", "8")
     return lambda job, field="step": [entry[field] for entry in ledger.entries if entry["job"] == job]
 
 
@@ -44,8 +44,13 @@ def test_after_kill_9_only_the_step_in_flight_is_affected(processes, steps, tmp_
         runs["e: look gated"].approve(waiting.id)
         before = {job: len(steps(job)) for job in jobs}
         with AgentRuntime(team, task_queue=queue):
-            answers = {job: run.wait().output for job, run in runs.items()}
+            results = {job: run.wait() for job, run in runs.items()}
 
+    answers = {job: result.output for job, result in results.items()}
+    assert [(each.usage.requests, each.usage.lost_requests) for each in results.values()][:2] == [
+        (3, 1),
+        (3, 0),
+    ]
     assert {job: steps(job)[before[job] :] for job in jobs} == {
         "stream: look": ["turn 1"],
         "a: look read": ["read", "turn 2"],
@@ -158,7 +163,7 @@ def test_a_worker_whose_tools_block_and_burn_the_cpu_loses_nothing(runtime):
     @tool(effect="once")
     def crunch(burn: bool) -> str:
         ran.append(burn)
-        until = time.monotonic() + 3 * HEARTBEAT_TIMEOUT_SECONDS
+        until = time.monotonic() + 15
         while time.monotonic() < until:
             sum(range(1000)) if burn else time.sleep(1)
         return "crunched"

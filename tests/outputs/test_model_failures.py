@@ -1,11 +1,11 @@
 """What a caller sees when a provider fails, or its model makes a mistake."""
 
+import functools
 import json
 
 import pytest
 
-from perdure import Agent, Budget, ConfigurationError, tool
-from perdure.activities import model_calls
+from perdure import Agent, Budget, ConfigurationError, Endpoint, tool
 from perdure.activities.providers.config import IDLE_VARIABLE
 from perdure.testing import calls, fails, raw, says, scripted, stalls
 from support.answers import of_type, shown
@@ -63,18 +63,19 @@ def test_a_lasting_failure_ends_the_run_after_one_request_and_keeps_its_work(run
         assert (result.status, result.stop_reason, result.output) == ("FAILED", reason, None)
         assert failure.message in result.error
         assert [call.result for call in result.tool_calls] == ["Paid A7"]
-        assert (paid, len(server.requests), result.usage.requests) == (["A7"], 2, 1)
+        assert (paid, len(server.requests), result.usage.requests) == (["A7"], 2, 1 + bool(failure.text))
 
 
 def test_retries_wait_as_asked_then_back_off_and_add_no_requests(runtime, server, clerk):
     server.script = scripted(fails(429, retry_after=1.5), fails(503), "Done")
     assert runtime.run(clerk(), "Hi").output == "Done"
     first, second, third = (got.at for got in server.received)
-    assert second - first >= 1.5 and third - second >= 0.8
+    assert second - first >= 1.5 and third - second >= 0.5
 
 
 def test_a_long_wait_shows_in_status_and_an_endless_one_fails_at_once(runtime, server, clerk):
     server.script = fails(429, retry_after=600, message="Slow down.")
+    clerk = functools.partial(clerk, Endpoint("openai/m", retry_seconds=900))
     handle = runtime.start(clerk(), "Hi")
     assert "attempt 2 at " in eventually(lambda: "Slow" in (why := handle.get_status().waiting_for) and why)
     handle.cancel()
@@ -82,14 +83,6 @@ def test_a_long_wait_shows_in_status_and_an_endless_one_fails_at_once(runtime, s
     result = runtime.run(clerk(), "Hi")
     assert (result.stop_reason, len(server.requests)) == ("rate_limit", 2)
     assert "10800 s" in result.error
-
-
-def test_an_outage_ends_the_run_after_a_bounded_number_of_attempts(runtime, server, clerk, monkeypatch):
-    monkeypatch.setattr(model_calls, "ATTEMPTS", 2)
-    server.script = fails(503, message="Down.")
-    result = runtime.run(clerk(), "Hi")
-    assert (result.stop_reason, len(server.requests)) == ("unavailable", 2)
-    assert "Down. (gave up after 2 attempts)" in result.error
 
 
 @pytest.mark.parametrize("fault", ["error_after", "cut_after", "stall_after"])
@@ -109,6 +102,7 @@ def test_a_broken_stream_is_no_answer_and_its_calls_never_run(
     events = list(stream)
     assert shown(events) == stream.handle.wait().output == "Not paid."
     assert (paid, of_type(events, "tool_call"), len(server.requests)) == ([], [], 2)
+    assert (events[-1].usage.requests, events[-1].usage.lost_requests) == (2, 1)
 
 
 def test_a_call_cut_off_by_the_output_limit_does_not_run(runtime, server, clerk, paid):

@@ -13,6 +13,7 @@ def test_every_shape_resumes_and_repeats_only_the_call_that_was_in_flight(
 ):
     ledger, queue = Ledger(tmp_path / "ledger.jsonl"), f"killed-{secrets.token_hex(6)}"
     monkeypatch.setenv("SHAPES_LEDGER", str(ledger.path))
+    monkeypatch.setenv("PERDURE_TOOL_TAKEOVER_SECONDS", "8")
     serve = f"import perdure, support.killed_shapes as m; perdure.AgentRuntime(task_queue={queue!r})"
 
     def done_by(shape):

@@ -6,10 +6,11 @@ from typing import Any
 from temporalio import activity, worker, workflow
 from temporalio.common import MetricMeter
 
+from perdure.activities.attempts import DECLINED
 from perdure.core import names
 from perdure.core.activity_io import Call, ModelCall
 from perdure.core.runs import RunInput, RunOutcome
-from perdure.worker.telemetry.run_interceptor import DECLINED, RunInterceptor, error_type
+from perdure.worker.telemetry.run_interceptor import RunInterceptor, error_type
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 600)
 BUCKETS = {"perdure_model_call_seconds": _SECONDS, "perdure_tool_call_seconds": _SECONDS}

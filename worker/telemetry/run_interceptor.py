@@ -13,9 +13,6 @@ from perdure.activities.attempts import logger
 from perdure.core import names
 from perdure.core.runs import RunInput, RunOutcome
 
-DECLINED = "declined"
-"""The error type of an attempt that a worker left for another. It counts as neither a call nor a failure."""
-
 _reported: LRUCache[str, bool] = LRUCache(10_000)
 _lock = threading.Lock()
 

@@ -13,7 +13,6 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, NoReturn
 
-from cachetools import LRUCache
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
@@ -27,12 +26,13 @@ from temporalio import activity, worker, workflow
 from temporalio.api.common.v1 import Payload
 from temporalio.converter import PayloadConverter
 
+from perdure.activities.attempts import DECLINED
 from perdure.core import names
 from perdure.core.activity_io import Call, CallResult, ModelCall
 from perdure.core.base import tidy
 from perdure.core.runs import RunInput, RunOutcome
 from perdure.worker.telemetry import span_attributes as attributes
-from perdure.worker.telemetry.run_interceptor import DECLINED, RunInterceptor, error_type
+from perdure.worker.telemetry.run_interceptor import RunInterceptor, error_type
 
 _W3C = TraceContextTextMapPropagator()
 
@@ -90,8 +90,6 @@ class Tracing(worker.Interceptor):
 
     def __init__(self, tracer: Tracer, *, content: bool) -> None:
         self.tracer, self.content = tracer, content
-        self.overrunning: LRUCache[str, Span] = LRUCache(2_000)
-        """Spans of calls that outlasted their local activity, for the regular one to finish."""
 
     def intercept_activity(
         self, next: worker.ActivityInboundInterceptor
@@ -227,8 +225,6 @@ class _Activity(worker.ActivityInboundInterceptor):
             found, kind = attributes.of_model_call(work, content=content), SpanKind.CLIENT
             name = f"chat {found['gen_ai.request.model']}"
         elif isinstance(work, Call) and (work.role == "tool" or work.function.kind != "builtin"):
-            if (begun := self._tracing.overrunning.get(work.key)) and begun.is_recording():
-                return begun
             found, kind = attributes.of_call(work, content=content), SpanKind.INTERNAL
             name = f"{found.get('gen_ai.operation.name', work.role)} {work.tool_name or work.function.name}"
         else:
@@ -244,8 +240,6 @@ class _Activity(worker.ActivityInboundInterceptor):
                 kind = "tool_error" if outcome.status == "error" else "outcome_unknown"
                 _fail(span, kind, outcome.value.text if content else "")
             span.end()
-        elif outcome.status in ("slow", "elsewhere"):
-            self._tracing.overrunning[call.key] = span
 
 
 def _fail(span: Span, kind: str, description: str) -> None:

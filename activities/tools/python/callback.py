@@ -17,6 +17,8 @@ from perdure.core.definitions import FunctionDef
 from perdure.core.errors import DefinitionError
 from perdure.core.problems import problems_in
 
+_PLAIN_TYPES = (UNTYPED, Any, str, int, float, bool, dict, list)
+
 
 class Callback(Function):
     """A function that the engine calls: instructions, a guardrail, a router, a step or a condition.
@@ -38,6 +40,10 @@ class Callback(Function):
                 f"a ToolContext{''.join(f', `{extra}`' for extra in extras)}, and parameters with defaults."
             )
         self._sources = {**{n: n for n in names if n in extras}, **{p.name: "value" for p in rest[:1]}}
+        self.has_validators = any(
+            parameter.annotation not in _PLAIN_TYPES and self._sources.get(parameter.name) != "messages"
+            for parameter in self._signature.parameters
+        )
         wants = ["context"] * bool(self._signature.context) + ["messages"] * (
             "messages" in self._sources.values()
         )

@@ -1,5 +1,6 @@
 """Answer a real run's calls from a recording, and detect where the run diverges from it."""
 
+import asyncio
 import concurrent.futures
 import contextvars
 from collections import defaultdict
@@ -11,7 +12,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
 
-from perdure.activities.attempts import Attempt, failure
+from perdure.activities.attempts import failure
 from perdure.activities.tools.function import Function, ToolContext
 from perdure.core import names
 from perdure.core.activity_io import Call, CallResult, Compacted, ModelCall, StoreTranscript, Turn
@@ -38,6 +39,7 @@ class StandIn(Function):
 
     def __init__(self, real: Function, live: Live) -> None:
         self.definition, self._real, self._live = real.definition, real, live
+        self.has_validators = real.has_validators
 
     def select(self, config: JsonObject) -> Function:
         return StandIn(self._real.select(config), self._live)
@@ -224,8 +226,7 @@ def _ending(outcome: RunOutcome) -> str:
 
 
 async def _until_cancelled() -> Turn:
-    await activity.wait_for_cancelled()
-    raise failure("The call was cancelled.", StopReason.CANCELLED)
+    return await asyncio.Future[Turn]()
 
 
 class _Activity(ActivityInboundInterceptor):
@@ -236,8 +237,7 @@ class _Activity(ActivityInboundInterceptor):
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
         work = input.args[0]
         if isinstance(work, ModelCall):
-            with Attempt():
-                return await self._player.reply(work)
+            return await self._player.reply(work)
         if isinstance(work, StoreTranscript):
             self._player.note_stored(work)
         elif isinstance(work, Call):

@@ -1,0 +1,1 @@
+"""Work in flight, which belongs to the worker and outlives the attempts that Temporal gives up on."""

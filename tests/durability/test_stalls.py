@@ -1,0 +1,258 @@
+"""A stall is not a failure: work in flight goes on, once, and everything that was paid for is counted."""
+
+import ctypes
+import threading
+import time
+from contextlib import ExitStack
+
+import pytest
+from pydantic import BaseModel, field_serializer, field_validator
+
+from perdure import Agent, AgentRuntime, Pipeline, Step, tool
+from perdure.sdk.client.internals import connection_of, run_on
+from perdure.testing import calls, says, scripted
+from support.durable import Gate, recorded, results_in, unique
+from support.network import Network
+from support.processes import eventually, pending
+
+
+@pytest.fixture
+def distant(runtime):
+    """Makes a worker that reaches the test's server through a network of its own."""
+    address, queue = run_on(runtime, connection_of(runtime).connect()).address, unique("stalls")
+    with ExitStack() as held:
+
+        def worker(*agents, **settings):
+            network = held.enter_context(Network(address, 0.02))
+            settings = {"model_takeover_seconds": 4, "drain_seconds": 1, **settings}
+            held.enter_context(AgentRuntime(*agents, address=network.address, task_queue=queue, **settings))
+            return network
+
+        worker.client = held.enter_context(AgentRuntime(worker=False, task_queue=queue))
+        yield worker
+
+
+def thinker(gate):
+    async def think(_):
+        await gate.hold()
+        return says("Thought.", input_tokens=100, output_tokens=10, cost_usd=0.25)
+
+    return Agent(unique("thinker"), scripted(think))
+
+
+@pytest.mark.parametrize(
+    ("seconds", "workers"), [(5, 2), *(pytest.param(30, n, marks=pytest.mark.soak) for n in (1, 3))]
+)
+def test_nothing_is_aborted_repeated_or_unknown_through_a_stall(distant, seconds, workers):
+    """Half of the work ends during the stall, and half after it."""
+    during, after, log = Gate(), Gate(), []
+
+    def acting(name, **options):
+        async def act(early: bool) -> str:
+            log.append((name, early, "debit"))
+            await (during if early else after).hold()
+            log.append((name, early, "credit"))
+            return "Done."
+
+        return tool(act, name=name, **options)
+
+    def follow(request):
+        name, when = request.messages[0].content.split()
+        return results_in(request)[0].content if results_in(request) else calls(name, early=when == "early")
+
+    tools = [acting("pay", approval_required=True), acting("send"), acting("save", effect="write")]
+    desk, thinkers = Agent("desk", scripted(follow), tools=tools), [thinker(during), thinker(after)]
+    networks = [distant(desk, *thinkers) for _ in range(workers)]
+    jobs = [f"{name} {when}" for name in ("pay", "send", "save") for when in ("early", "late")]
+    runs = [distant.client.start(desk, job) for job in jobs]
+    for run in runs[:2]:
+        run.approve(pending(run)[0].id)
+    thoughts = [distant.client.start(agent, "Think") for agent in thinkers]
+    eventually(lambda: len(log) == 6 and all(agent.model.requests for agent in thinkers))
+    for network in networks:
+        network.stall()
+    during.open()
+    time.sleep(seconds)
+    for network in networks:
+        network.resume()
+    time.sleep(3)
+    after.open()
+
+    assert [run.wait().output for run in runs] == ["Done."] * 6
+    assert len(log) == len(set(log)) == 12
+    for agent, run in zip(thinkers, thoughts, strict=True):
+        usage = run.wait().usage
+        assert len(agent.model.requests) == usage.requests == 1 + usage.lost_requests
+        assert workers > 1 or not usage.lost_requests
+    assert not after.cancelled.is_set() or workers > 1
+
+
+def test_a_worker_that_still_has_a_model_call_does_not_ask_again(distant):
+    agent = thinker(gate := Gate())
+    network = distant(agent)
+    run = distant.client.start(agent, "Think")
+    gate.wait()
+    with network.stalled():
+        eventually(lambda: "attempt 2" in run.get_status().waiting_for)
+    time.sleep(2)
+    gate.open()
+
+    assert (run.wait().usage.requests, len(agent.model.requests)) == (1, 1)
+    assert recorded(run.history(), "activity_task_started")[0].attempt > 1
+
+
+@pytest.mark.soak
+def test_a_call_that_another_worker_had_to_repeat_is_counted_twice(distant):
+    agent = thinker(gate := Gate())
+    network = distant(agent)
+    run = distant.client.start(agent, "Think")
+    gate.wait()
+    with network.stalled():
+        distant(agent)
+        eventually(lambda: len(agent.model.requests) == 2)
+        gate.open()
+        usage = run.wait().usage
+
+    assert (usage.requests, usage.lost_requests, usage.input_tokens, usage.cost_usd) == (2, 1, 200, 0.5)
+
+
+def test_a_write_that_outlasts_its_timeout_goes_on_and_its_late_result_counts(distant):
+    gate, begun = Gate(), []
+
+    @tool(effect="write")
+    async def save() -> str:
+        begun.append(1)
+        await gate.hold()
+        return "Saved."
+
+    agent = Agent("desk", scripted(calls("save"), "Done."), tools=[save])
+    network = distant(agent, tool_takeover_seconds=4)
+    run = distant.client.start(agent, "Go")
+    gate.wait()
+    with network.stalled():
+        eventually(lambda: "attempt 2" in run.get_status().waiting_for)
+        gate.open()
+
+    assert (run.wait().tool_calls[0].result, begun, gate.cancelled.is_set()) == ("Saved.", [1], False)
+
+
+def test_a_slow_read_runs_once_whichever_worker_is_given_its_activity(distant):
+    begun = []
+
+    @tool(effect="read")
+    def search(n: int) -> int:
+        begun.append(n)
+        time.sleep(2)
+        return n
+
+    turn = sum((calls("search", n=n) for n in range(1, 24)), calls("search", n=0))
+    agent = Agent("desk", scripted(turn, "Done."), tools=[search])
+    distant(agent, model_takeover_seconds=10), distant(agent, model_takeover_seconds=10)
+
+    assert [call.result for call in distant.client.run(agent, "Go").tool_calls] == list(range(24))
+    assert sorted(begun) == list(range(24))
+
+
+@pytest.mark.parametrize("effect", ["read", pytest.param("write", marks=pytest.mark.soak)])
+def test_a_tool_that_holds_the_interpreter_lock_runs_once_and_harms_no_other(runtime, effect):
+    gate, ran = Gate(), []
+
+    @tool(effect=effect)
+    def crunch() -> str:
+        ran.append(1)
+        ctypes.PyDLL(None).sleep(6)
+        return "Crunched."
+
+    pay = tool(gate.hold, name="pay")
+    neighbours = [thinker(gate), Agent("payer", scripted(calls("pay"), "Paid."), tools=[pay])]
+    runs = [runtime.start(agent, "Go") for agent in neighbours]
+    eventually(lambda: all(agent.model.requests for agent in neighbours))
+    result = runtime.run(Agent("busy", scripted(calls("crunch"), "Done."), tools=[crunch]), "Go")
+    gate.open()
+    thought, paid = (run.wait() for run in runs)
+
+    assert (result.tool_calls[0].result, ran, result.usage.requests) == ("Crunched.", [1], 2)
+    assert (thought.usage.requests, paid.problems, gate.cancelled.is_set()) == (1, [], False)
+
+
+def test_no_code_of_the_users_runs_on_the_loop_that_sends_heartbeats(runtime):
+    threads = {}
+
+    def note(what, value=None):
+        threads[what] = threading.current_thread().name
+        return value
+
+    class Order(BaseModel):
+        id: str
+        check = field_validator("id")(lambda value: note("validator", value))
+        write = field_serializer("id")(lambda value: note("serialiser", value))
+
+    def pack(order: Order) -> Order:
+        return order
+
+    def is_large(order: Order) -> bool:
+        note("gate", threads["validator"])
+        return threads["validator"] == "perdure-worker"
+
+    writer = Agent("writer", scripted(lambda _: note("model", '{"id": "A7"}')))
+    result = runtime.start(
+        Pipeline("orders", steps=[writer, Step(pack, approval_required=is_large)]), "Go"
+    ).wait(30)
+
+    assert result.is_success and threads.keys() == {"model", "validator", "serialiser", "gate"}
+    assert "perdure-worker" not in threads.values()
+
+
+def test_tools_that_time_out_and_stay_blocked_leave_a_bounded_number_of_threads(runtime, monkeypatch):
+    monkeypatch.setattr("perdure.activities.tools.executor.MAX_STUCK", 2)
+    release = threading.Event()
+
+    @tool(timeout_seconds=0.02)
+    def hang(n: int) -> bool:
+        return release.wait()
+
+    turn = sum((calls("hang", n=n) for n in range(1, 5)), calls("hang", n=0))
+    agent = Agent("desk", scripted(turn, "Done."), tools=[hang])
+    try:
+        results = [call.result for call in runtime.run(agent, "Go").tool_calls]
+    finally:
+        release.set()
+    eventually(lambda: not any(thread.name == "perdure-tool" for thread in threading.enumerate()))
+
+    assert ["still blocked" in result for result in results] == [False] * 2 + [True] * 3
+    assert runtime.run(agent, "Go").tool_calls[0].result is True
+
+
+CRASHING = """
+    import os, perdure
+    from perdure.testing import calls, scripted
+
+    @perdure.tool(effect="read")
+    def parse() -> str:
+        print("crashing", flush=True)
+        os._exit(9)
+
+    agent = perdure.Agent("parser", scripted(calls("parse"), lambda r: r.messages[-1].content), tools=[parse])
+"""
+
+
+@pytest.mark.soak
+def test_a_read_that_crashes_its_workers_is_counted_shown_and_given_up(processes):
+    processes.write("crashing.py", CRASHING)
+    queue, seen = unique("crashing"), set()
+    workers = [processes.worker("crashing", "agent", task_queue=queue, PERDURE_MODEL_TAKEOVER_SECONDS="3")]
+    with AgentRuntime(worker=False, task_queue=queue) as client:
+        eventually(lambda: client.agents())
+        run = client.start("parser", "Go")
+        while not (status := run.get_status()).is_complete:
+            seen.add(status.waiting_for)
+            if workers[-1].popen.poll() is not None:
+                workers.append(
+                    processes.worker(
+                        "crashing", "agent", task_queue=queue, PERDURE_MODEL_TAKEOVER_SECONDS="3"
+                    )
+                )
+            time.sleep(0.2)
+
+    assert "5 workers were lost" in status.output and len(workers) == 7
+    assert any("attempt 3" in line and "parse" in line for line in seen)
