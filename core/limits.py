@@ -23,6 +23,8 @@ MAX_CONTEXT_BYTES = 16 * 1024
 MAX_RESULT_BYTES = 256 * 1024 * 1024
 MAX_BACKLOG_BYTES, MAX_BACKLOG_EVENTS = 24 * 1024 * 1024, 24_000
 """Past this much history a run takes no message until its turn ends. Temporal's limits are about double."""
+MAX_SIGNALS = 8_000
+"""Nor does it take one past this many signals. Temporal allows 10,000, and decisions need the rest."""
 
 EXTERNAL_PAYLOAD_BYTES = 32 * 1024
 """Payloads of this size or more go to the payload store and leave a reference in history."""

@@ -81,6 +81,11 @@ def catalog_id(source: str, agent: str) -> str:
     return f"perdure-{source}-{slug(agent)}"
 
 
+def presence_queue(version: str) -> str:
+    """The task queue that the workers of one version of an agent poll to show that they are alive."""
+    return f"perdure.presence.{version}"
+
+
 def claim_id(kind: str, name: str) -> str:
     """The id of the workflow that says which application has an agent's name or a task queue."""
     return f"perdure-claim-{kind.replace(' ', '-')}-{slug(name)}"

@@ -16,6 +16,7 @@ from perdure.core.runs import Value
 from perdure.gateway.conductor.schemas import Reply
 from perdure.gateway.conductor.seen_approvals import SeenApprovals
 from perdure.sdk.client import approvals
+from perdure.sdk.client.signals import Signals
 from perdure.sdk.history.reader import HistoryReader
 from perdure.sdk.history.status import status_of
 
@@ -49,7 +50,9 @@ def answerable(run_id: str, pending: Sequence[Approval]) -> Sequence[Approval]:
     return [approval for approval in pending if approval.run_id == run_id][:1] or pending
 
 
-async def respond(reader: HistoryReader, seen: SeenApprovals, run_id: str, reply: Reply, by: str) -> None:
+async def respond(
+    reader: HistoryReader, signals: Signals, seen: SeenApprovals, run_id: str, reply: Reply, by: str
+) -> None:
     """Decide a pending approval from a client's reply. Raises `ApprovalError` if the reply does not fit."""
     pending = (await status_of(reader, run_id))[0].pending_approvals
     if reply.approval_id and not names.is_within(names.run_of(reply.approval_id), run_id):
@@ -64,7 +67,7 @@ async def respond(reader: HistoryReader, seen: SeenApprovals, run_id: str, reply
     if not reply.approval_id:
         await seen.require(wanted)
     await seen.note(*(each for each in pending if each is approval))
-    await approvals.decide(reader, wanted, by=by, **verdict)
+    await approvals.decide(reader, signals, wanted, by=by, **verdict)
 
 
 def _verdict(approval: Approval, reply: Reply) -> dict[str, Any]:

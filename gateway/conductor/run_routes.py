@@ -18,6 +18,7 @@ from perdure.gateway.conductor import approvals, schemas
 from perdure.gateway.conductor.service import Gateway, Service
 from perdure.gateway.conductor.stream import frames
 from perdure.gateway.sse import EventStream
+from perdure.sdk.client.internals import connection_of
 from perdure.sdk.history.status import RunSummary, summary_of
 
 _SETTLE_SECONDS = 2
@@ -101,9 +102,8 @@ async def executions(
 @router.post("/agent/{run_id}/respond", response_class=Response)
 async def respond(run_id: str, body: schemas.Reply, request: Request, service: Gateway) -> None:
     """Decide what the run waits for. One decision covers a turn's calls, and a rejection ends the run."""
-    await approvals.respond(
-        service.reader, service.seen, run_id, body, by=request.state.caller or "a gateway client"
-    )
+    signals, by = connection_of(service.runtime).signals, request.state.caller or "a gateway client"
+    await approvals.respond(service.reader, signals, service.seen, run_id, body, by=by)
 
 
 @router.put("/agent/{run_id}/pause", response_class=Response)

@@ -8,30 +8,30 @@ run has such a record, an approval without one can be decided only by its id.
 from contextlib import suppress
 
 from cachetools import LRUCache
-from temporalio.service import RPCError
 
 from perdure.core import names
 from perdure.core.approvals import AlreadyDecidedError, Approval
-from perdure.core.errors import ApprovalError
+from perdure.core.errors import ApprovalError, PerdureError
+from perdure.sdk.client.signals import Signals
 from perdure.sdk.history.decisions import approval_states
-from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader
+from perdure.sdk.history.reader import HistoryReader
 from perdure.sdk.history.records import Signal, Started
 
 
 class SeenApprovals:
     """Records and checks which approvals clients have been shown. All gateways share the record."""
 
-    def __init__(self, reader: HistoryReader) -> None:
-        self._reader = reader
+    def __init__(self, reader: HistoryReader, signals: Signals) -> None:
+        self._reader, self._signals = reader, signals
         self._noted: LRUCache[str, bool] = LRUCache(10_000)
 
     async def note(self, *approvals: Approval) -> None:
         """Record that these approvals were shown to a client. A failed signal is ignored."""
         for approval_id in (each.id for each in approvals if not self._noted.get(each.id)):
-            root = self._reader.client.get_workflow_handle(_root_of(approval_id))
-            with suppress(RPCError):  # The run has ended, or the next call tries again.
-                await root.signal(names.SEEN_SIGNAL, approval_id, rpc_timeout=RPC_TIMEOUT)
-                self._noted[approval_id] = True
+            with suppress(PerdureError):  # The next call tries again.
+                self._noted[approval_id] = await self._signals.send(
+                    _root_of(approval_id), names.SEEN_SIGNAL, approval_id
+                )
 
     async def latest(self, run_id: str) -> str:
         """The id of the approval in this run, or below it, that was shown last. Empty if none was."""

@@ -47,7 +47,7 @@ async def running(
     pool.add_resolver(policy.resolve, policy.close)
     await pool.poll(settings.task_queue)
     reader = HistoryReader(connection.client)
-    seen = SeenApprovals(reader)
+    seen = SeenApprovals(reader, runtime_connection.signals)
     launcher, bridge = (
         Launcher(runtime_connection, settings, policy),
         Bridge(connection.client, runtime_connection.transcripts, settings),

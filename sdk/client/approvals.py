@@ -8,10 +8,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from temporalio.service import RPCError
-
 from perdure.activities.backoff import delays
-from perdure.activities.rpc_errors import is_not_found
 from perdure.activities.tools.schemas import schema_checker
 from perdure.core import names
 from perdure.core.activity_io import TASK_TIMEOUT_SECONDS
@@ -20,8 +17,9 @@ from perdure.core.errors import ApprovalError, DefinitionError, UnavailableError
 from perdure.core.json_schema import unknown_keys
 from perdure.core.problems import checking
 from perdure.sdk.client.prompts import as_json
+from perdure.sdk.client.signals import Signals
 from perdure.sdk.history.decisions import ApprovalState, approval_states
-from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
+from perdure.sdk.history.reader import HistoryReader
 from perdure.sdk.history.status import describe_open, pending_in
 from perdure.worker.retries import OUTAGE_SECONDS
 
@@ -45,7 +43,9 @@ async def find(reader: HistoryReader, approval_id: str) -> Approval:
     return (await _standing(reader, approval_id)).approval
 
 
-async def decide(reader: HistoryReader, approval_id: str, *, by: str | None, **verdict: Any) -> Approval:
+async def decide(
+    reader: HistoryReader, signals: Signals, approval_id: str, *, by: str | None, **verdict: Any
+) -> Approval:
     """Signal a decision to its run, and return the approval that it answers.
 
     Raises `ApprovalError` unless this is the first valid decision, or the same person's repeat of it.
@@ -63,15 +63,10 @@ async def decide(reader: HistoryReader, approval_id: str, *, by: str | None, **v
             reader, approval, decision
         ):
             raise _refused(approval_id, problem)
-        try:
-            run = reader.client.get_workflow_handle(approval.run_id)
-            await run.signal(names.DECIDE_SIGNAL, decision, rpc_timeout=RPC_TIMEOUT)
-        except RPCError as error:
-            if not is_not_found(error):
-                raise refused(reader.client, error) from None
-            state = await _standing(reader, approval_id)
-        else:
+        if await signals.send(approval.run_id, names.DECIDE_SIGNAL, decision):
             state = await _confirmed(reader, decision)
+        else:
+            state = await _standing(reader, approval_id)
     if state.decision and not decision.repeats(state.decision):
         note = "No worker has checked that edit yet. If it is refused, the request reopens. "
         raise AlreadyDecidedError(state.decision, note * state.has_unchecked_edit)

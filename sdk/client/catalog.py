@@ -1,7 +1,8 @@
 """The catalog of served and deployed agents, kept in Temporal so that any process can find them.
 
 Each entry is the input of a workflow on a task queue that nobody polls. That workflow never closes, so
-the namespace's retention period never removes it.
+the namespace's retention period never removes it. A served agent's entry lists its recent versions, and
+readers get the newest that has a live worker.
 """
 
 import asyncio
@@ -20,7 +21,8 @@ from perdure.activities.tools.python.fingerprints import PLAIN
 from perdure.core import names
 from perdure.core.base import Frozen, JsonObject, digest
 from perdure.core.definitions import AgentDef, ToolDef, functions_in, on_queue, without
-from perdure.core.errors import DefinitionError, UnreadableError
+from perdure.core.errors import DefinitionError, RunNotFoundError, UnreadableError
+from perdure.sdk.client import presence
 from perdure.sdk.client.claims import Claims
 from perdure.sdk.history.listing import listed
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
@@ -29,6 +31,7 @@ Source = Literal["served", "deployed"]
 
 _POLLED_WITHIN_SECONDS = 75
 """A long poll lasts a minute, so a live worker has started one within this time."""
+_VERSIONS_KEPT = 10
 
 
 class Entry(Frozen):
@@ -43,39 +46,76 @@ class Entry(Frozen):
     """The application that serves it."""
 
 
-class Catalog:
-    """Reads and writes catalog entries, and caches them until they change."""
+class _Version(Entry):
+    """An entry as one release of an application serves it. A deployed agent's has no id."""
 
-    def __init__(self, client: Client, claims: Claims, keyring: Keyring | None = None) -> None:
+    id: str = ""
+    since: datetime = datetime.fromtimestamp(0, UTC)
+    """When a worker first served it."""
+
+    @property
+    def entry(self) -> Entry:
+        return Entry.model_construct(**{name: getattr(self, name) for name in Entry.model_fields})
+
+
+class _Record(_Version):
+    """What Temporal holds: the newest version, which is all that earlier releases read, and the rest."""
+
+    older: tuple[_Version, ...] = ()
+    keys: tuple[str, ...] | None = None
+    """Check values of the encryption keys that the latest worker to start holds. None if unknown."""
+
+    @property
+    def versions(self) -> list[_Version]:
+        """Newest first."""
+        return [_Version(**dict(self.entry), id=self.id, since=self.since), *self.older]
+
+
+class Catalog:
+    """Reads and writes catalog entries, and caches them until they change.
+
+    `keys` are the check values of this runtime's encryption keys.
+    """
+
+    def __init__(
+        self, client: Client, claims: Claims, keyring: Keyring | None, keys: tuple[str, ...] | None
+    ) -> None:
         self._client, self._reader, self._keyring = client, HistoryReader(client), keyring
-        self._claims = claims
-        self._read: dict[str, tuple[str, Entry]] = {}
-        """Cached `(fingerprint, entry)` pairs, by workflow id."""
+        self._claims, self.keys = claims, keys
+        self._read: dict[str, tuple[str, _Record]] = {}
+        """Cached `(fingerprint, record)` pairs, by workflow id."""
+        self._own: dict[str, _Version] = {}
+        """The versions that this runtime serves, by workflow id."""
 
     async def publish(self, entry: Entry) -> None:
-        """Add an entry, replacing any with the same name and source."""
-        if app := self._claims.app:
-            await self._claims.claim("agent", entry.definition.name, app)
-        workflow_id = await self._id(entry.source, entry.definition.name)
-        # Rotating the encryption key changes the fingerprint, so the entry is rewritten under the new key.
-        encoded, current = entry.encoded(), None
-        fingerprint = self._keyring.fingerprint(encoded) if self._keyring else digest(encoded.decode())
-        with suppress(UnreadableError) if self._keyring else nullcontext():
-            current = await self._reader.memo_if_open(workflow_id, names.DIGEST_MEMO, str)
-        if current != fingerprint:
-            try:
-                await self._client.start_workflow(
-                    names.CATALOG_WORKFLOW,
-                    entry,
-                    id=workflow_id,
-                    task_queue=names.CATALOG_QUEUE,
-                    id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
-                    memo={names.DIGEST_MEMO: fingerprint},
-                    rpc_timeout=RPC_TIMEOUT,
-                )
-            except RPCError as error:
-                raise refused(self._client, error) from None
-        self._read[workflow_id] = (fingerprint, entry)
+        """Add a deployed agent, replacing any with the same name."""
+        await self._write(await self._claimed_id(entry), _Record(**dict(entry)))
+
+    async def add_version(self, entry: Entry) -> str:
+        """Add a version of a served agent, and return its id. One that is known keeps its place."""
+        workflow_id = await self._claimed_id(entry)
+        known = await self._known_versions(workflow_id)
+        entry = Entry.model_validate_json(entry.encoded())  # As it will be when it is read back.
+        since = max([datetime.now(UTC), *(each.since + timedelta(microseconds=1) for each in known)])
+        new = _Version(**dict(entry), id=digest(workflow_id, self._fingerprint(entry)), since=since)
+        own = self._own[workflow_id] = _equal_in(known, new) or new
+        await self._write_versions(workflow_id, known if own in known else await self._with(known, own))
+        return own.id
+
+    async def restore_version(self, name: str) -> str:
+        """Put back the version that this runtime added, if another writer has dropped it. Returns its id."""
+        workflow_id = await self._id("served", name)
+        known, own = await self._known_versions(workflow_id), self._own[workflow_id]
+        if listed_as := _equal_in(known, own):
+            return listed_as.id
+        if own in (versions := await self._with(known, own)):
+            await self._write_versions(workflow_id, versions)
+        return own.id
+
+    async def workers_keys(self, name: str, queue: str) -> tuple[str, ...] | None:
+        """The check values of the keys of the workers that serve an agent on a queue. None if unknown."""
+        record = await self._record(await self._id("served", name))
+        return record.keys if record and any(each.queue == queue for each in record.versions) else None
 
     async def get(self, name: str, sources: Sequence[Source] = ("served", "deployed")) -> Entry | None:
         """The agent's entry from the first of `sources` that has one, or None."""
@@ -121,16 +161,78 @@ class Catalog:
             return None
 
     async def _entry(self, workflow_id: str) -> Entry | None:
+        if not (record := await self._record(workflow_id)):
+            return None
+        versions = record.versions
+        return versions[await presence.first_live(self._reader, [each.id for each in versions])].entry
+
+    async def _record(self, workflow_id: str) -> _Record | None:
         if not (fingerprint := await self._reader.memo_if_open(workflow_id, names.DIGEST_MEMO, str)):
             return None
         if (kept := self._read.get(workflow_id)) and kept[0] == fingerprint:
             return kept[1]
-        async for page in self._reader.pages(workflow_id, maximum_page_size=1):
-            stored = page[0].workflow_execution_started_event_attributes.input.payloads[0]
-            entry = await self._reader.decode(stored, Entry)
-            self._read[workflow_id] = (fingerprint, entry)
-            return entry
+        with suppress(RunNotFoundError):
+            started = (
+                await self._reader.first_event(workflow_id)
+            ).workflow_execution_started_event_attributes
+            record = await self._reader.decode(started.input.payloads[0], _Record)
+            self._read[workflow_id] = (fingerprint, record)
+            return record
         return None
+
+    async def _claimed_id(self, entry: Entry) -> str:
+        if app := self._claims.app:
+            await self._claims.claim("agent", entry.definition.name, app)
+        return await self._id(entry.source, entry.definition.name)
+
+    async def _known_versions(self, workflow_id: str) -> list[_Version]:
+        """The versions to keep beside a new one. An entry under a retired key, or with no id, is replaced."""
+        with suppress(UnreadableError) if self._keyring else nullcontext():
+            if record := await self._record(workflow_id):
+                return [each for each in record.versions if each.id]
+        return []
+
+    async def _with(self, known: list[_Version], own: _Version) -> list[_Version]:
+        """The versions with one more. Of too many, the oldest with no worker goes, or else the oldest."""
+        versions = sorted([*known, own], key=lambda each: each.since, reverse=True)
+        if len(versions) > _VERSIONS_KEPT:
+            live = await presence.liveness(self._reader, [each.id for each in known])
+            dead = [each for each, is_live in zip(known, live, strict=True) if not is_live]
+            versions.remove((dead or versions)[-1])
+        return versions
+
+    async def _write_versions(self, workflow_id: str, versions: list[_Version]) -> None:
+        await self._write(
+            workflow_id, _Record(**dict(versions[0]), older=tuple(versions[1:]), keys=self.keys)
+        )
+
+    async def _write(self, workflow_id: str, record: _Record) -> None:
+        fingerprint, current = self._fingerprint(record), None
+        with suppress(UnreadableError) if self._keyring else nullcontext():
+            current = await self._reader.memo_if_open(workflow_id, names.DIGEST_MEMO, str)
+        if current != fingerprint:
+            try:
+                await self._client.start_workflow(
+                    names.CATALOG_WORKFLOW,
+                    record,
+                    id=workflow_id,
+                    task_queue=names.CATALOG_QUEUE,
+                    id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
+                    memo={names.DIGEST_MEMO: fingerprint},
+                    rpc_timeout=RPC_TIMEOUT,
+                )
+            except RPCError as error:
+                raise refused(self._client, error) from None
+        self._read[workflow_id] = (fingerprint, record)
+
+    def _fingerprint(self, entry: Entry) -> str:
+        # Rotating the encryption key changes the fingerprint, so the entry is rewritten under the new key.
+        encoded = entry.encoded()
+        return self._keyring.fingerprint(encoded) if self._keyring else digest(encoded.decode())
+
+
+def _equal_in(versions: Sequence[_Version], wanted: _Version) -> _Version | None:
+    return next((each for each in versions if each.entry.encoded() == wanted.entry.encoded()), None)
 
 
 def served_tool(name: str, *groups: Sequence[Entry]) -> ToolDef:

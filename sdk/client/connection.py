@@ -23,8 +23,11 @@ from perdure.core.definitions import AgentDef, functions_in, without
 from perdure.core.errors import AgentNotFoundError, ConfigurationError, PerdureError
 from perdure.sdk.client.catalog import Catalog, Entry, queue_with_functions, served_tool
 from perdure.sdk.client.claims import Claims, Kind, Scoped
+from perdure.sdk.client.keys import WorkerKeys, key_checks
 from perdure.sdk.client.placement import Placement, on_queues
+from perdure.sdk.client.presence import Presence
 from perdure.sdk.client.result import Answer
+from perdure.sdk.client.signals import Signals
 from perdure.sdk.compiler import ToolByName, compile_agent
 from perdure.sdk.parts.base import BaseAgent
 from perdure.sdk.parts.project import project_name
@@ -82,6 +85,9 @@ class RuntimeConnection:
         self.transcripts: TranscriptStore
         self.catalog: Catalog
         self.claims: Claims
+        self.signals: Signals
+        self._worker_keys: WorkerKeys
+        self._presence: Presence | None = None
         self._task_queue, self._services, self._client = (
             task_queue,
             {} if services is None else services,
@@ -117,7 +123,10 @@ class RuntimeConnection:
                     connection = replace(self._for_workers, client=retrying(self._for_workers.client))
                     self.transcripts = TranscriptStore(connection.blobs)
                     self.claims = Claims(connection.client, self.settings.app)
-                    self.catalog = Catalog(connection.client, self.claims, connection.blobs.keyring)
+                    keys = key_checks(connection.client, self.settings)
+                    self.catalog = Catalog(connection.client, self.claims, connection.blobs.keyring, keys)
+                    self._worker_keys = WorkerKeys(self.catalog, self._polls)
+                    self.signals = Signals(connection.client, self._worker_keys)
                     self._connection, self._pid = connection, os.getpid()
         if agents := self.first_agents:
             self.first_agents = ()
@@ -194,8 +203,28 @@ class RuntimeConnection:
             if isinstance(agent, BaseAgent):
                 self._served.add(agent)
             definition = without(each.definition, "variant", "captured")
-            await self.catalog.publish(Entry(definition=definition, queue=each.queue, app=each.app))
+            version = await self.catalog.add_version(
+                Entry(definition=definition, queue=each.queue, app=each.app)
+            )
+            # A worker of its tools' queues alone could not carry a run of this version.
+            if not polled or each.queue in polled:
+                self._presence = self._presence or Presence((await self.connect()).client)
+                renew = functools.partial(self.catalog.restore_version, definition.name)
+                await self._presence.show(definition.name, version, renew)
         return placed
+
+    async def require_workers_keys(self, placed: Placement, *, shares_conversation: bool) -> None:
+        """Raise `ConfigurationError` if a run, or its conversation, would go to workers with other keys."""
+        if placed.is_local and not shares_conversation:
+            return
+        try:
+            await self._worker_keys.require(placed.definition.name, placed.queue)
+        except ConfigurationError:
+            if not placed.is_local or await self.catalog.is_polled(placed.queue):
+                raise
+
+    def _polls(self, queue: str) -> bool:
+        return self._workers is not None and queue in self._workers.queues
 
     async def take_on(self, agent: BaseAgent[Any], run_id: str, queue: str, app: str) -> Compiled:
         """Compile an agent and, if this runtime has a worker, let it work on a run that `app` started."""
@@ -246,6 +275,8 @@ class RuntimeConnection:
             if not wait.expired():
                 wait.reschedule(0)
         try:
+            if self._presence:
+                await self._presence.close()
             if self._workers:
                 await self._workers.shutdown()
         finally:

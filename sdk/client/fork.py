@@ -67,6 +67,7 @@ async def fork_run(link: RuntimeConnection, run_id: str, options: ForkOptions) -
     past = await read_past(reader, link.transcripts, run_id)
     kept = past.before(_turn(past, changes))
     placed = await _place(link, past, kept, queue, changes)
+    await link.require_workers_keys(placed, shares_conversation=False)
     # The original definition keeps its function fingerprints, so the fork calls the same closures.
     before, tenant = past.input, past.input.lineage.tenant
     agent = placed.definition_for(tenant) if "agent" in changes else placed.definition

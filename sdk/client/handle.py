@@ -175,15 +175,6 @@ class AsyncHandle(Generic[Answer]):
             raise DefinitionError(
                 f"A message must be text, not empty, and under {limits.MAX_INPUT_BYTES >> 20} MB."
             )
-        info = (await (await self._reader()).describe(self.workflow_id)).workflow_execution_info
-        if not info.HasField("close_time") and (
-            info.history_size_bytes > limits.MAX_BACKLOG_BYTES
-            or info.history_length > limits.MAX_BACKLOG_EVENTS
-        ):
-            raise PerdureError(
-                f"Run {self.workflow_id} holds too many unread messages, so this one was not sent. "
-                "Send it once the run has taken its next turn."
-            )
         keys = [] if idempotency_key in (None, "") else [digest(str(idempotency_key))]
         try:
             await self._signal(names.SEND_SIGNAL, encodable(text), *keys)
@@ -208,17 +199,19 @@ class AsyncHandle(Generic[Answer]):
 
     async def cancel(self, reason: str = "") -> None:
         """Cancel the run, interrupting its model call, tools and sub-agents. An ended run is unaffected."""
+        reader, reason = await self._reader(), encodable(reason or "")[:1000]
+        described = await reader.describe(self.workflow_id)
         try:
-            reader = await self._checked_reader(readable=bool(reason))
+            await reader.label(described.workflow_execution_info.memo)
         except UnreadableError:
-            reader, reason = await self._checked_reader(), ""
+            reason = ""  # The run is encrypted, and this client would record its reason in the clear.
+        if reason and reader.client.data_converter.payload_codec:
+            # A cancellation's reason bypasses the codec, so it is sent first as a signal's payload.
+            with suppress(PerdureError):
+                await self._link.signals.send(self.workflow_id, names.REASON_SIGNAL, reason)
+            reason = ""
         try:
             run = reader.client.get_workflow_handle(self.workflow_id)
-            reason = encodable(reason or "")[:1000]
-            if reason and reader.client.data_converter.payload_codec:
-                # A cancellation's reason bypasses the codec, so it is sent first as a signal's payload.
-                await run.signal(names.REASON_SIGNAL, reason, rpc_timeout=RPC_TIMEOUT)
-                reason = ""
             await run.cancel(reason=reason, rpc_timeout=RPC_TIMEOUT)
         except RPCError as error:
             if not is_not_found(error):
@@ -244,19 +237,6 @@ class AsyncHandle(Generic[Answer]):
             self._compiled = await self._link.take_on(self._agent, self.workflow_id, info.task_queue, app)
         return reader
 
-    async def _checked_reader(self, *, readable: bool = False) -> HistoryReader:
-        """Return a reader after checking that the id is a Perdure run and not some other workflow.
-
-        With `readable`, also check that this client can decode the run. Otherwise text sent to it would
-        be recorded unencrypted, or under a key that its workers lack, which would stall it.
-        """
-        reader = await self._reader()
-        if not self._first_run:
-            described = await reader.describe(self.workflow_id)
-            if readable:
-                await reader.label(described.workflow_execution_info.memo)
-        return reader
-
     async def _ended(self, reader: HistoryReader) -> RunOutcome:
         outcome = await reader.outcome(self.workflow_id)
         self._link.release(self.workflow_id)
@@ -273,17 +253,11 @@ class AsyncHandle(Generic[Answer]):
         return done.replace(output=result.output)
 
     async def _signal(self, name: str, *payload: Any) -> None:
-        reader = await self._checked_reader(readable=bool(payload))
-        try:
-            await reader.client.get_workflow_handle(self.workflow_id).signal(
-                name, args=payload, rpc_timeout=RPC_TIMEOUT
+        await self._reader()
+        if not await self._link.signals.send(self.workflow_id, name, *payload):
+            raise RunFinishedError(
+                f"Run {self.workflow_id} has ended. To go on, start another with the same session_id."
             )
-        except RPCError as error:
-            if is_not_found(error):
-                raise RunFinishedError(
-                    f"Run {self.workflow_id} has ended. To go on, start another with the same session_id."
-                ) from None
-            raise refused(reader.client, error) from None
 
     async def _decide(self, approval_id: str | Approval | None, **verdict: Any) -> Approval:
         reader = await self._reader()
@@ -297,7 +271,7 @@ class AsyncHandle(Generic[Answer]):
         approval_id = approval_id.id if isinstance(approval_id, Approval) else str(approval_id).strip()
         if not names.is_within(names.run_of(approval_id), self.workflow_id):
             raise ApprovalError(f"{approval_id[:300]!r} is not an approval of run {self.workflow_id}.")
-        approval = await approvals.decide(reader, approval_id, **verdict)
+        approval = await approvals.decide(reader, self._link.signals, approval_id, **verdict)
         self._answered.append(approval_id)
         self._seen = self._seen or [approval]
         return approval

@@ -75,6 +75,7 @@ async def prepare_run(
     lineage = Lineage(context=context, session_id=session_id, app=placed.app)
     name, scoped, tenant = definition.name, placed.scoped_name, lineage.tenant
     conversation = names.conversation_id(name, scoped, tenant, session_id) if session_id else ""
+    await link.require_workers_keys(placed, shares_conversation=bool(conversation))
     given = RunInput(
         format=FORMAT,
         agent=placed.definition_for(tenant),
@@ -102,6 +103,8 @@ async def start_run(link: RuntimeConnection, launch: PreparedRun) -> AsyncHandle
 
 async def _start(link: RuntimeConnection, launch: PreparedRun) -> AsyncHandle:
     client, placed, run_id = (await link.connect()).client, launch.placed, launch.workflow_id
+    if launch.input.conversation:
+        await link.signals.require_joinable(launch.input.conversation)
     is_bound = False
     if placed.is_local:
         workers = await link.workers()

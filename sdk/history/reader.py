@@ -84,6 +84,10 @@ class HistoryReader(Decoder):
 
     async def is_polled(self, queue: str, since: datetime, *, for_workflows: bool = False) -> bool:
         """Whether a worker has polled `queue` after `since`. Temporal lists dead pollers for minutes."""
+        return any(time > since for time in (await self.pollers(queue, for_workflows=for_workflows)).values())
+
+    async def pollers(self, queue: str, *, for_workflows: bool = False) -> dict[str, datetime]:
+        """When each recent poller of a task queue last began or ended a poll, by its identity."""
         request = api.DescribeTaskQueueRequest(
             namespace=self.client.namespace,
             task_queue=TaskQueue(name=queue),
@@ -92,7 +96,7 @@ class HistoryReader(Decoder):
             else TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
         )
         described = await self.ask(queue, self.client.workflow_service.describe_task_queue, request)
-        return any(poller.last_access_time.ToDatetime(UTC) > since for poller in described.pollers)
+        return {poller.identity: poller.last_access_time.ToDatetime(UTC) for poller in described.pollers}
 
     async def pages(
         self, run_id: str, temporal_run: str = "", *, follow: bool = False, **options: Any

@@ -154,7 +154,12 @@ async def describe_open(reader: HistoryReader, run_ids: Iterable[str]) -> list[D
         return None
 
     found = await asyncio.gather(*map(one, run_ids))
-    return [run for run in found if run and run.workflow_execution_info.status not in _CLOSED]
+    return [run for run in found if run and not has_ended(run.workflow_execution_info)]
+
+
+def has_ended(info: WorkflowExecutionInfo) -> bool:
+    """Whether a run has ended. One that has only just continued as new has not."""
+    return info.status in _CLOSED
 
 
 async def pending_in(

@@ -41,7 +41,7 @@ async def test_requests_made_during_a_stall_take_effect_once(perdure_env, monkey
             far, late = (AsyncAgentRuntime(worker=False, address=network.address) for _ in range(2))
             await far.start("desk", "First")
             if seconds < 30:  # Each request then times out several times, and every copy of it arrives.
-                for module in ("sdk.client.start", "sdk.history.reader"):
+                for module in ("sdk.client.start", "sdk.client.signals", "sdk.history.reader"):
                     monkeypatch.setattr(f"perdure.{module}.RPC_TIMEOUT", timedelta(seconds=0.4))
                 monkeypatch.setattr("perdure.worker.connection._RPC_TIMEOUT", timedelta(seconds=0.4))
             with network.stalled():
