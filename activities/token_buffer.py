@@ -1,7 +1,8 @@
 """Buffers for streamed model text, shared within a process.
 
 A model activity writes its pieces here, and viewers in the same process read them at once. For an
-activity elsewhere, one viewer copies its heartbeat details in. None of this touches history.
+activity elsewhere, its text is copied in from a relay or from heartbeat details.
+None of this touches history.
 """
 
 import json
@@ -29,6 +30,11 @@ class TokenBuffer:
         self.wakers: list[Callable[[], object]] = []
         self.holders = 0
         self._attempt, self._length, self._recent = 0, 0, ""
+
+    @property
+    def length(self) -> int:
+        """How many characters the latest attempt has written."""
+        return self._length
 
     def write(self, attempt: int, text: str) -> None:
         """Append a piece and wake the viewers. A piece from an outdated attempt is ignored."""

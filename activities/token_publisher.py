@@ -1,13 +1,14 @@
-"""Send a model's text to its viewers: directly in this process, and by heartbeat to others."""
+"""Send a model's text to its viewers: directly in this process, and by relay or heartbeat to others."""
 
 import asyncio
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Protocol
 
 from perdure.activities.attempts import Attempt
 from perdure.activities.token_buffer import token_buffer
-from perdure.core.activity_io import ModelCall
+from perdure.core.activity_io import HeartbeatDetails, ModelCall
 from perdure.core.model import ModelFailure
 
 _WHOLE_SECONDS = 1.0
@@ -20,11 +21,19 @@ def discard_text(text: str) -> None:
     """Drop the pieces of an answer that nobody may see yet."""
 
 
+class Relay(Protocol):
+    """A quicker way to other processes than heartbeats."""
+
+    is_up: bool
+
+    def publish(self, turn: str, piece: HeartbeatDetails) -> None: ...
+
+
 class TokenPublisher:
     """A worker's outlet for streamed text."""
 
-    def __init__(self, *, is_embedded: bool) -> None:
-        self._is_embedded = is_embedded
+    def __init__(self, relay: Relay | None, *, is_embedded: bool) -> None:
+        self._relay, self._is_embedded = relay, is_embedded
 
     @contextmanager
     def streaming(self, call: ModelCall, attempt: Attempt) -> Iterator[Callable[[str], None]]:
@@ -41,10 +50,16 @@ class TokenPublisher:
                 whole_at = time.monotonic()
             return buffer.latest(whole=is_due)
 
+        def write(number: int, text: str) -> None:
+            buffer.write(number, text)
+            if relay := self._relay:
+                piece = HeartbeatDetails(attempt=number, offset=buffer.length - len(text), text=text)
+                relay.publish(f"{info.workflow_run_id}:{info.activity_id}", piece)
+
         def on_text(text: str) -> None:
-            buffer.write(info.attempt, text)
+            write(info.attempt, text)
             # Where heartbeats are billed, a viewer in this process is taken to be the one that counts.
-            if self._is_embedded or not buffer.wakers:
+            if not (self._relay and self._relay.is_up) and (self._is_embedded or not buffer.wakers):
                 attempt.announce()
 
         buffer.is_local, attempt.streamed = True, streamed
@@ -52,7 +67,7 @@ class TokenPublisher:
             yield on_text
         except ModelFailure:
             # Viewers drop the text now, and not only once the next attempt speaks.
-            buffer.write(info.attempt + 1, "")
+            write(info.attempt + 1, "")
             attempt.update(**buffer.latest())
             raise
         finally:

@@ -60,7 +60,10 @@ class WorkerPool:
         ]
         cache = TranscriptCache(transcripts := TranscriptStore(connection.blobs))
         models = ModelCalls(
-            self.registry, cache, TokenPublisher(is_embedded=connection.embedded), settings.retry_seconds
+            self.registry,
+            cache,
+            TokenPublisher(None, is_embedded=connection.embedded),
+            settings.retry_seconds,
         )
         chats = ConversationActivities(transcripts, cache)
         self._activities: list[Callable[..., Any]] = [

@@ -3,12 +3,15 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict
+from urllib.parse import unquote, urlsplit
 
 from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from perdure.activities.redaction import remember
 from perdure.activities.storage.keyring import parse_keys
 from perdure.core.base import tidy
 from perdure.core.errors import ConfigurationError
@@ -66,6 +69,8 @@ class Settings(EnvSettings):
     """A directory, a `file://` URL or `s3://bucket/prefix`."""
     encryption_keys: SecretStr | None = None
     """Comma-separated keys, each `KEY` or `ID:KEY`. The first encrypts and all decrypt."""
+    stream_url: SecretStr | None = None
+    """A Redis or Valkey server that carries streamed text between processes."""
     address: str | None = None
     """Overrides `TEMPORAL_ADDRESS`."""
     namespace: str | None = None
@@ -114,6 +119,20 @@ class Settings(EnvSettings):
             parse_keys(text if isinstance(text, str) else text.get_secret_value())
         return text
 
+    @field_validator("stream_url")
+    @classmethod
+    def _redis_url(cls, given: SecretStr | None) -> SecretStr | None:
+        if given is None:
+            return None
+        scheme, _, rest = given.get_secret_value().rpartition("://")
+        url = urlsplit(f"{scheme.lower().replace('valkey', 'redis') or 'redis'}://{rest}")
+        with suppress(ValueError):  # From a port that is no number.
+            if url.scheme == "unix" or (url.scheme in ("redis", "rediss") and url.hostname and url.port != 0):
+                for password in filter(None, [url.password]):
+                    remember(unquote(password))
+                return SecretStr(f"{url.scheme}://{rest}")
+        raise ValueError("expected redis://HOST:PORT, rediss://:PASSWORD@HOST:PORT or unix:///PATH")
+
     @field_validator("temporal_ui")
     @classmethod
     def _web_address(cls, url: str | None) -> str | None:
@@ -158,6 +177,7 @@ class SettingsOptions(TypedDict, total=False):
     temporal_bin: str | os.PathLike[str] | None
     payload_store: str | os.PathLike[str] | None
     encryption_keys: str | Sequence[str] | None
+    stream_url: str | None
     address: str | None
     namespace: str | None
     temporal_ui: str | None
