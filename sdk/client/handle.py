@@ -8,6 +8,7 @@ from typing import Any, Generic
 from temporalio.service import RPCError
 
 from perdure.activities.attempts import logger
+from perdure.activities.backoff import delays
 from perdure.activities.registry import Compiled
 from perdure.activities.rpc_errors import is_not_found
 from perdure.core import limits, names
@@ -291,10 +292,9 @@ class AsyncHandle(Generic[Answer]):
 
     async def _report_holdups(self, reader: HistoryReader, *, approvals: bool = True) -> None:
         """Log what a slow run waits for, so that no caller hangs in silence."""
-        pause, said = _FIRST_LOOK_SECONDS, ""
-        while True:
+        said = ""
+        for pause in delays(_FIRST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS):
             await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_LOOK_SECONDS)
             async with self._link.throttles.to_look:
                 await asyncio.sleep(_BETWEEN_LOOKS_SECONDS)
                 holdups = await self._holdups(reader, approvals=approvals)

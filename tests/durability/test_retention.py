@@ -5,9 +5,6 @@ from collections import Counter
 from contextlib import closing
 
 import pytest
-from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
-from temporalio.service import RPCError
 from typer.testing import CliRunner
 
 from perdure import Agent, AgentRuntime, ApprovalError, tool
@@ -22,13 +19,10 @@ from perdure.sdk.history.records import Decoder, Started
 from perdure.testing import calls, replay, says, scripted
 from support.durable import client_of, results_in, unique
 from support.processes import eventually, pending
+from support.retention import closed_histories, expire, is_gone
 from support.scenarios import SCENARIOS
 from support.servers import StockServer
 from support.wire import Wire
-
-ENDINGS = [
-    f"workflow_execution_{how}_event_attributes" for how in ("continued_as_new", "completed", "terminated")
-]
 
 
 @tool
@@ -66,33 +60,6 @@ def wire(runtime):
     with Wire(run_on(runtime, server.__aenter__())) as client:
         yield client
     run_on(runtime, server.__aexit__(None, None, None))
-
-
-def closed_histories(handle):
-    """The workflow id and Temporal run id of each closed history of a run and its sub-agents."""
-    return [
-        (history.workflow_id, history.run_id)
-        for history in handle.history().histories
-        if history.events[-1].WhichOneof("attributes") in ENDINGS
-    ]
-
-
-def is_gone(runtime, workflow_id, run_id):
-    try:
-        run_on(runtime, client_of(runtime).get_workflow_handle(workflow_id, run_id=run_id).describe())
-    except RPCError:
-        return True
-    return False
-
-
-def expire(runtime, histories):
-    """Remove histories, as retention does."""
-    client = client_of(runtime)
-    for workflow_id, run_id in histories:
-        execution = WorkflowExecution(workflow_id=workflow_id, run_id=run_id)
-        request = DeleteWorkflowExecutionRequest(namespace=client.namespace, workflow_execution=execution)
-        run_on(runtime, client.workflow_service.delete_workflow_execution(request))
-    eventually(lambda: all(is_gone(runtime, *each) for each in histories))
 
 
 def so_far(handle, after=None):
@@ -213,6 +180,7 @@ def test_a_team_is_followed_through_the_gateway_the_console_and_the_command_line
     assert list(handle.wait().sub_results) == ["greeter", "clerk"]
 
 
+@pytest.mark.soak
 def test_a_terminated_member_whose_history_has_gone_is_still_named(runtime):
     handle = runtime.start(Agent("team", agents=[clerk()], strategy="sequential"), "Go")
     child = pending(handle)[0].run_id
