@@ -3,10 +3,11 @@
 PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 WORKERS ?= 4
+CONDITION ?= all
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: help demo test soak chaos histories reference bench lint format wheel-check constraints
+.PHONY: help demo test conditions soak chaos histories reference bench lint format wheel-check constraints
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -14,14 +15,18 @@ help: ## List the targets
 demo: .venv/.installed ## Watch a refund survive the death of its worker
 	@$(BIN)/perdure demo
 
-test: .venv/.installed-dev ## Run the tests; ARGS goes to pytest
+test: .venv/.installed-dev ## Run the tests, and a sample under production conditions; ARGS goes to pytest
 	$(BIN)/python -c 'from perdure.worker.embedded.command import temporal_binary; temporal_binary()'
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(if $(ARGS),,$(BIN)/pytest -n $(WORKERS) --dist loadgroup --condition all --sample 2 --stall-seconds 7)
+
+conditions: .venv/.installed-dev ## Run the behaviour tests under every production condition, or CONDITION=far
+	$(BIN)/pytest -n $(WORKERS) --condition $(CONDITION) $(ARGS)
 
 soak: .venv/.installed-dev ## Run the tests that are too long for CI
 	$(BIN)/pytest -m soak --timeout 3600 $(ARGS)
 
-chaos: .venv/.installed-dev ## Kill workers and the server at random, and check every run
+chaos: .venv/.installed-dev ## Break workers, server, network, store and provider at random, and check every run
 	$(BIN)/python chaos run $(ARGS)
 
 histories: .venv/.installed-dev ## Record histories for the replay corpus

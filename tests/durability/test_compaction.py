@@ -6,8 +6,9 @@ from hypothesis import given, settings, strategies as st
 from perdure import Agent, tool
 from perdure.core import context_window
 from perdure.core.messages import Message, ToolCall, user
-from perdure.testing import calls, fails, replay, says, scripted
+from perdure.testing import calls, fails, says, scripted
 from support.durable import is_paired, results_in, unique
+from support.replays import runs_replayed
 
 OVERFLOW = fails(400, code="context_length_exceeded", message="Too many tokens.")
 
@@ -49,7 +50,7 @@ def test_an_overflow_in_a_tool_loop_is_compacted_and_never_sent_again(runtime):
     assert "word for word:\nRead on" in model.requests[-1].messages[0].content
     assert "compaction" in [event.type for event in handle.events()]
     assert result.usage.requests > result.turns
-    assert replay(handle.history()) == 1
+    assert runs_replayed(handle.history()) == 1
 
 
 def test_without_compaction_an_overflow_ends_the_run(runtime):

@@ -10,9 +10,10 @@ from perdure import Agent, AgentRuntime, PerdureError, tool
 from perdure.activities.storage.blobs import Blobs
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.core.messages import user
-from perdure.testing import calls, replay, says, scripted
+from perdure.testing import calls, says, scripted
 from support.durable import counting, is_paired, recorded, recorded_bytes, results_in, unique
 from support.processes import eventually, pending
+from support.replays import runs_replayed
 
 MB = 1_000_000
 
@@ -177,7 +178,7 @@ def test_a_3_mb_prompt_message_approval_and_answer_all_pass(runtime):
     assert (result.output, result.tool_calls[0].result) == (big, len(big) + 1)
     assert model.requests[-1].messages[-1].content == big
     assert list(handle.events())[-1].output == big
-    assert replay(handle.history()) == 1
+    assert runs_replayed(handle.history()) == 1
 
 
 def test_a_large_run_that_is_cancelled_still_gives_its_transcript(runtime):

@@ -228,8 +228,9 @@ def test_a_decision_needs_no_worker(perdure_env, desk, paid, request):
 def test_temporals_own_command_line_can_approve(runtime, desk, paid):
     handle = runtime.start(desk(calls("refund", cents=1)), "Go")
     (approval,) = pending(handle)
-    address = run_on(runtime, connection_of(runtime).connect()).client.service_client.config.target_host
-    command = [temporal_binary(), "workflow", "signal", "--address", address, "-w", handle.workflow_id]
+    connection = run_on(runtime, connection_of(runtime).connect())
+    server = ["--address", connection.address, "--namespace", connection.client.namespace]
+    command = [temporal_binary(), "workflow", "signal", *server, "-w", handle.workflow_id]
     decision = f'{{"id": "{approval.id}", "approved": true}}'
     subprocess.run([*command, "--name", "decide", "--input", decision], check=True, capture_output=True)
     assert handle.wait().is_success and paid == [1]

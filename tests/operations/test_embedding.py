@@ -22,6 +22,7 @@ from perdure.testing import calls, fails, scripted
 from perdure.worker.connection import connect
 from perdure.worker.embedded.lease import running_server
 from perdure.worker.settings import Settings
+from support.servers import namespace_on
 from support.their_workflows import HandleTicket, Ticket
 
 pytestmark = pytest.mark.usefixtures("perdure_env")
@@ -39,10 +40,26 @@ class Reversing(PayloadCodec):
         ]
 
 
+def address():
+    return Settings().address or running_server().address
+
+
+@pytest.fixture
+async def other_namespace():
+    """A namespace apart from the tests that lack a codec. The embedded server makes one on request."""
+    if Settings().address:
+        with namespace_on(address()) as env:
+            yield env["PERDURE_NAMESPACE"]
+    else:
+        await (await connect(Settings(namespace="coded"))).close()
+        yield "coded"
+
+
 @asynccontextmanager
 async def their_worker(*plugins, **options):
     """Yields their client, and a way to start their workflow."""
-    client = await Client.connect(running_server().address, plugins=plugins, **options)
+    options.setdefault("namespace", Settings().namespace or "default")
+    client = await Client.connect(address(), plugins=plugins, **options)
     queue = f"theirs-{secrets.token_hex(4)}"
 
     def start(agent, text="Refund A7"):
@@ -100,7 +117,9 @@ async def test_an_agent_is_a_child_of_their_sandboxed_workflow_and_an_ordinary_r
 
 
 @pytest.mark.parametrize("codec", ["their own", "perdure's"])
-async def test_their_converter_covers_the_agent_and_its_files_and_reads_a_large_answer(codec, shop, tmp_path):
+async def test_their_converter_covers_the_agent_and_its_files_and_reads_a_large_answer(
+    codec, shop, tmp_path, other_namespace
+):
     shop.order, answer, keys = "mugs " * 20_000, "answer " * 20_000, {}
     if codec == "perdure's":
         keys = {"encryption_keys": secrets.token_hex(32)}
@@ -110,8 +129,7 @@ async def test_their_converter_covers_the_agent_and_its_files_and_reads_a_large_
     model = scripted(calls("find_order", order_id="A7"), calls("refund", order_id="A7", cents=5), answer)
     settings = {"payload_store": tmp_path, **keys}
     plugin = PerdurePlugin(shop.agent(name := f"coded{len(keys)}", approval=True, model=model), **settings)
-    await (await connect(Settings(namespace="coded"))).close()  # Apart from tests that lack the codec.
-    async with their_worker(plugin, data_converter=converter, namespace="coded") as (client, start):
+    async with their_worker(plugin, data_converter=converter, namespace=other_namespace) as (client, start):
         async with AsyncAgentRuntime(client=client, worker=False, **settings) as runtime:
             theirs = await start(name)
             await (run := await waiting(runtime, theirs)).approve()
@@ -164,4 +182,4 @@ async def test_a_plugin_that_is_missing_or_misplaced_or_would_not_encrypt_says_s
             Worker(client, task_queue="other", workflows=[HandleTicket], plugins=[PerdurePlugin()])
     plugin = PerdurePlugin(encryption_keys=secrets.token_hex(32))
     with pytest.raises(ConfigurationError, match="does not have those keys"):
-        await Client.connect(running_server().address, plugins=[plugin], data_converter=DataConverter.default)
+        await Client.connect(address(), plugins=[plugin], data_converter=DataConverter.default)

@@ -6,6 +6,7 @@ import pytest
 from perdure import Agent, AgentRuntime, PerdureError, tool
 from perdure.testing import calls, fails, replay, rerun, says, scripted
 from support.processes import eventually, pending
+from support.replays import runs_replayed
 
 pytestmark = pytest.mark.usefixtures("perdure_env")
 
@@ -86,7 +87,8 @@ def found_on_disk(home, marks):
 
 def test_nothing_is_left_in_clear_and_keys_rotate_under_an_open_run(tmp_path, monkeypatch):
     monkeypatch.setenv("PERDURE_HOME", str(tmp_path))
-    monkeypatch.delenv("PERDURE_PAYLOAD_STORE")
+    for name in ("PAYLOAD_STORE", "ADDRESS", "NAMESPACE", "ENCRYPTION_KEYS"):  # It searches a server's files.
+        monkeypatch.delenv(f"PERDURE_{name}", raising=False)
     old, new = (f"{name}:{secrets.token_hex(32)}" for name in ("old", "new"))
     plain, sealed = marked("plain"), marked("sealed")
 
@@ -110,7 +112,7 @@ def test_nothing_is_left_in_clear_and_keys_rotate_under_an_open_run(tmp_path, mo
         latest = runtime.run(later, sealed["prompt"]).workflow_id
     assert found_on_disk(tmp_path, sealed) == set()
 
-    assert replay(recording, encryption_keys=f"{new},{old}") == 2
+    assert runs_replayed(recording, encryption_keys=f"{new},{old}") == 2
     assert rerun(agent, recording, encryption_keys=f"{new},{old}").output == "Bye"
     with AgentRuntime(later, encryption_keys=new) as runtime:
         assert [entry.definition.name for entry in runtime.agents()] == ["desk", "later"]

@@ -13,8 +13,9 @@ from perdure import (
     tool,
 )
 from perdure.sdk.client.internals import connection_of, run_on
-from perdure.testing import calls, fails, replay, says, scripted
+from perdure.testing import calls, fails, says, scripted
 from support.processes import pending
+from support.replays import runs_replayed
 
 
 def said(request):
@@ -33,7 +34,7 @@ def test_a_fork_takes_the_last_turn_again_with_new_instructions_and_runs_no_tool
     assert (result.output, result.turns, result.usage.requests) == ("Refunded.", 3, 1)
     assert result.tool_calls == first.tool_calls
     assert fork.get_status().forked_from == first.workflow_id
-    assert replay(fork.history()) == 1
+    assert runs_replayed(fork.history()) == 1
 
 
 def test_later_turns_run_their_tools_and_need_a_new_approval(runtime, shop):

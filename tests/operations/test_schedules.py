@@ -5,8 +5,9 @@ import pytest
 
 from perdure import Agent, AgentRuntime, DefinitionError, ScheduleNotFoundError
 from perdure.sdk.client.schedule_spec import duration, timetable
-from perdure.testing import replay, scripted
+from perdure.testing import scripted
 from support.processes import eventually, pending
+from support.replays import runs_replayed
 
 
 def named(runtime, name):
@@ -29,7 +30,7 @@ def test_scheduled_runs_are_ordinary_runs_until_the_schedule_is_paused_or_delete
     assert runtime.pause_schedule("tick").next_times == ()
     run.approve()
     assert run.wait().output == "Refunded."
-    assert replay(run.history()) == 1
+    assert runs_replayed(run.history()) == 1
     assert runtime.schedule(agent, "Again", name="tick", every=1, context={"tenant": "acme"}).is_paused
     assert named(runtime, "tick").started == 1
 

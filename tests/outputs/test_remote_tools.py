@@ -9,8 +9,9 @@ import pytest
 
 from perdure import Agent, AsyncAgentRuntime, Endpoint, Guardrail, RegexGuardrail, http_tool, mcp_tool
 from perdure.activities import redaction
-from perdure.testing import calls, fails, replay, scripted
+from perdure.testing import calls, fails, scripted
 from support.mcp_desk import LONG_NAME, PAGES, HttpDesk
+from support.replays import runs_replayed
 from support.web import Site, reply
 
 
@@ -51,7 +52,7 @@ async def test_tools_are_listed_once_per_run_over_every_page(runtime, desks):
         assert desks[0].count("tools/list") == 2 * runs
     assert {len(request.frame.tools) for request in model.requests} == {len(PAGES[0] + PAGES[1])}
     assert json.loads(model.requests[-1].messages[-1].content) == {"open": 3}
-    assert await asyncio.to_thread(replay, await handle.history()) == 1
+    assert await asyncio.to_thread(runs_replayed, await handle.history()) == 1
 
 
 async def test_clashing_and_overlong_names_reach_the_right_server(runtime, desks):

@@ -16,8 +16,9 @@ from perdure import (
     token_usage,
     tool_result,
 )
-from perdure.testing import calls, replay, says, scripted
+from perdure.testing import calls, says, scripted
 from support.processes import pending
+from support.replays import runs_replayed
 from support.shapes import around, last, speaker
 
 
@@ -76,7 +77,7 @@ def test_random_speakers_keep_to_allowed_transitions_and_replay(runtime):
 
     assert len(spoken) == 16 and all(later in allowed[earlier] for earlier, later in pairwise(spoken))
     assert spoken != ("abc" * 6)[:16]
-    assert replay(handle.history()) == 17
+    assert runs_replayed(handle.history()) == 17
 
 
 def test_a_person_names_each_speaker_among_those_allowed_or_ends_the_talk(runtime):

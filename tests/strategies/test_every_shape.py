@@ -3,7 +3,8 @@
 import pytest
 
 from perdure import Agent, ToolContext, define_agent, tool
-from perdure.testing import calls, replay, says, scripted
+from perdure.testing import calls, says, scripted
+from support.replays import runs_replayed
 from support.shape_scenarios import SCENARIOS
 from support.shapes import HOLDERS, around, chaired, echo, speaker
 
@@ -149,4 +150,4 @@ def test_one_agent_serves_overlapping_runs(runtime):
 def test_a_shapes_history_replays(runtime, name):
     handle = runtime.handle(SCENARIOS[name](runtime))
 
-    assert replay(handle.history()) == len(list(tree_of(handle.wait())))
+    assert runs_replayed(handle.history()) == len(list(tree_of(handle.wait())))

@@ -40,7 +40,8 @@ def test_a_member_that_failed_deep_down_shows_in_the_result_status_event_and_lis
     assert result.is_success and (problem.kind, problem.agent) == ("lost_member", "lead")
     assert problem.message == "broken did not finish (authentication)."
     assert handle.get_status().problems == list([*handle.events()][-1].problems) == [problem]
-    eventually(lambda: [run.has_problems for run in runtime.runs(agent="team")] == [True])
+    listed = (handle.workflow_id, True)
+    eventually(lambda: listed in [(run.workflow_id, run.has_problems) for run in runtime.runs(agent="team")])
 
 
 def test_a_task_is_lost_if_the_answer_cuts_it_off_but_not_if_the_model_cancels_it(runtime):

@@ -8,8 +8,9 @@ from pydantic import BaseModel
 
 from perdure import Agent, DefinitionError, agent_tool, define_agent, text_mention, tool, tool_result
 from perdure.core.limits import MAX_DEPTH
-from perdure.testing import calls, fails, replay, scripted
+from perdure.testing import calls, fails, scripted
 from support.processes import eventually, pending
+from support.replays import runs_replayed
 from support.shapes import around, echo, last, speaker
 
 
@@ -172,7 +173,7 @@ def test_parallel_results_keep_their_order_and_the_failed_branch_is_named(runtim
     assert (result.status, result.output) == ("FAILED", "[a]: A\n\n[c]: C")
     assert result.error.startswith("b stopped (bad_request)")
     assert all(runtime.handle(child.workflow_id).get_status().is_complete for child in result.children)
-    assert replay(handle.history()) == 4
+    assert runs_replayed(handle.history()) == 4
 
 
 def test_parallel_members_wait_for_their_own_approvals(runtime):

@@ -1,19 +1,22 @@
-"""Temporal's dev server with its stock settings, which behaves as a cluster does more than ours."""
+"""Temporal servers other than the embedded one: a dev server with stock settings, or any that is up."""
 
 import json
 import random
 import re
+import secrets
 import socket
 import subprocess
 import time
 import urllib.request
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 from perdure.worker.embedded.command import server_environment, temporal_binary
 from support.processes import eventually
 
 _METRICS_FLUSH_SECONDS = 1.5
+_NAMESPACE_SPREAD_SECONDS = 2.5
 
 
 class StockServer:
@@ -53,7 +56,7 @@ class StockServer:
             self.start()
             if self._retention:
                 update = ("operator", "namespace", "update", "--namespace", "default")
-                eventually(lambda: self._cli(*update, "--retention", f"{self._retention}s"))
+                eventually(lambda: _cli(self.address, *update, "--retention", f"{self._retention}s"))
                 time.sleep(1)  # Until the server's cache of namespaces has it.
         except BaseException:
             self.kill()
@@ -90,7 +93,7 @@ class StockServer:
         """How many actions it has counted since it started. Temporal Cloud bills by these."""
         return self.actions_by_type().total()
 
-    def actions_by_type(self):
+    def actions_by_type(self, namespace="default"):
         """The same as a `Counter`, by names such as `grpc_RecordActivityTaskHeartbeat`."""
         time.sleep(_METRICS_FLUSH_SECONDS)
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -98,18 +101,14 @@ class StockServer:
             text = page.read().decode()
         counts = Counter()
         for labels, value in re.findall(r"^action\{(.*)\} (\S+)$", text, re.MULTILINE):
-            if 'namespace="default"' in labels:
+            if f'namespace="{namespace}"' in labels:
                 counts[re.search(r'action_type="(.*?)"', labels)[1]] += round(float(value))
         return counts
 
     def _answers(self):
         if self._process.poll() is not None:
             raise RuntimeError(f"The server ended: {(self.folder / 'server.log').read_text()[-1000:]}")
-        return self._cli("operator", "namespace", "describe", "--namespace", "default")
-
-    def _cli(self, *args):
-        command = [temporal_binary(), *args, "--address", self.address, "--disable-config-file"]
-        return subprocess.run(command, env=server_environment(), capture_output=True).returncode == 0
+        return _cli(self.address, "operator", "namespace", "describe", "--namespace", "default")
 
 
 def _free_port():
@@ -120,3 +119,31 @@ def _free_port():
                 return port
         except OSError:
             continue
+
+
+@contextmanager
+def namespace_on(address, namespace=None):
+    """Give the variables that send a runtime to a server that is already running.
+
+    Without a `namespace`, a new one is made and then deleted, since claims and served agents outlive runs.
+    """
+    name = namespace or f"perduretest{secrets.token_hex(4)}"
+    if not namespace:
+        if not _cli(address, "operator", "namespace", "create", "--namespace", name):
+            raise RuntimeError(f"Cannot make a namespace at {address}. Check the address, or name one.")
+        eventually(lambda: _cli(address, "workflow", "count", "--namespace", name), every=0.5)
+        time.sleep(_NAMESPACE_SPREAD_SECONDS)
+    try:
+        yield {"PERDURE_ADDRESS": address, "PERDURE_NAMESPACE": name}
+    finally:
+        if not namespace:
+            _cli(address, "operator", "namespace", "delete", "--namespace", name, "--yes")
+
+
+def _cli(address, *args):
+    """Run a command of Temporal's CLI, with none of the caller's settings, and say whether it succeeded."""
+    options = ("--address", address, "--disable-config-file", "--command-timeout", "30s")
+    ended = subprocess.run(
+        [temporal_binary(), *args, *options], env=server_environment(), capture_output=True
+    )
+    return ended.returncode == 0
