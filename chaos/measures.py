@@ -8,60 +8,62 @@ import statistics
 import time
 from pathlib import Path
 
-from bench import QUEUE, until
-from workload import a, desk
+from bench import until
+from desk import desk
+from workload import TENANTS, shapes
 
-from perdure import AsyncAgentRuntime
-from perdure.testing import ModelServer, calls, scripted
+from perdure.testing import calls, scripted
 
 _AT_ONCE = 16
 _IDLE_SECONDS = 15
 _RECOVERIES = [
-    ("kill -9 in a model call", signal.SIGKILL, 2, 8.0),
-    ("kill -9 in a tool", signal.SIGKILL, 3, 8.0),
-    ("SIGTERM in a model call", signal.SIGTERM, 2, 1.0),
-    ("SIGTERM in a tool, from its end", signal.SIGTERM, 3, 1.0),
+    ("kill -9 in a model call", signal.SIGKILL, 2, (6, 10)),
+    ("kill -9 in a read", signal.SIGKILL, 3, (6, 10)),
+    ("kill -9 in a call with effects", signal.SIGKILL, 5, (45, 45)),
+    ("SIGTERM in a model call", signal.SIGTERM, 2, (1, 2)),
+    ("SIGTERM in a call with effects, from its end", signal.SIGTERM, 5, (1, 2)),
 ]
-"""A name, the signal, the step that it interrupts, and the seconds allowed."""
+"""A name, the signal, the step that it hits, and the seconds allowed on the embedded server and others."""
 
 
 async def recovery(bench, *, trials):
     """Time how soon a second worker takes over after kill -9 and after SIGTERM."""
-    problems, hold = [], {"CHAOS_HOLD": "4"}
-    workers = await bench.ready_workers(2, **hold)
-    async with AsyncAgentRuntime(worker=False, task_queue=QUEUE) as client:
-        for name, number, position, allowed in _RECOVERIES:
-            times = []
+    bench.open()
+    problems = []
+    await asyncio.gather(bench.ready_worker(), bench.ready_worker())
+    async with bench.client() as client:
+        for name, number, position, bounds in _RECOVERIES:
+            times, allowed = [], bounds[bench.server != "embedded"]
             for trial in range(trials):
                 job = f"hold-{position}-{number}-{trial}"
-                pid, seconds = await _take_over(bench, client, job, position, number)
-                times.append(seconds)
-                workers = [w for w in workers if w.popen.pid != pid] + await bench.ready_workers(1, **hold)
-            print(f"{name}: median {statistics.median(times):.2f} s, longest {max(times):.2f} s of {trials}")
-            problems += [f"{name}: over {allowed:g} s"] * (max(times) > allowed)
+                times.append(await _take_over(bench, client, job, position, number))
+                await bench.ready_worker()
+            median, longest = statistics.median(times), max(times)
+            print(f"{name}: median {median:.2f} s, longest {longest:.2f} s of {trials}", flush=True)
+            problems += [f"{name}: over {allowed:g} s"] * (longest > allowed)
     return problems
 
 
 async def _take_over(bench, client, job, position, number):
-    def entries():
-        return [entry for entry in bench.ledger.entries if entry["job"] == job]
+    def entries(kind):
+        return [entry for entry in bench.ledger.entries if (entry["kind"], entry.get("job")) == (kind, job)]
 
-    handle = await client.start(a, f"{job} write write")
-    pid = (await until(lambda: [entry for entry in entries() if entry.get("position") == position]))[0]["pid"]
+    agent, _ = shapes(TENANTS[0])["solo"]
+    handle = await client.start(agent, f"{job} write read write", context={"tenant": TENANTS[0]})
+    pid = (await until(lambda: [step for step in entries("step") if step["position"] == position]))[0]["pid"]
     await asyncio.sleep(random.uniform(0, 2))
     os.kill(pid, number)
     struck = time.time()
     assert (await handle.wait(120)).is_success
-    later = [entry for entry in entries() if entry["at"] > struck]
-    drained = max([struck, *(entry["at"] for entry in later if entry["kind"] == "released")])
-    return pid, next(entry["at"] for entry in later if entry["pid"] != pid) - drained
+    moved = next(step["at"] for step in entries("step") if step["at"] > struck and step["pid"] != pid)
+    return moved - max([struck, *(entry["at"] for entry in entries("released") if entry["at"] < moved)])
 
 
 async def memory(bench, *, runs):
     """Watch one worker's resident memory over many runs."""
     worker = await _desk_worker(bench, "look_up")
     sizes = []
-    async with AsyncAgentRuntime(worker=False, task_queue=QUEUE) as client:
+    async with bench.client() as client:
         for tenth in range(1, 11):
             results = await _each(lambda n: client.run(desk, f"A{n}"), range(runs // 10))
             assert all(result.output == "Done." for result in results)
@@ -74,7 +76,7 @@ async def memory(bench, *, runs):
 async def approvals(bench, *, runs):
     """Leave many runs waiting for approval, watch the worker idle, then approve them all."""
     worker = await _desk_worker(bench, "refund")
-    async with AsyncAgentRuntime(worker=False, task_queue=QUEUE) as client:
+    async with bench.client() as client:
         handles = await _each(lambda n: client.start(desk, f"A{n}"), range(runs))
         async with asyncio.timeout(600):
             while len(inbox := await client.approvals()) < runs:
@@ -99,8 +101,9 @@ async def approvals(bench, *, runs):
 
 async def _desk_worker(bench, tool_name):
     script = scripted(lambda request: calls(tool_name, order=request.messages[0].content), "Done.")
-    server = bench.enter_context(ModelServer(script, record=False))
-    return (await bench.ready_workers(1, CHAOS_DESK="1", **server.env))[0]
+    bench.open()
+    bench.provider.script = script
+    return await bench.ready_worker(module="desk")
 
 
 async def _each(work, items):

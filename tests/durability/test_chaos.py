@@ -1,7 +1,7 @@
 """The chaos command in short, and proof that its checker can fail."""
 
-import copy
 import importlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,24 +17,33 @@ def chaos(arguments):
     return ended.returncode, ended.stdout
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(600)
 def test_every_guarantee_holds_through_each_kind_of_fault():
-    code, report = chaos("run --runs 18 --faults 5 --workers 2 --at-once 9")
+    code, report = chaos("run --runs 24 --faults 11 --workers 1 --longest 3")
 
-    assert (code, report.count("faults: "), report.splitlines()[-1]) == (0, 5, "Every check held."), report
-
-
-def test_an_engine_that_skips_approvals_fails_the_check():
-    code, report = chaos("run --runs 2 --faults 0 --workers 1 --sabotage approval")
-
-    assert code == 1 and "BROKEN unapproved call ran" in report, report
+    assert (code, report.count("faults: "), report.splitlines()[-1]) == (0, 11, "Every check held."), report
 
 
-@pytest.mark.soak
-def test_an_engine_that_retries_once_calls_fails_the_check():
-    code, report = chaos("run --runs 150 --faults 30 --workers 1 --sabotage once")
+@pytest.mark.parametrize(
+    ("arguments", "problems"),
+    [
+        (
+            "--sabotage approval overlap usage tenant",
+            ["unapproved call ran", "overlapping call", "paid calls missing", "one worker paid", "another's"],
+        ),
+        pytest.param("--sabotage abort", ["aborted call", "unknown outcome that no"], marks=pytest.mark.soak),
+        pytest.param("--sabotage application", ["another's code or key"], marks=pytest.mark.soak),
+        pytest.param(
+            "--sabotage once --runs 60 --faults 8 --only kill-worker --longest 1",
+            ["once call ran 2 times"],
+            marks=pytest.mark.soak,
+        ),
+    ],
+)
+def test_a_broken_engine_fails_the_check(arguments, problems):
+    code, report = chaos(f"run --server embedded --runs 4 --faults 0 --workers 1 {arguments}")
 
-    assert code == 1 and "BROKEN once call ran 2 times" in report, report
+    assert (code, [problem for problem in problems if f"BROKEN {problem}" in report]) == (1, problems), report
 
 
 @pytest.fixture
@@ -45,69 +54,129 @@ def checker(monkeypatch):
 
 @pytest.fixture
 def entries(checker):
-    """The ledger of one faultless run, by a name for each entry."""
-    step = {"kind": "step", "job": "j", "agent": "a", "pid": 1, "at": 2}
-    output = f"a0={checker.receipt('j', 'a', 0)} a1={checker.receipt('j', 'a', 1, 50)} heard=1"
+    """The ledger of one faultless run, by a name for each entry. Its first worker is killed in a write."""
+    receipt = importlib.import_module("workload").receipt
+    step = {"kind": "step", "job": "j", "agent": "a", "pid": 2, "app": "shop", "tenants": ["north"]}
+    write = {**step, "position": 1, "tool": "write", "cents": 100, "key": "k1"}
     job = {"shape": "chat", "clerks": "a", "tools": ["write", "gated"], "session": "s"}
-    return {
-        "job": {"kind": "job", "job": "j", **job},
-        "write": {**step, "position": 1, "tool": "write", "cents": 100, "key": "k1"},
-        "again": {**step, "position": 1, "tool": "write", "cents": 100, "key": "k1"},
-        "turn": {**step, "position": 2},
-        "decision": {**step, "kind": "decision", "position": 3, "cents": 50, "at": 1},
-        "gated": {**step, "position": 3, "tool": "gated", "cents": 50, "key": "k2"},
-        "end": {
-            "kind": "end",
-            "job": "j",
-            "status": "COMPLETED",
-            "output": output,
-            "error": "",
-            "events": [],
-        },
+    end = {"status": "COMPLETED", "error": "", "events": [], "usage": {"requests": 3}}
+    output = f"a0={receipt('j', 'a', 0)} a1={receipt('j', 'a', 1, 50)} heard=1"
+    ledger = {
+        "job": {"kind": "job", "job": "j", "app": "shop", "tenant": "north", **job},
+        "first turn": {**step, "position": 0, "paid": True, "pid": 1},
+        "write": {**write, "id": "w1", "pid": 1},
+        "kill": {"kind": "fault", "fault": "kill-worker", "pids": [1], "app": "shop"},
+        "again": {**write, "id": "w2"},
+        "written": {"kind": "finish", "id": "w2"},
+        "turn": {**step, "position": 2, "paid": True},
+        "decision": {**step, "kind": "decision", "position": 3, "cents": 50},
+        "gated": {**step, "position": 3, "tool": "gated", "cents": 50, "key": "k2", "id": "g"},
+        "paid": {"kind": "finish", "id": "g"},
+        "last turn": {**step, "position": 4, "paid": True},
+        "end": {"kind": "end", "job": "j", "output": output, **end},
     }
+    return {name: {**entry, "at": 10 * number} for number, (name, entry) in enumerate(ledger.items())}
 
 
-def repeat(name):
-    return lambda entries: entries.update(repeated=copy.copy(entries[name]))
+def problems_in(checker, entries):
+    return checker.check(sorted(entries.values(), key=lambda entry: entry["at"])).problems
+
+
+def drop(name):
+    return lambda entries: entries.pop(name)
 
 
 def change(name, **fields):
     return lambda entries: entries[name].update(fields)
 
 
+def repeat(name, **fields):
+    return lambda entries: entries.update(repeated={**entries[name], "at": 105, **fields})
+
+
+def add(kind, **fields):
+    return lambda entries: entries.update({kind: {"kind": kind, **fields}})
+
+
+def unknown(entries):
+    entries["end"]["output"] = re.sub(r"a1=\w+", "a1=unknown", entries["end"]["output"])
+
+
+def usage(requests, lost):
+    return change("end", usage={"requests": requests, "lost_requests": lost})
+
+
+def kill(pid, at, app="shop"):
+    return add("fault", fault="kill-worker", pids=[pid], app=app, at=at)
+
+
+def silence(pid, began, until):
+    return add("silence", pids=[pid], began=began, at=until)
+
+
+CUT = change("paid", kind="cut")
+LATE_TURN = [repeat("turn", pid=3), usage(4, 1)]
+
+
 @pytest.mark.parametrize(
     ("damage", "problem"),
     [
-        (lambda entries: entries.pop("end"), "lost or stuck"),
-        (change("end", status="FAILED"), "wrong ending"),
-        (change("end", output="a0=unknown a1=unknown"), "wrong answer"),
-        (lambda entries: entries.pop("gated"), "never ran"),
-        (repeat("gated"), "once call ran 2 times"),
-        (lambda entries: entries.pop("decision"), "unapproved call ran"),
-        (change("decision", cents=None), "unapproved call ran"),
-        (change("decision", at=3), "unapproved call ran"),
-        (change("gated", cents=100), "unapproved call ran"),
-        (repeat("write"), "earlier step ran again"),
-        (change("again", key="k3"), "idempotency key"),
-        (change("gated", key="k1"), "idempotency key"),
-        (change("end", events=[["run", 1], ["run", 3]]), "events lost"),
-        (change("end", output="heard=2"), "conversation lost"),
+        ([drop("end")], "lost or stuck"),
+        ([change("end", status="FAILED")], "wrong ending"),
+        ([change("end", output="a0=unknown a1=unknown")], "wrong answer"),
+        ([drop("gated")], "never ran"),
+        ([change("end", events=[["run", 1], ["run", 3]])], "events lost"),
+        ([change("end", output="heard=2")], "conversation lost"),
+        ([repeat("gated")], "once call ran 2 times"),
+        ([drop("kill")], "ran again though its worker lived"),
+        ([drop("decision")], "unapproved call ran"),
+        ([change("decision", cents=None)], "unapproved call ran"),
+        ([change("decision", at=85)], "unapproved call ran"),
+        ([change("gated", cents=100)], "unapproved call ran"),
+        ([change("again", key="k3")], "idempotency key"),
+        ([change("gated", key="k1")], "idempotency key"),
+        (LATE_TURN, "earlier step ran again"),
+        ([*LATE_TURN, silence(4, 60, 100)], "earlier step ran again"),
+        ([*LATE_TURN, silence(3, 60, 70)], "earlier step ran again"),
+        ([CUT], "aborted call"),
+        ([drop("paid")], "aborted call"),
+        ([CUT, kill(2, at=95)], "aborted call"),
+        ([CUT, add("cancel", job="j", at=95)], "aborted call"),
+        ([change("kill", at=45)], "began while another call with effects ran"),
+        ([change("written", at=85)], "began while another call with effects ran"),
+        ([repeat("again")], "ran out of order"),
+        ([change("turn", at=35)], "began after the model had gone on"),
+        ([unknown], "unknown outcome that no kill explains"),
+        ([unknown, kill(3, at=85)], "unknown outcome that no kill explains"),
+        ([unknown, drop("gated")], "unknown outcome that no kill explains"),
+        ([unknown, drop("gated"), kill(3, at=85, app="clinic")], "unknown outcome that no kill explains"),
+        ([usage(2, 0)], "paid calls missing from usage"),
+        ([usage(5, 1)], "unpaid calls in usage"),
+        ([repeat("last turn"), usage(4, 1)], "one worker paid 2 times"),
+        ([change("turn", app="clinic")], "another's code or key"),
+        ([change("gated", tenants=["south", "north"])], "another's code or key"),
     ],
 )
 def test_the_checker_names_each_broken_guarantee(checker, entries, damage, problem):
-    assert checker.check(entries.values()).problems == []
-    damage(entries)
+    assert problems_in(checker, entries) == []
+    for step in damage:
+        step(entries)
 
-    assert any(problem in found for found in checker.check(entries.values()).problems)
+    assert any(problem in found for found in problems_in(checker, entries))
 
 
-@pytest.mark.parametrize(("frozen", "late", "problems"), [(1, 1, 0), (2, 1, 1), (1, 0, 1)])
-def test_a_freeze_excuses_only_the_step_that_its_worker_was_beginning(checker, frozen, late, problems):
-    def step(position, pid):
-        return {"kind": "step", "job": "j", "agent": "a", "position": position, "pid": pid}
+@pytest.mark.parametrize(
+    "changes",
+    [
+        [unknown, drop("paid"), kill(2, at=85)],
+        [unknown, drop("gated"), kill(3, at=75)],
+        [CUT, add("cancel", job="j", at=85)],
+        [usage(5, 2)],
+        [*LATE_TURN, silence(3, 60, 100)],
+    ],
+)
+def test_the_checker_excuses_what_a_kill_a_cancellation_or_a_silence_explains(checker, entries, changes):
+    for step in changes:
+        step(entries)
 
-    freeze = {"kind": "fault", "fault": "freeze worker", "target": frozen}
-
-    assert (
-        len(checker.check([step(0, 1), freeze, step(1, 3), step(2, 3), step(late, 1)]).problems) == problems
-    )
+    assert problems_in(checker, entries) == []

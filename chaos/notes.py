@@ -1,0 +1,31 @@
+"""What the processes of a chaos run tell each other, through files."""
+
+import os
+import time
+from pathlib import Path
+
+from support.processes import Ledger
+
+
+def ledger():
+    return Ledger(os.environ["CHAOS_LEDGER"])
+
+
+def note(kind, **facts):
+    ledger().add({"kind": kind, "at": time.time(), "pid": os.getpid(), **facts})
+
+
+def announce_silence(seconds):
+    """Say that some worker will not be heard for this long, from now."""
+    (part := _silence().with_suffix(".part")).write_text(f"{time.time()} {time.time() + seconds}")
+    part.replace(_silence())
+
+
+def silence_since(moment):
+    """When the silence ends that began after a moment, or None if there was none."""
+    began, ends = map(float, _silence().read_text().split()) if _silence().exists() else (0, 0)
+    return ends if began > moment else None
+
+
+def _silence():
+    return Path(os.environ["CHAOS_LEDGER"]).with_name("silence")
