@@ -91,7 +91,7 @@ services:
   valkey:
     image: valkey/valkey:9.1.0
     restart: unless-stopped
-    command: ["valkey-server", "--save", "", "--appendonly", "no"]
+    command: ["valkey-server", "--save", "", "--appendonly", "no", "--protected-mode", "no"]
     healthcheck:
       test: ["CMD", "valkey-cli", "ping"]
       interval: 10s

@@ -1,12 +1,38 @@
 """Deleting a run, a conversation or a schedule erases it, however much of its history has expired."""
 
-import pytest
+import asyncio
 
-from perdure import Agent, AgentRuntime, PerdureError, RunNotFoundError, ScheduleNotFoundError, agent_tool
+import pytest
+from temporalio import workflow
+from temporalio.client import Client
+from temporalio.worker import Worker
+
+from perdure import (
+    Agent,
+    AgentRuntime,
+    PerdureError,
+    RunNotFoundError,
+    ScheduleNotFoundError,
+    agent_tool,
+    tool,
+)
 from perdure.core import names
 from perdure.sdk.client.internals import run_on
+from perdure.temporal import PerdurePlugin, run_agent
 from perdure.testing import calls, scripted
-from support.erasing import PADDING, client_of, executions, exists, expire, files, holds, schedule_id, trigger
+from perdure.worker.embedded.lease import running_server
+from support.erasing import (
+    PADDING,
+    client_of,
+    executions,
+    exists,
+    expire,
+    files,
+    holds,
+    renew_scheduler,
+    schedule_id,
+    trigger,
+)
 from support.processes import eventually
 
 pytestmark = pytest.mark.usefixtures("store")
@@ -26,6 +52,7 @@ def test_a_run_whose_history_has_expired_is_still_erased(store, runtime, name):
         runtime.handle(run_id).delete()
 
 
+@pytest.mark.soak
 def test_a_sub_agent_is_erased_when_the_history_that_started_it_has_expired(store, runtime, name):
     helper = Agent("helper", scripted("private" + PADDING))
     agent = Agent(name, scripted(calls("helper", request="Go"), "OK"), tools=[agent_tool(helper)])
@@ -52,6 +79,7 @@ def test_the_id_of_a_conversation_or_a_schedule_is_no_run_to_delete(store, runti
     runtime.delete_schedule(name)
 
 
+@pytest.mark.soak
 def test_a_conversation_is_erased_with_the_files_of_its_expired_runs(store, runtime, name):
     agent = Agent(name, scripted("OK"))
     run_ids = [runtime.run(agent, text + PADDING, session_id="s").workflow_id for text in ("one", "two")]
@@ -65,16 +93,18 @@ def test_a_conversation_is_erased_with_the_files_of_its_expired_runs(store, runt
 
 def test_a_schedule_is_erased_with_its_history_and_replaced_versions(store, runtime, name):
     agent = Agent(name, scripted("OK"))
-    for version in ("first", "second"):
-        runtime.schedule(agent, version + PADDING, name=name, every="500w")
+    runtime.schedule(agent, "first" + PADDING, name=name, every="500w")
+    former = renew_scheduler(runtime, name)
+    runtime.schedule(agent, "second" + PADDING, name=name, every="500w")
     scheduler = f"temporal-sys-scheduler:{schedule_id(name)}"
     assert exists(runtime, scheduler) and holds(store, "first padding")
 
     runtime.delete_schedule(name)
     assert files(store) == set()
-    eventually(lambda: not exists(runtime, scheduler))
+    eventually(lambda: not exists(runtime, scheduler) and not exists(runtime, scheduler, former))
 
 
+@pytest.mark.soak
 def test_a_schedule_that_was_deleted_in_temporal_still_loses_its_history(runtime, name):
     runtime.schedule(Agent(name, scripted("OK")), "private", name=name, every="500w")
     run_on(runtime, client_of(runtime).get_schedule_handle(schedule_id(name)).delete())
@@ -119,6 +149,31 @@ def test_deleting_a_scheduled_run_erases_its_answer_and_does_not_block_the_next(
         with AgentRuntime(agent, task_queue=name):
             assert second.wait(20).output == "OK"
         client.delete_schedule(name)
+
+
+@workflow.defn(sandboxed=False)
+class Lingering:
+    @workflow.run
+    async def run(self, agent: str) -> None:
+        workflow.upsert_memo({"run": (await run_agent(agent, "Go")).workflow_id})
+        await workflow.wait_condition(lambda: False)
+
+
+@pytest.mark.soak
+async def test_a_result_that_an_open_workflow_needs_for_replay_is_not_erased(store, name):
+    step = tool(lambda: "Done.", name="step")
+    agent = Agent(name, scripted(calls("step"), calls("step"), "answer" + PADDING), tools=[step])
+    client = await Client.connect(running_server().address, plugins=[PerdurePlugin(agent, history_events=10)])
+    async with Worker(client, task_queue=name, workflows=[Lingering]):
+        parent = await client.start_workflow(Lingering.run, name, id=name, task_queue=name)
+        while not (run_id := await (await parent.describe()).memo_value("run", "")):
+            await asyncio.sleep(0.05)
+
+    with AgentRuntime(worker=False) as runtime:
+        with pytest.raises(PerdureError, match="needs the file with its result"):
+            runtime.handle(run_id).delete()
+        await parent.terminate()
+        assert (runtime.handle(run_id).delete(), files(store)) == (1, set())
 
 
 def test_an_open_run_is_not_erased(store, runtime, shop, name):

@@ -55,6 +55,15 @@ def schedule_id(name):
     return f"{names.SCHEDULE_PREFIX}{name}@{os.environ['PERDURE_APP']}"
 
 
+def renew_scheduler(runtime, name):
+    """Make the workflow in which Temporal keeps a schedule continue as new. Returns the run that it ends."""
+    handle = client_of(runtime).get_workflow_handle(f"temporal-sys-scheduler:{schedule_id(name)}")
+    former = run_on(runtime, handle.describe()).run_id
+    run_on(runtime, handle.signal("force-continue-as-new"))
+    eventually(lambda: run_on(runtime, handle.describe()).run_id != former)
+    return former
+
+
 def trigger(runtime, name):
     """Make a schedule start one run now, and return that run's handle."""
     handle = client_of(runtime).get_schedule_handle(schedule_id(name))
