@@ -182,3 +182,4 @@ def test_an_open_run_is_not_erased(store, runtime, shop, name):
         run.delete()
     assert holds(store, "A7 padding")
     run.cancel()
+    run.wait()
