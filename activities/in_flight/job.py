@@ -187,7 +187,7 @@ class Job:
     @property
     def _is_ready(self) -> bool:
         """Whether there is an outcome to send. Asking starts the encoding of a result that needs it."""
-        if self._error or not self.work.done():
+        if not self.work.done() or self._note_error(self.work):
             return bool(self._error)
         lost = self.attempt.details.lost
         if not self._encoding or (self._encoding[0] != lost and self._encoding[1].done()):

@@ -59,7 +59,8 @@ class Pacer:
         self._present += 1
         try:
             async with self._slots.setdefault(at_once or 0, asyncio.Semaphore(at_once or 1 << 30)):
-                if (wait := self._pace.reserve(time.monotonic(), gap, _PATIENCE_SECONDS)) is None:
+                reserved_at = time.monotonic()
+                if (wait := self._pace.reserve(reserved_at, gap, _PATIENCE_SECONDS)) is None:
                     raise self._deferred(name, gap)
                 if wait:
                     await asyncio.sleep(wait)
@@ -68,7 +69,7 @@ class Pacer:
                     yield
                 except ModelFailure as error:
                     if error.kind == "rate_limit" and not isinstance(error, Deferred):
-                        self._pace.refused(sent_at, time.monotonic())
+                        self._pace.refused(reserved_at, sent_at, time.monotonic())
                     raise
                 self._answered_at = time.monotonic()
                 self._seconds_a_call += (self._answered_at - sent_at - self._seconds_a_call) / 4

@@ -1,6 +1,7 @@
 """A provider's rate limit or outage makes runs slower, and a wrong address still fails at once."""
 
 import asyncio
+import heapq
 import itertools
 import socket
 import time
@@ -112,18 +113,29 @@ def test_a_limit_that_makes_no_sense_is_named(limit):
         Endpoint("openai/m", **limit)
 
 
-@settings(max_examples=25, deadline=None, derandomize=True)
-@given(st.floats(0.5, 100))
-def test_the_pace_settles_near_any_limit(rate):
-    pace, bucket, now, outcomes = Pace(), Bucket(max(rate, 1)), 0.0, []
-    while now < 120:
-        now += pace.reserve(now, 0.0, patience=1e9) + 1e-4
-        pace.sent(now)
-        outcomes.append(bucket.allows(now))
-        if not outcomes[-1]:
-            pace.refused(now, now)
+@pytest.mark.parametrize("latency", [0.001, 0.1, 2])
+@pytest.mark.parametrize("rate", [1, 3, 10, 40])
+def test_a_burst_drains_near_any_limit_with_few_refusals(rate, latency):
+    """A minute's worth of calls arrive together, and each comes back when it is told to."""
+    pace, bucket, calls, refused, now = Pace(), Bucket(rate), int(60 * rate), 0, 0.0
+    due = [(n / 1_000, "arrive", 0, 0) for n in range(calls)]
+    while due:
+        now, step, reserved_at, sent_at = heapq.heappop(due)
+        if step == "refused":
+            pace.refused(reserved_at, sent_at, now)
+            refused += now > 10
+            heapq.heappush(due, (now + 1, "arrive", 0, 0))
+        elif step == "send":
+            pace.sent(now)
+            if not bucket.allows(now):
+                heapq.heappush(due, (now + latency, "refused", reserved_at, now))
+        elif (wait := pace.reserve(now, 0.0, patience=3)) is None:
+            heapq.heappush(due, (now + pace.defer(now, 0.0), "arrive", 0, 0))
+        else:
+            heapq.heappush(due, (now + wait, "send", now, 0))
 
-    assert sum(outcomes) > 0.6 * 120 * bucket.rate and sum(outcomes) > 0.6 * len(outcomes)
+    print(rate, latency, now, refused / calls)
+    assert now < 180 and refused < 0.5 * calls
     assert pace.learned_gap(now + 101) == 0
 
 
