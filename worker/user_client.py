@@ -84,7 +84,7 @@ class _Encoded(Blobs):
 
     def __init__(self, plain: Blobs, codec: PayloadCodec) -> None:
         super().__init__(plain._backend)
-        self._codec = codec
+        self._codec, self.folders = codec, plain.folders
 
     async def put(self, scope: str, data: bytes) -> BlobRef:
         [encoded] = await self._codec.encode([Payload(metadata={"encoding": b"binary/plain"}, data=data)])

@@ -23,6 +23,7 @@ from perdure.core.definitions import AgentDef, functions_in, without
 from perdure.core.errors import AgentNotFoundError, ConfigurationError, PerdureError
 from perdure.sdk.client.catalog import Catalog, Entry, queue_with_functions, served_tool
 from perdure.sdk.client.claims import Claims, Kind, Scoped
+from perdure.sdk.client.garbage import mark_writes
 from perdure.sdk.client.keys import WorkerKeys, key_checks
 from perdure.sdk.client.placement import Placement, on_queues
 from perdure.sdk.client.presence import Presence
@@ -121,6 +122,7 @@ class RuntimeConnection:
                         self.settings, client=self._client, worker=self.has_worker
                     )
                     connection = replace(self._for_workers, client=retrying(self._for_workers.client))
+                    await mark_writes(connection.client, connection.blobs)
                     self.transcripts = TranscriptStore(connection.blobs)
                     self.claims = Claims(connection.client, self.settings.app)
                     keys = key_checks(connection.client, self.settings)

@@ -16,6 +16,7 @@ from .sdk.agents.agent import Agent as Agent, AgentBuilder as AgentBuilder, Buil
 from .sdk.agents.pipeline import Pipeline as Pipeline, define_agent as define_agent
 from .sdk.client.catalog import Entry as Entry
 from .sdk.client.fork import ForkOptions as ForkOptions
+from .sdk.client.garbage import GarbageReport as GarbageReport
 from .sdk.client.handle import AsyncHandle as AsyncHandle
 from .sdk.client.result import Result as Result, RunFailedError as RunFailedError, StepOutput as StepOutput, ToolCallResult as ToolCallResult
 from .sdk.client.runtime import AsyncAgentRuntime as AsyncAgentRuntime, AsyncEventStream as AsyncEventStream
