@@ -9,7 +9,6 @@ from perdure.core.model import ModelReply, RequestConfig
 from perdure.core.runs import Lineage, Value
 from perdure.core.usage import Usage
 
-HEARTBEAT_TIMEOUT_SECONDS = 6.5
 TASK_TIMEOUT_SECONDS = 5.0
 LOCAL_SECONDS = 0.5
 """How long a `read` function may hold the workflow task before it moves to a regular activity."""

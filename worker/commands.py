@@ -7,6 +7,7 @@ from temporalio import worker, workflow
 
 from perdure.core.activity_io import TASK_TIMEOUT_SECONDS, Call
 from perdure.worker.settings import Settings
+from perdure.workflows.run_state import NO_TIMEOUT
 
 _MODEL_TAKEOVER_SECONDS, _EMBEDDED_MODEL_TAKEOVER_SECONDS = 10, 6
 
@@ -47,11 +48,9 @@ class _Outbound(worker.WorkflowOutboundInterceptor):
         """The length of history in the first task in which this copy of the run issued a new command."""
 
     def start_activity(self, input: worker.StartActivityInput) -> workflow.ActivityHandle[Any]:
-        call = input.args[0]
-        if isinstance(call, Call) and call.function.kind != "remote":
-            input.heartbeat_timeout = self._commands.long if call.has_effects else self._commands.short
-        elif input.heartbeat_timeout and not isinstance(call, Call):
-            input.heartbeat_timeout = self._commands.short
+        if input.start_to_close_timeout == NO_TIMEOUT and not input.heartbeat_timeout:
+            has_effects = isinstance(call := input.args[0], Call) and call.has_effects
+            input.heartbeat_timeout = self._commands.long if has_effects else self._commands.short
         return self.next.start_activity(self._unless_replayed(input))
 
     def start_local_activity(self, input: worker.StartLocalActivityInput) -> workflow.ActivityHandle[Any]:

@@ -9,6 +9,7 @@ import threading
 import time
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from google.protobuf.duration_pb2 import Duration
@@ -30,7 +31,7 @@ from perdure.activities.backoff import delays
 from perdure.activities.redaction import scrub_error
 from perdure.activities.storage.background import in_background
 from perdure.activities.storage.blobs import Blobs
-from perdure.core.errors import ConfigurationError, PerdureError, UnavailableError
+from perdure.core.errors import ConfigurationError, PerdureError, UnavailableError, how_to_install
 from perdure.core.names import WAITING_ATTRIBUTE
 from perdure.worker import retries
 from perdure.worker.converter import data_converter, open_blobs
@@ -38,6 +39,9 @@ from perdure.worker.embedded.lease import Lease
 from perdure.worker.settings import Settings
 from perdure.worker.target import TemporalTarget, find_target
 from perdure.worker.telemetry.setup import CallerTrace
+
+if TYPE_CHECKING:
+    from perdure.worker.token_relay import TokenRelay
 
 _RPC_TIMEOUT = timedelta(seconds=5)
 _ACCEPT_SECONDS = 2
@@ -63,6 +67,8 @@ class Connection:
     indexed: bool
     """Whether the search attribute `PerdureWaiting` is registered. A run that sets it otherwise hangs."""
     _lease: Lease | None = field(default=None, repr=False)
+    token_relay: "TokenRelay | None" = None
+    """The server that `PERDURE_STREAM_URL` names."""
 
     @property
     def address(self) -> str:
@@ -71,6 +77,8 @@ class Connection:
 
     async def close(self) -> None:
         """Stop keeping the embedded server alive. Closing twice is harmless."""
+        if self.token_relay:
+            self.token_relay.close()
         if self._lease is not None:
             self._lease.release()
 
@@ -86,6 +94,18 @@ async def connect(
     settings = settings or Settings()
     if not worker:
         settings = settings.model_copy(update={"metrics_address": None})
+    if not settings.stream_url:
+        return await _connect(settings, client)
+    try:
+        from perdure.worker.token_relay import TokenRelay
+    except ImportError:
+        raise ConfigurationError(f"PERDURE_STREAM_URL needs an extra. {how_to_install('redis')}") from None
+    connection = await _connect(settings, client)
+    codec = connection.client.data_converter.payload_codec
+    return replace(connection, token_relay=TokenRelay(settings.stream_url.get_secret_value(), codec))
+
+
+async def _connect(settings: Settings, client: Client | None) -> Connection:
     target = TemporalTarget(client.service_client.config.target_host) if client else find_target(settings)
     ui_url = settings.temporal_ui or target.ui_url
     if not target.is_local and settings.payload_store is None:

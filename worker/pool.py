@@ -62,7 +62,7 @@ class WorkerPool:
         models = ModelCalls(
             self.registry,
             cache,
-            TokenPublisher(None, is_embedded=connection.embedded),
+            TokenPublisher(connection.token_relay, is_embedded=connection.embedded),
             settings.retry_seconds,
         )
         chats = ConversationActivities(transcripts, cache)

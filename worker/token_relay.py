@@ -58,9 +58,13 @@ class TokenRelay:
         finally:
             self._soon(self._follow, _PREFIX + turn, buffer, False)
 
-    async def check(self) -> None:
-        """Raise the client's own error if the server does not answer."""
-        await self._thread.call(self._redis.execute_command("PING"))  # type: ignore[no-untyped-call]
+    async def problem(self) -> str:
+        """Why the server does not answer, or "" if it does."""
+        try:
+            await self._thread.call(self._redis.execute_command("PING"))  # type: ignore[no-untyped-call]
+        except (RedisError, OSError) as error:
+            return safe_error_text(str(error))
+        return ""
 
     def close(self) -> None:
         with suppress(RuntimeError):  # It is closed already.

@@ -16,6 +16,7 @@ from perdure.core.messages import Message, Transcript, user
 from perdure.core.runs import FORMAT, RunInput, RunLabel, RunOutcome, Status, StopReason, Value
 from perdure.core.turns import Stop, out_of_budget
 from perdure.core.usage import Budget
+from perdure.workflows import waiting_attribute
 from perdure.workflows.run_state import TASK_TIMEOUT, Halted, Run
 
 
@@ -65,6 +66,7 @@ async def start_child(
                 id=child_id,
                 result_type=RunOutcome,
                 task_timeout=TASK_TIMEOUT,
+                search_attributes=waiting_attribute.at_start(given.options.indexed),
                 parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
                 memo={names.LABEL_MEMO: RunLabel(agent=agent.name, tenant=lineage.tenant, app=lineage.app)},
             )

@@ -16,7 +16,7 @@ from temporalio.exceptions import FailureError
 from perdure.core import names
 from perdure.core.activity_io import JoinConversation
 from perdure.core.conversations import ConversationSnapshot, ConversationState
-from perdure.workflows.run_state import HEARTBEAT_TIMEOUT, NO_TIMEOUT, RETRY, Run
+from perdure.workflows.run_state import NO_TIMEOUT, RETRY, Run
 
 _JOIN_AFTER_SECONDS = 1
 _WATCH_AFTER_SECONDS = 2
@@ -93,7 +93,6 @@ async def wait_for_turn(run: Run, has_turn: Callable[[], bool]) -> None:
         names.JOIN_ACTIVITY,
         JoinConversation(conversation=conversation, run_id=run.id),
         start_to_close_timeout=NO_TIMEOUT,
-        heartbeat_timeout=HEARTBEAT_TIMEOUT,
         retry_policy=RETRY,
         # The activity may be moving the conversation to this queue, and it must not change meanwhile.
         cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,

@@ -14,7 +14,7 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 
 from perdure.core import limits, names
-from perdure.core.activity_io import HEARTBEAT_TIMEOUT_SECONDS, TASK_TIMEOUT_SECONDS, StoreTranscript
+from perdure.core.activity_io import TASK_TIMEOUT_SECONDS, StoreTranscript
 from perdure.core.base import Frozen
 from perdure.core.call_log import CallLog
 from perdure.core.events import Event, EventType
@@ -29,9 +29,8 @@ from perdure.workflows.transcript import TranscriptBuffer
 T = TypeVar("T")
 
 TASK_TIMEOUT = timedelta(seconds=TASK_TIMEOUT_SECONDS)
-HEARTBEAT_TIMEOUT = timedelta(seconds=HEARTBEAT_TIMEOUT_SECONDS)
 NO_TIMEOUT = timedelta(days=3660)
-"""Activities enforce their own time limits, and heartbeats reveal a lost worker."""
+"""Activities enforce their own time limits, and each worker adds a heartbeat timeout from its settings."""
 RETRY = RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_interval=timedelta(seconds=2))
 """Activities also count their own attempts, so that a worker can decline one without spending it."""
 
@@ -226,7 +225,7 @@ class Run:
             argument,
             result_type=result,
             start_to_close_timeout=NO_TIMEOUT,
-            **{"heartbeat_timeout": HEARTBEAT_TIMEOUT, "retry_policy": RETRY, **options},
+            **{"retry_policy": RETRY, **options},
         )
         answer: T = await self.settle(handle, shielded=shielded)
         return answer

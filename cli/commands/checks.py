@@ -38,6 +38,7 @@ _EXTRAS = {
     "otel": "opentelemetry",
     "encryption": "cryptography",
     "s3": "boto3",
+    "redis": "redis",
 }
 _OPEN_RUNS = 500
 _CALL_SECONDS = 60
@@ -123,6 +124,14 @@ def _temporal() -> Iterator[Finding]:
                 yield Finding("store", "ok", f"{connection.blobs.location} can be written and read.")
             except PerdureError as error:
                 yield Finding("store", "fail", str(error))
+        if connection.token_relay:
+            problem = run_on(runtime, connection.token_relay.problem())
+            detail = f"PERDURE_STREAM_URL fails, so text goes through Temporal: {problem}"
+            yield (
+                Finding("stream", "warn", detail)
+                if problem
+                else Finding("stream", "ok", "Its server answers.")
+            )
         yield from _workers(runtime)
 
 

@@ -89,9 +89,10 @@ def show(
                 watch.summarise(done)
             raise typer.Exit(watch.exit_code(done))
         status, events = handle.get_status(), list(handle.events(tokens=False, follow=False))
+        expired = handle.input().progress
     done_now = events[-1] if events and events[-1].type is EventType.DONE else None
     turns = (event.usage for event in events if event.type in (EventType.MESSAGE, EventType.COMPACTION))
-    usage = (done_now and done_now.usage) or sum(filter(None, turns), Usage())
+    usage = (done_now and done_now.usage) or sum(filter(None, turns), expired.usage if expired else Usage())
     if as_json:
         output.print_json(
             {

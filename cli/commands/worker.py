@@ -1,6 +1,5 @@
 """`perdure worker`: serve agents until told to stop."""
 
-import asyncio
 import logging
 import os
 import signal
@@ -87,6 +86,8 @@ def worker(
 
 def _problem(pool: "WorkerPool | None" = None) -> str:
     """Why the worker is not healthy, or an empty string. `pool` is None until every agent is served."""
+    import asyncio
+
     if pool is None:
         return "The worker is starting."
     try:

@@ -116,9 +116,9 @@ class AsyncHandle(Generic[Answer]):
             ordered: Follow sub-agents one at a time, so that the order is the same on every read.
             follow: If False, stop at the end of the current history instead of waiting for more.
         """
-        reader = await self._reader(patient=follow)
+        reader, connection = await self._reader(patient=follow), await self._link.connect()
         subscription = EventSubscription(
-            reader, self._link.transcripts, self.workflow_id, after or "", tokens, ordered, follow
+            reader, connection, self._link.transcripts, self.workflow_id, after or "", tokens, ordered, follow
         )
         watch = asyncio.create_task(self._report_holdups(HistoryReader(reader.client), approvals=False))
         try:
@@ -227,7 +227,7 @@ class AsyncHandle(Generic[Answer]):
         return await record(await self._reader(), self._link.transcripts.blobs, self.workflow_id)
 
     async def delete(self) -> int:
-        """Delete an ended run, its sub-agents and its payload files. Returns the number of runs deleted."""
+        """Erase an ended or expired run, its sub-agents and its payload files. Returns how many runs."""
         return await delete_run(await self._reader(), self._link.transcripts.blobs, self.workflow_id)
 
     async def _reader(self, *, patient: bool = False) -> HistoryReader:

@@ -10,6 +10,7 @@ from typing import Any
 
 from temporalio import client as temporal
 from temporalio.api.common.v1 import Memo
+from temporalio.common import TypedSearchAttributes
 from temporalio.service import RPCError, RPCStatusCode
 
 from perdure.activities.rpc_errors import is_not_found
@@ -22,6 +23,7 @@ from perdure.sdk.client.deletion import delete_schedule_history
 from perdure.sdk.client.schedule_spec import Timetable
 from perdure.sdk.client.start import TASK_TIMEOUT, StartOptions, prepare_run
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
+from perdure.workflows import waiting_attribute
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _LISTED_WITHIN_SECONDS = 5
@@ -82,6 +84,8 @@ async def save(
         task_queue=ready.placed.queue,
         task_timeout=TASK_TIMEOUT,
         memo={names.LABEL_MEMO: ready.label, names.SCHEDULE_MEMO: when},
+        typed_search_attributes=waiting_attribute.at_start(ready.input.options.indexed)
+        or TypedSearchAttributes.empty,
     )
     wanted = temporal.Schedule(action=action, spec=when.spec(), policy=policy)
     client = (await link.connect()).client

@@ -93,13 +93,15 @@ async def record(reader: HistoryReader, blobs: Blobs, run_id: str) -> Recording:
     histories = [history async for _, history in histories_of(reader, run_id)]
     if not histories:
         raise not_found(run_id)
-    given = histories[0].events[0].workflow_execution_started_event_attributes.input.payloads[0]
+    started = histories[0].events[0].workflow_execution_started_event_attributes
+    given = started.input.payloads[0]
     payloads = await blobs.dump(names.root_of(run_id))
     if scope := (await reader.decode(given, RunInput)).lineage.scope:
         payloads |= await blobs.dump(scope)
-    # The input of a scheduled run is stored under its schedule's id, not the run's.
-    if given.external_payloads and (key := json.loads(given.data)["claimData"]["key"]) not in payloads:
-        payloads[key] = await blobs.as_stored(key)
+    # A scheduled run's input is filed under its schedule, and it is also handed the previous run's result.
+    for each in (given, *started.last_completion_result.payloads):
+        if each.external_payloads and (key := json.loads(each.data)["claimData"]["key"]) not in payloads:
+            payloads[key] = await blobs.as_stored(key)
     return Recording(run_id, histories, payloads)
 
 

@@ -215,7 +215,7 @@ async def _holdups(reader: HistoryReader, described: Described) -> list[str]:
             reasons.append(busy or _no_worker(info.task_queue))
     untaken: dict[str, PendingActivityInfo] = {}
     for activity in described.pending_activities:
-        reasons.append(await _trouble(reader, activity))
+        reasons.append(await _trouble(reader, info, activity))
         is_scheduled = activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
         if is_scheduled and _is_overdue(activity.scheduled_time):
             untaken.setdefault(activity.activity_options.task_queue.name or info.task_queue, activity)
@@ -230,25 +230,30 @@ async def _holdups(reader: HistoryReader, described: Described) -> list[str]:
     return list(filter(None, reasons))
 
 
-async def _trouble(reader: HistoryReader, activity: PendingActivityInfo) -> str:
+async def _trouble(reader: HistoryReader, info: WorkflowExecutionInfo, activity: PendingActivityInfo) -> str:
     """Why a pending activity is stalled or being retried, or ""."""
-    details = activity.heartbeat_details.payloads
-    if details and (note := (await reader.decode(details[0], HeartbeatDetails)).note):
-        return f"the payload store: {note}"
+    payloads = activity.heartbeat_details.payloads
+    details = await reader.decode(payloads[0], HeartbeatDetails) if payloads else HeartbeatDetails()
+    if details.note:
+        return f"the payload store: {details.note}"
     if not activity.HasField("last_failure"):
         return ""
-    failure = await reader.converter.decode_failure(activity.last_failure)
-    lost = activity.last_failure.HasField("timeout_failure_info")
+    if not activity.last_failure.HasField("timeout_failure_info"):
+        cause = _message(await reader.converter.decode_failure(activity.last_failure))
+    elif details.held_for == activity.attempt and not details.lost:
+        return ""  # Its worker only stalled, and has it again.
+    else:
+        cause = f"The worker running {await _summary(reader, info, activity.activity_id) or 'it'} was lost."
     due = activity.next_attempt_schedule_time
     when = f" at {_time(due):%Y-%m-%d %H:%M:%S} UTC" if due.seconds else ""
-    return f"attempt {activity.attempt}{when}, after: {'Its worker was lost.' if lost else _message(failure)}"
+    return f"attempt {activity.attempt}{when}, after: {cause}"
 
 
 async def _task_failure(reader: HistoryReader, info: WorkflowExecutionInfo) -> str:
     async for _, record in reader.records_backwards(info.execution.workflow_id, info.execution.run_id):
         if isinstance(record, WorkflowTaskEnded):
-            cause = record.error and _message(await record.error())
-            return f"a worker that can carry it on. The last one failed: {cause}" if cause else ""
+            cause = f"failed: {_message(await record.error())}" if record.error else "did not answer"
+            return f"a worker that can carry it on. The last one {cause}"
     return ""
 
 

@@ -22,6 +22,7 @@ from perdure.sdk.history import records
 from perdure.sdk.history.events import EventProjection
 from perdure.sdk.history.reader import HistoryReader
 from perdure.sdk.history.token_stream import TokenStream
+from perdure.worker.connection import Connection
 
 _CURSOR = re.compile(r"[0-9]{1,12}(,[0-9.]{1,100}:[0-9]{1,12})*")
 _BUFFER = 256
@@ -36,6 +37,7 @@ class EventSubscription:
     """
 
     reader: HistoryReader
+    connection: Connection
     transcripts: TranscriptStore
     run_id: str
     after: str
@@ -169,7 +171,14 @@ class _Run:
                 shown = _without_withheld(item, given) if given.withholds_text else item
                 await self._emit(shown, seq=self._seq, time=time)
             if isinstance(record, records.ActivityScheduled) and self._streams and not given.withholds_text:
-                tokens = TokenStream(self._stream.reader, self._id, self._temporal_run, record.id, self._emit)
+                tokens = TokenStream(
+                    self._stream.reader,
+                    self._stream.connection,
+                    self._id,
+                    self._temporal_run,
+                    record.id,
+                    self._emit,
+                )
                 tokens.stale = self._seq <= self._skip
                 self._turn = (record, tokens)
         if self._unfollowed and self._is_caught_up:

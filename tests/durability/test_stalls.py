@@ -1,5 +1,6 @@
 """A stall is not a failure: work in flight goes on, once, and everything that was paid for is counted."""
 
+import asyncio
 import ctypes
 import threading
 import time
@@ -8,12 +9,13 @@ from contextlib import ExitStack
 import pytest
 from pydantic import BaseModel, field_serializer, field_validator
 
-from perdure import Agent, AgentRuntime, Pipeline, Step, tool
+from perdure import Agent, AgentRuntime, AsyncAgentRuntime, Pipeline, Step, tool
 from perdure.sdk.client.internals import connection_of, run_on
 from perdure.testing import calls, says, scripted
 from support.durable import Gate, recorded, results_in, unique
 from support.network import Network
 from support.processes import eventually, pending
+from support.servers import StockServer
 
 
 @pytest.fixture
@@ -256,3 +258,37 @@ def test_a_read_that_crashes_its_workers_is_counted_shown_and_given_up(processes
 
     assert "5 workers were lost" in status.output and len(workers) == 7
     assert any("attempt 3" in line and "parse" in line for line in seen)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(400)
+async def test_under_a_namespaces_rate_limit_streams_and_payments_are_only_slower(perdure_env, tmp_path):
+    paid = []
+
+    @tool
+    async def pay(order: int) -> str:
+        await asyncio.sleep(10)
+        paid.append(order)
+        return "Paid."
+
+    async def read(agent, prompt):
+        run = await client.start(agent, prompt, stream=True)
+        assert [event async for event in run.events()][-1].type == "done"
+        return await run.wait()
+
+    writer = Agent("writer", scripted(says("word " * 200, piece_delay=0.05)))
+    payer = Agent(
+        "payer", scripted(lambda r: calls("pay", order=int(r.messages[0].content)), "Done."), tools=[pay]
+    )
+    with StockServer(tmp_path, {"frontend.namespaceRPS": 25}) as server:
+        began = time.monotonic()
+        async with (
+            AsyncAgentRuntime(writer, payer, address=server.address, task_queue="limited"),
+            AsyncAgentRuntime(worker=False, address=server.address, task_queue="limited") as client,
+        ):
+            runs = [*(read(writer, "Go") for _ in range(36)), *(read(payer, str(n)) for n in range(4))]
+            results = await asyncio.gather(*runs)
+
+    print(f"They took {time.monotonic() - began:.0f} s.")
+    assert all(result.is_success and not result.problems for result in results)
+    assert (sorted(paid), len(writer.model.requests), len(payer.model.requests)) == ([0, 1, 2, 3], 36, 8)

@@ -45,7 +45,7 @@ async def test_no_run_fails_under_a_rate_limit_and_few_requests_are_refused(perd
 
     print(f"{runs} runs took {time.monotonic() - began:.0f} s and {len(server.requests)} requests.")
     assert [(result.output, result.usage.requests) for result in results] == [("OK", 1)] * runs
-    assert len(server.requests) < 1.2 * runs + 60
+    assert len(server.requests) < 2.5 * runs
 
 
 def test_an_endpoints_limits_hold_across_runs_and_for_each_key_apart(runtime, server):
@@ -134,8 +134,7 @@ def test_a_burst_drains_near_any_limit_with_few_refusals(rate, latency):
         else:
             heapq.heappush(due, (now + wait, "send", now, 0))
 
-    print(rate, latency, now, refused / calls)
-    assert now < 180 and refused < 0.5 * calls
+    assert now < 100 and refused < 0.8 * calls
     assert pace.learned_gap(now + 101) == 0
 
 

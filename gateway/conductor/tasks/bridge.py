@@ -16,6 +16,7 @@ from temporalio.service import RPCError
 
 from perdure.activities.ancestors import HELD, must_wait
 from perdure.activities.attempts import LATE
+from perdure.activities.backoff import delays
 from perdure.activities.redaction import remember
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.adapters.conductor import task_input, task_outcome
@@ -114,7 +115,8 @@ class Bridge:
 
     async def _prepare(self, polled: PollActivityTaskQueueResponse) -> _Offer | None:
         """Turn a polled activity into an offer. Returns None if it gave the job back or ended it instead."""
-        job = await Job.polled(self._reader, polled)
+        if not (job := await Job.polled(self._reader, polled)):
+            return None
         call, name = job.call, job.call.function.name
         try:
             task_def = await self._task_def(job, fresh=job.spent > 0)
@@ -181,10 +183,21 @@ class Bridge:
         call, given = job.call, update.output_data
         output = given if isinstance(given, dict) else {} if given is None else {"result": given}
         outcome = task_outcome(call, update.status, output, _reason(update))
-        if call.role == "tool" and len(outcome.value.encoded()) >= limits.INLINE_RESULT_BYTES:
-            scope = call.lineage.scope or names.root_of(job.run_id)
-            outcome = outcome.replace(value=await self._transcripts.store_value(scope, outcome.value))
-        await job.finish(outcome)
+        is_large = call.role == "tool" and len(outcome.value.encoded()) >= limits.INLINE_RESULT_BYTES
+        scope, pauses = call.lineage.scope or names.root_of(job.run_id), delays(0.5, _CHECK_SECONDS)
+        while True:
+            try:
+                value = (
+                    await self._transcripts.store_value(scope, outcome.value) if is_large else outcome.value
+                )
+                return await job.finish(outcome.replace(value=value))
+            except StoreError:
+                # A client sends a result only a few times, so it is held here until the store is back.
+                if not (current := await Job.find(self._reader, job.id, call)):
+                    return
+                if job.is_current:
+                    await current.renew(by_client=True)
+                await asyncio.sleep(next(pauses))
 
     async def _watch(self, offer: _Offer) -> None:
         """Enforce a client's lease, which may be shorter or longer than the activity's heartbeat timeout.

@@ -17,11 +17,11 @@ from temporalio.api.workflowservice.v1 import PollActivityTaskQueueResponse
 from temporalio.client import AsyncActivityCancelledError, AsyncActivityHandle
 from temporalio.service import RPCError
 
-from perdure.activities.attempts import failure
+from perdure.activities.attempts import DECLINED, failure
 from perdure.activities.rpc_errors import is_not_found
 from perdure.core import names
 from perdure.core.activity_io import Call, CallResult, HeartbeatDetails
-from perdure.core.errors import RunNotFoundError
+from perdure.core.errors import RunNotFoundError, StoreError
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader
 
 _ID = re.compile(
@@ -52,10 +52,16 @@ class Job:
     """False once this attempt has been given up, and another is due or under way."""
 
     @classmethod
-    async def polled(cls, reader: HistoryReader, task: PollActivityTaskQueueResponse) -> Self:
-        run = task.workflow_execution
-        call = await reader.decode(task.input.payloads[0], Call)
-        lease = await _lease(reader, task.heartbeat_details)
+    async def polled(cls, reader: HistoryReader, task: PollActivityTaskQueueResponse) -> Self | None:
+        """The job for a polled activity. If the payload store cannot give its call, it is given back."""
+        run, lease = task.workflow_execution, await _lease(reader, task.heartbeat_details)
+        try:
+            call = await reader.decode(task.input.payloads[0], Call)
+        except StoreError as error:
+            await _give_back(
+                reader.client.get_async_activity_handle(task_token=task.task_token), lease, str(error), 1
+            )
+            return None
         started_at = task.started_time.ToDatetime(UTC)
         return cls(
             reader, run.workflow_id, run.run_id, task.activity_id, task.attempt, call, lease, started_at
@@ -109,29 +115,30 @@ class Job:
 
     async def retry(self, why: str, delay: float) -> None:
         """Fail the attempt, so that Temporal starts another after `delay` seconds."""
-        await self._fail(failure(why, "tool_error", retry_in=delay))
+        await _unless_over(
+            self._handle.fail(failure(why, "tool_error", retry_in=delay), rpc_timeout=RPC_TIMEOUT)
+        )
 
     async def give_back(self, why: str, delay: float = 0) -> None:
         """Return the job to its queue after `delay` seconds, without using up a retry."""
-        # Heartbeat first: Temporal drops heartbeat details that are sent with a failure by activity id.
-        await self._beat(declined=self.lease.declined + 1)
-        await self._fail(failure(why, "declined", retry_in=delay))
+        await _give_back(self._handle, self.lease, why, delay)
 
     async def renew(self, *, by_client: bool) -> None:
         """Heartbeat the activity. Only a renewal `by_client` counts as a sign that the client is alive."""
-        await self._beat(renewals=self.lease.renewals + by_client)
-
-    async def _beat(self, **changes: int) -> None:
-        await _unless_over(self._handle.heartbeat(self.lease.replace(**changes), rpc_timeout=RPC_TIMEOUT))
-
-    async def _fail(self, error: Exception) -> None:
-        await _unless_over(self._handle.fail(error, rpc_timeout=RPC_TIMEOUT))
+        lease = self.lease.replace(renewals=self.lease.renewals + by_client)
+        await _unless_over(self._handle.heartbeat(lease, rpc_timeout=RPC_TIMEOUT))
 
     @property
     def _handle(self) -> AsyncActivityHandle:
         return self.reader.client.get_async_activity_handle(
             workflow_id=self.run_id, run_id=self.temporal_run, activity_id=self.activity_id
         )
+
+
+async def _give_back(handle: AsyncActivityHandle, lease: Lease, why: str, delay: float) -> None:
+    # Heartbeat first: Temporal drops heartbeat details that are sent with a failure by activity id.
+    await _unless_over(handle.heartbeat(lease.replace(declined=lease.declined + 1), rpc_timeout=RPC_TIMEOUT))
+    await _unless_over(handle.fail(failure(why, DECLINED, retry_in=delay), rpc_timeout=RPC_TIMEOUT))
 
 
 async def _lease(reader: HistoryReader, details: Payloads) -> Lease:

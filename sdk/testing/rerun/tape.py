@@ -105,7 +105,10 @@ async def read_tape(recording: Recording, converter: DataConverter, transcripts:
         )
     given, outcome = reader.input, reader.tracks[""].outcome
     if given is None or given.progress:
-        raise DefinitionError("The recording lacks the start of its run. Write one with `perdure export`.")
+        raise DefinitionError(
+            "The recording lacks the start of its run. Export a run with `perdure export` "
+            "before retention removes its first history."
+        )
     if not outcome or outcome.stop_reason.status in (Status.CANCELLED, Status.TIMED_OUT):
         raise DefinitionError(
             f"Run {recording.workflow_id} was open, cancelled or out of time when it was recorded, so a "
