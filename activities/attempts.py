@@ -85,6 +85,11 @@ class Attempt:
         return self.details.raised + self.details.lost
 
     @property
+    def follows_silence(self) -> bool:
+        """Whether an earlier attempt ended without reporting."""
+        return self.info.attempt - 1 > self.details.declined + self.spent
+
+    @property
     def is_unclaimed(self) -> bool:
         """Whether workers have declined for so long that the one with the run's own code must be gone."""
         return self.details.declined >= 10 and datetime.now(UTC) - self.info.scheduled_time > _UNCLAIMED

@@ -38,7 +38,7 @@ class Job:
         self.attempt, self.argument, self._cadence = attempt, argument, cadence
         self.has_effects = isinstance(argument, Call) and argument.has_effects
         self.has_failed = False
-        """It has begun to report a failure, so the next attempt must start afresh."""
+        """It has begun to report a failure."""
         current_attempt.set(attempt)
         self.work = asyncio.ensure_future(run())
         self.work.add_done_callback(self._on_end)

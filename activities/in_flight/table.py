@@ -66,8 +66,8 @@ class InFlight(worker.Interceptor):
         """Adopt or start an attempt's job. The job reports to Temporal, so the SDK is told not to."""
         attempt = Attempt(info := activity.info())
         key, reports = (info.workflow_run_id, info.activity_id), Reports(self._client, info)
-        if self._adoptable(key) or await self._is_free(attempt, reports):
-            if job := self._adoptable(key):
+        if self._adoptable(key, attempt) or await self._is_free(attempt, reports):
+            if job := self._adoptable(key, attempt):
                 job.adopt(info)
             else:
                 self._add(Job(attempt, argument, run, self._cadence), reports)
@@ -98,9 +98,12 @@ class InFlight(worker.Interceptor):
         self._add(job, Reports(self._client, info, activity_id := _id_for(call)))
         return CallResult(status="elsewhere" if job.work.done() else "slow", activity_id=activity_id)
 
-    def _adoptable(self, key: Key) -> Job | None:
+    def _adoptable(self, key: Key, attempt: Attempt) -> Job | None:
+        """The activity's job, unless this attempt follows from the failure that it has reported."""
         job, keeper = self._jobs.get(key, (None, None))
-        return job if job and keeper and not (job.has_failed or keeper.done()) else None
+        if not (job and keeper) or keeper.done() or (job.has_failed and not attempt.follows_silence):
+            return None
+        return job
 
     def _add(self, job: Job, reports: Reports) -> None:
         key = (job.attempt.info.workflow_run_id, reports.activity_id)
@@ -121,9 +124,8 @@ class InFlight(worker.Interceptor):
         ones did not, or they would have sent the heartbeat that is sent here.
         """
         info, before = attempt.info, attempt.details
-        reported = before.declined + attempt.spent
         is_handed_over = info.attempt == 1 and info.activity_id.startswith(_BEGUN_LOCALLY)
-        if info.attempt - 1 <= reported and not is_handed_over:
+        if not (attempt.follows_silence or is_handed_over):
             return True
         try:
             await asyncio.sleep(self._cadence.grace(info))
@@ -131,7 +133,7 @@ class InFlight(worker.Interceptor):
             if not state or state.attempt != info.attempt or state.is_held:
                 return False
             # The SDK fails an attempt before any of our code runs, if it cannot load the argument.
-            was_lost = state.follows_timeout or before.held_for > reported
+            was_lost = state.follows_timeout or before.held_for > before.declined + attempt.spent
             lost = before.lost + (was_lost and not is_handed_over)
             attempt.update(lost=lost, declined=info.attempt - 1 - before.raised - lost, held_for=info.attempt)
             return await self._answer(lambda: reports.heartbeat(attempt.details)) is not None

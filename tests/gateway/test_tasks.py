@@ -1,11 +1,13 @@
 """The task protocol: a client's polls, results, failures and leases."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from perdure.testing import calls, scripted
 from support.processes import eventually
+from support.store import Store
 from support.wire import agent, tool
 
 
@@ -182,3 +184,29 @@ def test_an_update_cannot_complete_work_that_no_client_holds(wire):
     wire.finish({**task, "taskId": task["taskId"] + "9"}, {"result": "from an attempt that never was"})
     wire.finish(task, {"result": "real"})
     assert wire.ended(run)["output"]["result"] == "real"
+
+
+def test_an_outage_of_the_store_costs_a_client_neither_its_approved_task_nor_its_result(
+    perdure_env, tmp_path, monkeypatch, model_server, request
+):
+    large = "x" * 40_000
+    model_server.script = scripted(calls("pay", order=large), "Done.")
+    with Store(tmp_path / "bucket") as store, ThreadPoolExecutor() as pool:
+        for name, value in store.env.items():
+            monkeypatch.setenv(name, value)
+        wire = request.getfixturevalue("wire")
+        run = wire.start(agent("desk", tool("pay", approvalRequired=True)))
+        wire.waiting(run)
+        wire.ok("POST", f"/agent/{run}/respond", {"approved": True})
+        runtime = request.getfixturevalue("runtime")
+        eventually(lambda: "a client" in runtime.handle(run).get_status().waiting_for)
+        with store.failing("away"):
+            eventually(lambda: wire.poll("pay", timeout=500) == [] and store.counts["failed"] >= 3)
+        task = wire.take("pay")
+        with store.failing("full"):
+            failed, finishing = store.counts["failed"], pool.submit(wire.finish, task, {"receipt": large})
+            eventually(lambda: store.counts["failed"] > failed + 1)
+        finishing.result()
+
+        assert task["inputData"]["order"] == large
+        assert wire.ended(run)["toolCalls"][0]["result"] == {"receipt": large}

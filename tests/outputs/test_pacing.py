@@ -44,7 +44,9 @@ async def test_no_run_fails_under_a_rate_limit_and_few_requests_are_refused(perd
         results = await asyncio.gather(*(runtime.run(agent, "Hi") for _ in range(runs)))
 
     print(f"{runs} runs took {time.monotonic() - began:.0f} s and {len(server.requests)} requests.")
-    assert [(result.output, result.usage.requests) for result in results] == [("OK", 1)] * runs
+    assert [(each.output, each.usage.requests - each.usage.lost_requests) for each in results] == [
+        ("OK", 1)
+    ] * runs
     assert len(server.requests) < 2.5 * runs
 
 
