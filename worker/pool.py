@@ -19,6 +19,7 @@ from perdure.activities.in_flight.table import InFlight
 from perdure.activities.model_calls import ModelCalls
 from perdure.activities.providers.endpoint import close_clients
 from perdure.activities.registry import Compiled, Registry
+from perdure.activities.storage.blobs import on_worker
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.activities.token_publisher import TokenPublisher
 from perdure.activities.tools.executor import ExecutionContext
@@ -162,6 +163,7 @@ class WorkerPool:
         self._workers[queue] = (worker, asyncio.create_task(self._run(worker), context=contextvars.Context()))
 
     async def _run(self, worker: Worker) -> None:
+        on_worker.set(True)
         try:
             await worker.run()
         except Exception as error:

@@ -1,6 +1,7 @@
 """Where the payload store keeps its bytes. Calls block, and keys are already checked."""
 
 import contextlib
+import errno
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -41,6 +42,9 @@ class Backend(Protocol):
     def scan(self, folder: str = "") -> Iterator[File]:
         """Everything that takes room in a folder, or in every folder, though it may not be readable."""
 
+    def is_outage(self, error: Exception) -> bool:
+        """Whether an error may pass with time, as a wrong setting does not."""
+
 
 class Directory:
     """A local or mounted directory. A file appears whole, and is on disk when `write` returns."""
@@ -69,6 +73,10 @@ class Directory:
 
     def read(self, key: str) -> bytes:
         return (self._root / key).read_bytes()
+
+    def is_outage(self, error: Exception) -> bool:
+        is_wrong = isinstance(error, PermissionError | NotADirectoryError | FileExistsError)
+        return isinstance(error, OSError) and not is_wrong and error.errno != errno.EROFS
 
     def names(self, folder: str) -> list[str]:
         with contextlib.suppress(FileNotFoundError):
@@ -114,6 +122,9 @@ class Memory:
         if key not in self._files:
             raise FileNotFoundError(key)
         return self._files[key]
+
+    def is_outage(self, error: Exception) -> bool:
+        return False
 
     def names(self, folder: str) -> list[str]:
         return [key.partition("/")[2] for key in tuple(self._files) if key.startswith(f"{folder}/")]

@@ -8,13 +8,16 @@ import hashlib
 import itertools
 import re
 import threading
+import time
 import uuid
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Self, TypeVar
 from urllib.parse import unquote
 
+from perdure.activities.backoff import delays
 from perdure.activities.redaction import scrub_error
 from perdure.activities.storage.backends import Backend, Directory, File, Memory
 from perdure.activities.storage.background import in_background
@@ -37,6 +40,9 @@ _SCAN_BATCH = 5_000
 _BLANK = b"\x00perdure-erased\x00"
 """What `blank` leaves in a file."""
 
+on_worker: ContextVar[bool] = ContextVar("perdure_on_worker", default=False)
+"""A worker's tasks fail at once, so that the run's status names the store. Temporal does their waiting."""
+
 
 class Blobs:
     """A store that any thread's event loop may use. Every failure is a `StoreError`."""
@@ -47,6 +53,8 @@ class Blobs:
         self.folders = Folders(backend)
         self.keyring = keyring or Keyring()
         self.location = backend.location
+        self.outage_seconds = 0.0
+        """How long `put` and `get` wait for a store that is away or full, except on a worker."""
 
     @classmethod
     def at(cls, location: str | Path, keyring: Keyring | None = None) -> Self:
@@ -78,12 +86,14 @@ class Blobs:
             self._backend.write(key, self.keyring.seal(data, key.encode()) if self.keyring else data)
             return BlobRef(key=key, size=len(data))
 
-        return await self._call("write to", write, _timeout_for(len(data)))
+        return await self._call("write to", write, _timeout_for(len(data)), waits=True)
 
     async def get(self, ref: BlobRef) -> bytes:
         """Return exactly the bytes that were stored."""
         self._check(ref.key)
-        return await self._call("read from", lambda: self._verified(ref.key), _timeout_for(ref.size))
+        return await self._call(
+            "read from", lambda: self._verified(ref.key), _timeout_for(ref.size), waits=True
+        )
 
     async def keys(self, scope: str) -> list[str]:
         """List a scope's keys, in order."""
@@ -187,18 +197,25 @@ class Blobs:
             return self.keyring.open(stored, key.encode())
         raise StoreError(f"{key} in the payload store {self.location} is damaged. Restore it from a backup.")
 
-    async def _call(self, verb: str, work: Callable[[], _T], seconds: float = _TIMEOUT_SECONDS) -> _T:
-        try:
-            async with asyncio.timeout(seconds):
-                return await asyncio.wrap_future(in_background(work, self._slots))
-        except StoreError:
-            raise
-        except ConfigurationError as error:
-            problem = str(error)
-        except Exception as error:
-            cause = scrub_error(str(error)).rstrip(".") or f"no answer in {seconds:.0f} s"
-            problem = f"{cause}. {self._backend.advice} PERDURE_PAYLOAD_STORE names the store."
-        raise StoreError(f"Cannot {verb} the payload store {self.location}: {problem}")
+    async def _call(
+        self, verb: str, work: Callable[[], _T], seconds: float = _TIMEOUT_SECONDS, *, waits: bool = False
+    ) -> _T:
+        began, pauses = time.monotonic(), delays(0.25, 5)
+        while True:
+            try:
+                async with asyncio.timeout(seconds):
+                    return await asyncio.wrap_future(in_background(work, self._slots))
+            except StoreError:
+                raise
+            except ConfigurationError as error:
+                problem, may_pass = str(error), False
+            except Exception as error:
+                cause = scrub_error(str(error)).rstrip(".") or f"no answer in {seconds:.0f} s"
+                problem = f"{cause}. {self._backend.advice} PERDURE_PAYLOAD_STORE names the store."
+                may_pass = waits and self._backend.is_outage(error) and not on_worker.get()
+            if not may_pass or time.monotonic() - began >= self.outage_seconds:
+                raise StoreError(f"Cannot {verb} the payload store {self.location}: {problem}")
+            await asyncio.sleep(next(pauses))
 
 
 def _timeout_for(size: int) -> float:

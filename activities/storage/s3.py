@@ -58,6 +58,14 @@ class Bucket:
         except client.exceptions.NoSuchKey:
             raise FileNotFoundError(key) from None
 
+    def is_outage(self, error: Exception) -> bool:
+        from botocore.exceptions import ClientError, ConnectionError, HTTPClientError
+
+        if isinstance(error, ClientError):
+            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            return bool(status >= 500 or status == 429)
+        return isinstance(error, ConnectionError | HTTPClientError | TimeoutError)
+
     def names(self, folder: str) -> list[str]:
         return [file.name for file in self._list("list_objects_v2", folder)]
 

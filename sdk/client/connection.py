@@ -33,7 +33,7 @@ from perdure.sdk.compiler import ToolByName, compile_agent
 from perdure.sdk.parts.base import BaseAgent
 from perdure.sdk.parts.project import project_name
 from perdure.worker.connection import Connection, connect
-from perdure.worker.retries import retrying
+from perdure.worker.retries import OUTAGE_SECONDS, retrying
 from perdure.worker.settings import Settings
 
 if TYPE_CHECKING:
@@ -122,6 +122,7 @@ class RuntimeConnection:
                         self.settings, client=self._client, worker=self.has_worker
                     )
                     connection = replace(self._for_workers, client=retrying(self._for_workers.client))
+                    connection.blobs.outage_seconds = OUTAGE_SECONDS
                     await mark_writes(connection.client, connection.blobs)
                     self.transcripts = TranscriptStore(connection.blobs)
                     self.claims = Claims(connection.client, self.settings.app)

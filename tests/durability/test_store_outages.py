@@ -1,6 +1,8 @@
 """A payload store that is full, away or slow delays a run. Nothing is lost, repeated or written again."""
 
+import secrets
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -18,7 +20,7 @@ def store(perdure_env, tmp_path, monkeypatch):
     with Store(tmp_path / "bucket") as store:
         for name, value in store.env.items():
             monkeypatch.setenv(name, value)
-        monkeypatch.setenv("PERDURE_ENCRYPTION_KEYS", "a" * 64)
+        monkeypatch.setenv("PERDURE_ENCRYPTION_KEYS", secrets.token_hex(32))
         monkeypatch.setenv("PERDURE_MODEL_TAKEOVER_SECONDS", "4")
         yield store
 
@@ -106,3 +108,19 @@ def test_taking_over_a_long_run_writes_none_of_its_payloads_again(store):
 
     # The new worker fetches the transcript by query, and the result holds it.
     assert before >= turns and store.counts["writes"] - before <= 3
+
+
+def test_a_client_waits_for_the_store_to_start_a_run_and_to_read_its_result(store):
+    agent = Agent("writer", scripted(says(LARGE)))
+    with AgentRuntime(task_queue=unique("client")) as runtime, ThreadPoolExecutor() as pool:
+
+        def through_an_outage(fault, request):
+            with store.failing(fault):
+                failed, asked = store.counts["failed"], pool.submit(request)
+                eventually(lambda: store.counts["failed"] > failed + 3)
+            return asked.result()
+
+        run = through_an_outage("full", lambda: runtime.start(agent, LARGE))
+        run.wait()
+
+        assert through_an_outage("away", run.wait).output == LARGE

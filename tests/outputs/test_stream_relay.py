@@ -1,5 +1,6 @@
 """Text reaches other processes through a real Valkey server, and losing that server loses none."""
 
+import secrets
 import subprocess
 
 import pytest
@@ -40,7 +41,7 @@ def valkey(tmp_path, monkeypatch, perdure_env):
     with subprocess.Popen([program, *options], cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:
         next(line for line in server.stdout if "Ready to accept" in line)
         monkeypatch.setenv("PERDURE_STREAM_URL", f"valkey://:a-test-password@127.0.0.1:{port}")
-        monkeypatch.setenv("PERDURE_ENCRYPTION_KEYS", "b" * 64)
+        monkeypatch.setenv("PERDURE_ENCRYPTION_KEYS", secrets.token_hex(32))
         server.client = redis.Redis("127.0.0.1", port, password="a-test-password")
         yield server
         server.kill()

@@ -21,6 +21,7 @@ from temporalio.client import Client
 from temporalio.service import RPCError
 
 from perdure.activities.attempts import logger, safe_error_text
+from perdure.activities.backoff import delays
 
 T = TypeVar("T")
 
@@ -98,19 +99,20 @@ class Polls(Generic[T]):
             namespace=self._client.namespace, task_queue=TaskQueue(name=queue), identity=self._client.identity
         )
         poll = self._client.workflow_service.poll_activity_task_queue
+        pauses = delays(_PAUSE_SECONDS, 5)
         try:
             while any(not waiter.done() for waiter in state.waiters):
                 try:
                     state.has_task = False
                     polled = await poll(request, timeout=_LONG_POLL)
-                    state.has_task = bool(polled.task_token)
+                    state.has_task, pauses = bool(polled.task_token), delays(_PAUSE_SECONDS, 5)
                     if state.has_task and (task := await self._prepare(polled)):
                         await self._hand_over(task, state)
                 except Exception as error:
                     # The worker already reports an outage of Temporal, once and not for every queue.
                     level = logging.DEBUG if isinstance(error, RPCError) else logging.WARNING
                     logger.log(level, "Could not take a task from %s: %s", queue, safe_error_text(str(error)))
-                    await asyncio.sleep(_PAUSE_SECONDS)
+                    await asyncio.sleep(next(pauses))
         finally:
             del self._queues[queue], self._pumps[queue]
 
