@@ -1,5 +1,7 @@
 """What the processes of a chaos run tell each other, through files."""
 
+import asyncio
+import json
 import os
 import time
 from pathlib import Path
@@ -13,6 +15,20 @@ def ledger():
 
 def note(kind, **facts):
     ledger().add({"kind": kind, "at": time.time(), "pid": os.getpid(), **facts})
+
+
+async def next_entry(wanted):
+    """Wait for an entry that is written from now on, and for which `wanted` is true."""
+    with ledger().path.open("ab+") as file:
+        line = b""
+        while True:
+            line += file.readline()
+            if not line.endswith(b"\n"):
+                await asyncio.sleep(0.01)
+            elif line.startswith(b'{"kind"') and wanted(json.loads(line)):
+                return
+            else:
+                line = b""
 
 
 def announce_silence(seconds):

@@ -62,8 +62,7 @@ async def run(bench, *, runs, faults, workers, at_once, seed, longest, only, sab
                 task = tasks.create_task(_see_through(client, job, seed, retention * bool(is_late)))
                 task.add_done_callback(lambda _: slots.release())
             if begin:
-                await asyncio.sleep(chance.uniform(0.3, 1.5))
-                begin(tasks)
+                await begin(tasks)
     await asyncio.sleep(1)  # A worker that has just thawed may still do something wrong.
     report = checker.check(bench.ledger.entries)
     report.counts["requests that the store failed"] = store.counts["failed"]

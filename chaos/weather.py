@@ -12,7 +12,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from notes import announce_silence, note
+from checks.facts import WITH_EFFECTS
+from notes import announce_silence, next_entry, note
 from workload import APPS
 
 from support.network import Network
@@ -24,6 +25,7 @@ FAULTS = (
 _STORE_FAULTS = {"fill-store": "full", "lose-store": "away", "slow-store": "slow"}
 _SILENCE_ALL = ("stall-network", "freeze-server", "kill-server")
 _CALM_SECONDS = 5
+_AIM_SECONDS = 3
 _THROTTLED_RATE = 2
 _ROUND_TRIP_SECONDS = 0.002
 
@@ -68,7 +70,7 @@ class Weather:
     async def prepare(self, fault):
         """Choose a fault's victim and length, and wait until it may begin. Returns a function that begins it.
 
-        The first fault of each kind is the longest.
+        The first fault of each kind is the longest. A fault waits a moment for a call with effects to hit.
         """
         seat, seconds = self._chance.choice(self._seats), self._chance.uniform(0.05, 0.5) * self._longest
         seconds = seconds if fault in self._struck else self._longest
@@ -78,7 +80,12 @@ class Weather:
         for each in self._affected(fault, seat):
             await asyncio.to_thread(each.workers[-1].line, "ready")
 
-        def begin(tasks):
+        async def begin(tasks):
+            await asyncio.sleep(self._chance.uniform(0.3, 1))
+            pids = {pid for each in self._affected(fault, seat) or self._seats for pid in each.pids}
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_AIM_SECONDS):
+                    await next_entry(lambda entry: entry.get("tool") in WITH_EFFECTS and entry["pid"] in pids)
             self._latest |= dict.fromkeys(needs, tasks.create_task(self._strike(fault, seat, seconds)))
 
         return begin

@@ -27,6 +27,9 @@ def _answer(facts, job):
         cents = facts.decisions[place]["cents"] if place in facts.decisions else CENTS
         if given == "unknown" and tool in AT_MOST_ONCE and cents:
             continue
+        if given is None:
+            yield f"wrong answer: {place} is not in {facts.ends[job['job']]['output'][:300]}"
+            return
         if given != (receipt(*place[:2], place[2] // 2, cents) if cents else "refused"):
             yield f"wrong answer: {place} gave {given}"
         elif cents and place not in facts.steps:
