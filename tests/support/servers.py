@@ -71,7 +71,9 @@ class StockServer:
         command = [
             *(temporal_binary(), "server", "start-dev", "--headless", "--log-level", "error"),
             *("--ip", "127.0.0.1", "--port", self._port, "--metrics-port", self._metrics_port),
-            *("--db-filename", "temporal.db", "--sqlite-pragma", "journal_mode=WAL"),
+            *("--db-filename", "temporal.db"),
+            # The file survives a killed process without waiting for the disk, which one shard cannot afford.
+            *("--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=OFF"),
             *(f"--dynamic-config-value={name}={json.dumps(value)}" for name, value in self._config.items()),
         ]
         with (self.folder / "server.log").open("ab") as log:
