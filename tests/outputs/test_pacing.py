@@ -72,7 +72,8 @@ def test_an_endpoints_limits_hold_across_runs_and_for_each_key_apart(runtime, se
 
 def test_an_outage_is_retried_for_a_time_and_not_a_number_of_times(runtime, server, no_backoff):
     server.script = scripted(*[fails(503)] * 12, "Back.")
-    assert runtime.run(Agent("clerk", "openai/m"), "Hi").output == "Back."
+    patient = Endpoint("openai/m", retry_seconds=90)  # A stock server puts a second between attempts.
+    assert runtime.run(Agent("clerk", patient), "Hi").output == "Back."
 
     server.script = fails(503, message="Down.")
     result = runtime.run(Agent("clerk", Endpoint("openai/m", retry_seconds=0.3)), "Hi")
