@@ -21,6 +21,7 @@ from perdure.sdk.client.internals import run_on
 from perdure.temporal import PerdurePlugin, run_agent
 from perdure.testing import calls, scripted
 from perdure.worker.embedded.lease import running_server
+from perdure.worker.settings import Settings
 from support.erasing import (
     PADDING,
     client_of,
@@ -163,7 +164,11 @@ class Lingering:
 async def test_a_result_that_an_open_workflow_needs_for_replay_is_not_erased(store, name):
     step = tool(lambda: "Done.", name="step")
     agent = Agent(name, scripted(calls("step"), calls("step"), "answer" + PADDING), tools=[step])
-    client = await Client.connect(running_server().address, plugins=[PerdurePlugin(agent, history_events=10)])
+    client = await Client.connect(
+        Settings().address or running_server().address,
+        namespace=Settings().namespace or "default",
+        plugins=[PerdurePlugin(agent, history_events=10)],
+    )
     async with Worker(client, task_queue=name, workflows=[Lingering]):
         parent = await client.start_workflow(Lingering.run, name, id=name, task_queue=name)
         while not (run_id := await (await parent.describe()).memo_value("run", "")):

@@ -24,6 +24,7 @@ from perdure.sdk.client.internals import connection_of, run_on
 from perdure.temporal import PerdurePlugin
 from perdure.testing import calls, scripted
 from perdure.worker.embedded.lease import running_server
+from perdure.worker.settings import Settings
 from perdure.workflows import conversation_workflow
 from support.erasing import (
     PADDING,
@@ -250,7 +251,11 @@ async def test_a_users_workflow_and_its_agent_keep_each_others_files(store, name
     step = tool(lambda: "Done.", name="step")
     agent = Agent(name, scripted(calls("step"), calls("step"), "answer" + PADDING), tools=[step])
     plugin = PerdurePlugin(agent, history_events=10 if continues else None)
-    client = await Client.connect(running_server().address, plugins=[plugin])
+    client = await Client.connect(
+        Settings().address or running_server().address,
+        namespace=Settings().namespace or "default",
+        plugins=[plugin],
+    )
     async with Worker(client, task_queue=name, workflows=[HandleTicket]):
         parent = await client.start_workflow(HandleTicket.run, Ticket(name, "Go"), id=name, task_queue=name)
         run_id = (await parent.result()).workflow_id

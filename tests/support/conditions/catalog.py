@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import inspect
 import secrets
 import threading
 import time
@@ -11,9 +10,8 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 import pytest
 from aiohttp import web
 
-from perdure import AgentRuntime, AsyncAgentRuntime, AsyncHandle, PerdureError, StoreError
+from perdure import AgentRuntime, AsyncAgentRuntime, AsyncHandle, PerdureError
 from perdure.activities.providers import errors
-from perdure.activities.storage.blobs import Blobs
 from perdure.sdk.client.connection import RuntimeConnection
 from perdure.sdk.client.internals import connection_of
 from perdure.sdk.parts.base import BaseAgent
@@ -105,24 +103,6 @@ class BadStore(Condition):
         self._tripwire = workers.Tripwire(self.patch)
         self.env |= self._store.env | {"PERDURE_ENCRYPTION_KEYS": secrets.token_hex(32)}
         self.env["PERDURE_HISTORY_EVENTS"] = "10"  # Or a short run would never use the store.
-        for name, method in list(vars(Blobs).items()):
-            if inspect.iscoroutinefunction(method) and not name.startswith("_"):
-                self.patch.setattr(Blobs, name, self._patient(method))
-
-    def _patient(self, method):
-        """Have a client try again until the fault is over, as a careful caller would. Workers get no help."""
-
-        async def call(*args, **options):
-            while True:
-                failed = self._store.counts["failed"]
-                try:
-                    return await method(*args, **options)
-                except StoreError:
-                    is_worker = threading.current_thread().name == "perdure-worker"
-                    if is_worker or self._store.counts["failed"] == failed:
-                        raise
-
-        return call
 
     def around_test(self, chance):
         return self._tripwire.set(0, self._store.failing(chance.choice(["full", "away"])), 3)

@@ -7,8 +7,18 @@ EXCUSES = {
     ("far stall limited server", "It kills the embedded server."): [
         "durability/test_recovery.py::test_killing_the_server_loses_no_result",
     ],
+    ("far stall limited server", "It needs a namespace that only the embedded server makes on request."): [
+        "operations/test_gc.py::test_another_namespace_removes_nothing_of_ours",
+        "operations/test_gc.py::test_unmarked_folders_go_only_on_request",
+    ],
     ("store", "It brings a Temporal client of its own, which lacks the condition's encryption key."): [
         "operations/test_embedding.py",
+    ],
+    ("store", "It counts the bytes of files that are not encrypted."): [
+        "operations/test_gc.py::test_the_command_reports_and_leaves_what_is_not_ours",
+    ],
+    ("neighbour", "It counts the folders in use, and the other application has one too."): [
+        "operations/test_gc.py::test_only_the_files_of_an_expired_run_go",
     ],
     ("neighbour", "It names a task queue, which has a suffix when another application came first."): [
         "engine/test_runtimes.py::test_agents_served_on_one_queue_keep_their_own_closures_and_models",
