@@ -104,7 +104,7 @@ class FunctionCalls:
             raise attempt.retry(
                 str(again), "tool_error", backoff.delay(attempt.details.raised, 0.25, 30)
             ) from None
-        except StoreError as error:
+        except (StoreError, RPCError) as error:
             raise attempt.decline(str(error)) from None
         if outcome.status == "error" and was_unsure and call.has_effects:
             cause = f"an earlier attempt got no answer, and the last ended with: {outcome.value.text}"
@@ -236,7 +236,7 @@ async def _execute(
         context.cancelled.set()
         raise
     except Exception as error:
-        if isinstance(error, StoreError) and isinstance(found, Builtin):
+        if isinstance(error, StoreError | RPCError) and isinstance(found, Builtin):
             raise
         context.cancelled.set()
         unsure = deadline.expired() or isinstance(error, OutcomeUnknown)

@@ -18,6 +18,8 @@ MAX_WAIT_WITH_FALLBACK = 10
 """In seconds. If the wait would be longer and there is a fallback model, that takes over."""
 
 _LONGEST_BACKOFF_SECONDS = 30
+_HONOURED_SECONDS = 15 * 60
+"""A wait up to this long that the provider asks for is taken, even if it ends after the time for retries."""
 
 
 def retry_or_fail(error: ModelFailure, call: ModelCall, attempt: Attempt, seconds: float) -> ApplicationError:
@@ -39,11 +41,11 @@ def retry_or_fail(error: ModelFailure, call: ModelCall, attempt: Attempt, second
     if left <= 0:
         why = f"gave up after {tries} attempts in {seconds:g} s; PERDURE_RETRY_SECONDS sets that time"
         return _final(f"{error} ({why})", error, attempt)
-    if asked > left or (asked > MAX_WAIT_WITH_FALLBACK and call.has_fallback):
+    if asked > max(left, _HONOURED_SECONDS) or (asked > MAX_WAIT_WITH_FALLBACK and call.has_fallback):
         why = f"it asks for a wait of {asked:.0f} s, which is over the retry budget"
         return _final(f"{error} ({why})", error, attempt)
     delay = asked + backoff.delay(tries - 1, 0.5, _LONGEST_BACKOFF_SECONDS)
-    return attempt.retry(str(error), error.kind, min(delay, left))
+    return attempt.retry(str(error), error.kind, max(asked, min(delay, left)))
 
 
 def _allowed(error: ModelFailure, call: ModelCall, attempt: Attempt) -> float:

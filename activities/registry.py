@@ -166,6 +166,8 @@ class Registry:
             )
         if own := max((owner for owner in offers if root_id.startswith(owner)), key=len, default=None):
             return offers[own].runnable
+        if function.origin == "model":  # Agents share tools, but all models of one name look alike.
+            return None
         versions = {offer.function.variant: offer.runnable for offer in offers.values()}
         if len(versions) > 1:
             raise Missing(

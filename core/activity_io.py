@@ -150,6 +150,8 @@ class Call(Frozen):
     """For a remote tool: the state that the run's earlier remote tool calls have set."""
     may_be_retry: bool = False
     """For a local activity: its workflow task may be the retry of one that made the same call."""
+    resumes: str = ""
+    """The activity that timed out with this call. Its worker says what became of it, and starts nothing."""
 
     @property
     def has_effects(self) -> bool:

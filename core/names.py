@@ -49,6 +49,8 @@ SCHEDULE_MEMO = "schedule"
 TASK_DEF_MEMO = "task_def"
 
 CATALOG_QUEUE = "perdure.catalog"
+WORKER_QUEUE_PREFIX = "perdure.worker."
+"""Starts the task queue of one worker process, which is also the last word of its identity."""
 CLIENT_QUEUE_MARK = ".client."
 
 WAITING_ATTRIBUTE = "PerdureWaiting"
@@ -59,6 +61,7 @@ CALLER_TRACE_HEADER = "_tracer-data"
 """The header of Temporal's own tracing interceptors, so that a user's workflow passes its trace on."""
 STORAGE_DRIVER, STORAGE_DRIVER_TYPE = "perdure", "perdure.blobs"
 ENCRYPTED_ENCODING = b"binary/perdure-encrypted"
+ASK_WORKER_PATCH = "ask-worker"
 READ_RESULT_TOOL = "read_result"
 
 

@@ -20,8 +20,9 @@ class Commands(worker.Interceptor):
 
     def __init__(self, settings: Settings, *, is_embedded: bool) -> None:
         usual = _EMBEDDED_MODEL_TAKEOVER_SECONDS if is_embedded else _MODEL_TAKEOVER_SECONDS
-        self.short = _heartbeat_timeout(settings.model_takeover_seconds or usual)
-        self.long = _heartbeat_timeout(settings.tool_takeover_seconds)
+        # The rest is for the retry, its grace and the fetching of the transcript, or for asking the worker.
+        self.short = _timeout(settings.model_takeover_seconds or usual, rest=3.5)
+        self.long = _timeout(settings.tool_takeover_seconds, rest=6)
 
     def workflow_interceptor_class(
         self, input: worker.WorkflowInterceptorClassInput
@@ -35,9 +36,8 @@ class Commands(worker.Interceptor):
         return Inbound
 
 
-def _heartbeat_timeout(takeover_seconds: float) -> timedelta:
-    """Leave time for the retry, for its grace, and for the next worker to fetch the transcript."""
-    return timedelta(seconds=takeover_seconds - min(3.5, 0.35 * takeover_seconds))
+def _timeout(takeover_seconds: float, *, rest: float) -> timedelta:
+    return timedelta(seconds=takeover_seconds - min(rest, 0.35 * takeover_seconds))
 
 
 class _Outbound(worker.WorkflowOutboundInterceptor):

@@ -3,12 +3,15 @@
 import asyncio
 import concurrent.futures
 import contextvars
+import functools
+import secrets
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.service import RPCError
 from temporalio.worker import Interceptor, PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
@@ -25,11 +28,13 @@ from perdure.activities.token_publisher import TokenPublisher
 from perdure.activities.tools.executor import ExecutionContext
 from perdure.activities.tools.function import Function
 from perdure.activities.transcript_cache import TranscriptCache
+from perdure.core import names
 from perdure.core.definitions import FunctionDef
-from perdure.core.errors import ConfigurationError
+from perdure.core.errors import ConfigurationError, UnavailableError
 from perdure.worker.commands import Commands
 from perdure.worker.connection import Connection, core_runtime
 from perdure.worker.loops import LoopThread
+from perdure.worker.retries import is_transient, retried
 from perdure.worker.telemetry import setup
 from perdure.workflows.agent_workflow import AgentWorkflow
 from perdure.workflows.conversation_workflow import ConversationWorkflow
@@ -42,6 +47,7 @@ else:
 WORKFLOWS: list[type] = [AgentWorkflow, ConversationWorkflow]
 
 _SWEEP_FROM = 500
+_RPC_TIMEOUT = timedelta(seconds=10)
 
 
 class WorkerPool:
@@ -55,7 +61,7 @@ class WorkerPool:
         self._in_flight = InFlight(connection.client, is_embedded=connection.embedded)
         self._interceptors = [
             self._in_flight,
-            Commands(settings, is_embedded=connection.embedded),
+            commands := Commands(settings, is_embedded=connection.embedded),
             *setup.interceptors(settings, core_runtime(settings)),
             *interceptors,
         ]
@@ -78,6 +84,11 @@ class WorkerPool:
         ]
         self._thread = LoopThread("perdure-worker", new_event_loop)
         self._workers: dict[str, tuple[Worker, asyncio.Task[None]]] = {}
+        self._own_queue = names.WORKER_QUEUE_PREFIX + secrets.token_hex(8)
+        """Where a run asks this worker about a call that timed out. None can have before `_quiet_seconds`."""
+        self._quiet_seconds = commands.long.total_seconds() / 4
+        self._opening: asyncio.Task[None] | None = None
+        self._is_stopping = False
         self._sweep_at = _SWEEP_FROM
         self._closers: list[Callable[[], Awaitable[None]]] = [close_clients]
         self.failed: concurrent.futures.Future[ConfigurationError] = concurrent.futures.Future()
@@ -104,7 +115,7 @@ class WorkerPool:
 
     @property
     def queues(self) -> list[str]:
-        return list(self._workers)
+        return [queue for queue in self._workers if queue != self._own_queue]
 
     async def is_healthy(self) -> bool:
         """Whether every worker is running. The answer comes from their own loop, so it waits for that."""
@@ -134,12 +145,16 @@ class WorkerPool:
             self.registry.release(root_id)
 
     async def _start(self, queue: str) -> None:
-        if queue in self._workers:
+        client, is_own = self._connection.client, queue == self._own_queue
+        await self._until_answered()
+        if queue in self._workers or self._is_stopping:
             return
+        self._opening = self._opening or asyncio.create_task(self._open_own_queue())
         worker = Worker(
-            self._connection.client,
+            client,
             task_queue=queue,
-            workflows=WORKFLOWS,
+            identity=f"{client.identity} {self._own_queue}",
+            workflows=[] if is_own else WORKFLOWS,
             activities=self._activities,
             interceptors=self._interceptors,
             workflow_runner=UnsandboxedWorkflowRunner(),
@@ -154,13 +169,32 @@ class WorkerPool:
             max_concurrent_local_activities=2_000,
             max_eager_activity_reservations_per_workflow_task=16,
             workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(8),
-            activity_task_poller_behavior=PollerBehaviorSimpleMaximum(4),
+            activity_task_poller_behavior=PollerBehaviorSimpleMaximum(2 if is_own else 4),
             nonsticky_to_sticky_poll_ratio=0.25,
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
             graceful_shutdown_timeout=timedelta(seconds=self._connection.settings.drain_seconds),
         )
         # An empty context, or every caller's tools would see the variables of the one who came first.
         self._workers[queue] = (worker, asyncio.create_task(self._run(worker), context=contextvars.Context()))
+
+    async def _until_answered(self) -> None:
+        """Wait out a stall, since a Temporal worker whose first request fails never tries again."""
+        client = self._connection.client
+        request = DescribeNamespaceRequest(namespace=client.namespace)
+        ask = functools.partial(client.workflow_service.describe_namespace, request, timeout=_RPC_TIMEOUT)
+        try:
+            await retried(ask, self._connection.address)
+        except RPCError as error:
+            if is_transient(error):  # The worker itself reports any other error.
+                raise UnavailableError(
+                    f"Temporal at {self._connection.address} does not answer ({error})."
+                ) from None
+
+    async def _open_own_queue(self) -> None:
+        await asyncio.sleep(self._quiet_seconds)
+        while self._own_queue not in self._workers:
+            with suppress(UnavailableError):
+                await self._start(self._own_queue)
 
     async def _run(self, worker: Worker) -> None:
         on_worker.set(True)
@@ -173,6 +207,9 @@ class WorkerPool:
                 self.failed.set_result(ConfigurationError(problem))
 
     async def _stop(self) -> None:
+        self._is_stopping = True
+        if self._opening:
+            self._opening.cancel()
         running = [
             asyncio.create_task(worker.shutdown())
             for worker, task in self._workers.values()

@@ -4,12 +4,19 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from temporalio import workflow
+from temporalio import exceptions, workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, CancelledError
 
 from perdure.core import names
-from perdure.core.activity_io import REMOTE_LEASE_SECONDS, Call, CallResult, Role, unknown_outcome
+from perdure.core.activity_io import (
+    REMOTE_LEASE_SECONDS,
+    Call,
+    CallResult,
+    HeartbeatDetails,
+    Role,
+    unknown_outcome,
+)
 from perdure.core.base import Json
 from perdure.core.call_log import CallLog, LoggedCall
 from perdure.core.conditions import TurnFacts, holds, parts_of
@@ -28,6 +35,8 @@ _ONCE = RetryPolicy(
 )
 """The retry policy of a `once` call: an attempt that times out is not retried."""
 _REMOTE_LEASE = timedelta(seconds=REMOTE_LEASE_SECONDS)
+_ANSWER_TIMEOUT = timedelta(seconds=3)
+"""How long a worker has to take a question about its call, before it counts as lost."""
 _LONGEST_HOLD_SECONDS = 3_600
 _STRICTER: dict[Effect, Effect] = {"read": "write", "write": "once", "once": "once"}
 
@@ -139,7 +148,7 @@ async def _as_regular_activity(run: Run, call: Call, activity_id: str) -> CallRe
         "task_queue": function.task_queue or None,
         "activity_id": activity_id or None,
     }
-    if function.effect == "once":
+    if function.effect == "once" and call.has_effects:
         options["retry_policy"] = _ONCE
     if function.kind == "remote":
         options["heartbeat_timeout"] = _REMOTE_LEASE
@@ -151,6 +160,10 @@ async def _as_regular_activity(run: Run, call: Call, activity_id: str) -> CallRe
         try:
             return await run.activity(names.CALL_ACTIVITY, call, CallResult, shielded=shielded, **options)
         except (ActivityError, Halted) as error:
+            if isinstance(error, ActivityError) and (
+                answer := await _ask_its_worker(run, call, error, options)
+            ):
+                return answer
             if run.halted and not call.has_effects:
                 raise Halted from None
             cause = "the run ended while the call was under way" if run.halted else "its worker was lost"
@@ -173,6 +186,37 @@ async def _as_regular_activity(run: Run, call: Call, activity_id: str) -> CallRe
             not_run=outcome.not_run,
         )
     return outcome
+
+
+async def _ask_its_worker(
+    run: Run, call: Call, error: ActivityError, options: dict[str, Any]
+) -> CallResult | None:
+    """Ask the worker that was given a `once` call what became of it, since it may only have been cut off.
+
+    It gives the call's result, or `held` if the call never reached it. Returns None if it does not answer.
+    """
+    timeout = error.cause
+    if not isinstance(timeout, exceptions.TimeoutError) or call.function.kind == "remote":
+        return None
+    if (run.halted and not call.shielded) or not workflow.patched(names.ASK_WORKER_PATCH):
+        return None
+    for details in map(HeartbeatDetails.model_validate, timeout.last_heartbeat_details):
+        if details.raised or details.lost:  # An earlier attempt, perhaps on another worker, began it.
+            return None
+    with suppress(ActivityError, Halted):
+        lookup = builtin("worker_queue", started_event_id=error.started_event_id)
+        found = await dispatch(run, new_call(run, lookup, "check", shielded=call.shielded))
+        if found.status == "ok" and found.value.text:
+            own = {
+                "task_queue": found.value.text,
+                "activity_id": None,
+                "schedule_to_start_timeout": _ANSWER_TIMEOUT,
+            }
+            again = call.replace(resumes=error.activity_id)
+            return await run.activity(
+                names.CALL_ACTIVITY, again, CallResult, shielded=call.shielded, **options | own
+            )
+    return None
 
 
 async def call_required(run: Run, function: FunctionDef, role: Role, **fields: Any) -> Json:

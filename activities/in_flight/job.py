@@ -39,6 +39,8 @@ class Job:
         self.has_effects = isinstance(argument, Call) and argument.has_effects
         self.has_failed = False
         """It has begun to report a failure."""
+        self.is_delivered = False
+        """Temporal has taken its result."""
         current_attempt.set(attempt)
         self.work = asyncio.ensure_future(run())
         self.work.add_done_callback(self._on_end)
@@ -164,6 +166,7 @@ class Job:
         """Send the outcome. A result is good for any attempt, but a failure only for this job's own."""
         if self._encoding and not self._error:
             await self._reports.complete(self._encoding[1].result())
+            self.is_delivered = True
         elif is_ours and isinstance(self._error, asyncio.CancelledError):
             await self._reports.cancelled()
         elif is_ours and self._error:

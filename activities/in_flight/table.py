@@ -1,6 +1,7 @@
 """A worker's table of running and just-finished calls. Any attempt that asks for one of them adopts it."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -16,12 +17,12 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
 from perdure.activities import backoff
-from perdure.activities.attempts import DECLINED, Attempt
+from perdure.activities.attempts import DECLINED, Attempt, current_attempt
 from perdure.activities.in_flight.cadence import Cadence
 from perdure.activities.in_flight.job import Job
 from perdure.activities.in_flight.reports import Reports
 from perdure.activities.rpc_errors import is_not_found
-from perdure.core.activity_io import LOCAL_SECONDS, TASK_TIMEOUT_SECONDS, Call, CallResult
+from perdure.core.activity_io import LOCAL_SECONDS, TASK_TIMEOUT_SECONDS, Call, CallResult, unknown_outcome
 from perdure.core.base import digest
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ Key = tuple[str | None, str]
 
 _BEGUN_LOCALLY = "call-"
 """Starts the id of a regular activity whose call a local one has begun."""
+_UNHEARD_KEPT = 10_000
 _FAREWELL_SECONDS = 5
 """How long a stopping worker tries to tell Temporal about a call that it has stopped."""
 
@@ -42,6 +44,9 @@ class InFlight(worker.Interceptor):
         self._client, self._cadence = client, Cadence(is_embedded=is_embedded)
         self._jobs: dict[Key, tuple[Job, asyncio.Task[None]]] = {}
         """Each job, and the task that keeps it."""
+        self._unheard: dict[Key, Job | None] = {}
+        """`once` calls that began and whose outcome Temporal never took. None for one that must not begin."""
+        self._has_forgotten = False
         self._drained_at: float | None = None
 
     def intercept_activity(
@@ -66,7 +71,10 @@ class InFlight(worker.Interceptor):
         """Adopt or start an attempt's job. The job reports to Temporal, so the SDK is told not to."""
         attempt = Attempt(info := activity.info())
         key, reports = (info.workflow_run_id, info.activity_id), Reports(self._client, info)
-        if self._adoptable(key, attempt) or await self._is_free(attempt, reports):
+        if isinstance(argument, Call) and argument.resumes:
+            run = functools.partial(self._resume, (info.workflow_run_id, argument.resumes), argument)
+        is_ours = self._adoptable(key, attempt) or await self._is_free(attempt, reports)
+        if is_ours and self._unheard.get(key, True):
             if job := self._adoptable(key, attempt):
                 job.adopt(info)
             else:
@@ -108,8 +116,40 @@ class InFlight(worker.Interceptor):
     def _add(self, job: Job, reports: Reports) -> None:
         key = (job.attempt.info.workflow_run_id, reports.activity_id)
         entry = self._jobs[key] = (job, job.keep(reports))
-        entry[1].add_done_callback(lambda _: self._jobs.get(key) is entry and self._jobs.pop(key))
+        entry[1].add_done_callback(lambda _: self._remove(key, job))
         self._wind_down(*entry)
+
+    def _remove(self, key: Key, job: Job) -> None:
+        if key in self._jobs and self._jobs[key][0] is job:
+            del self._jobs[key]
+        is_once = isinstance(job.argument, Call) and job.argument.function.effect == "once"
+        if is_once and job.has_effects and job.attempt.has_begun and not job.is_delivered:
+            self._remember(key, job)
+
+    def _remember(self, key: Key, job: Job | None) -> None:
+        self._unheard[key] = job
+        if len(self._unheard) > _UNHEARD_KEPT:
+            del self._unheard[next(iter(self._unheard))]
+            self._has_forgotten = True
+
+    async def _resume(self, key: Key, call: Call) -> CallResult:
+        """Give the outcome of a `once` call whose activity timed out here, or `held` if it never began."""
+        job = self._jobs[key][0] if key in self._jobs else self._unheard.get(key)
+        if job and job.attempt.has_begun:
+            try:
+                await asyncio.wait([job.work])
+            except asyncio.CancelledError:
+                job.stop(current_attempt.get().stopped_by or "shutdown")
+                await asyncio.wait([job.work])
+            if not (job.work.cancelled() or job.work.exception()):
+                outcome: CallResult = job.work.result()
+                return outcome
+        elif job or not self._has_forgotten:
+            if job:
+                job.stop("cancellation")
+            self._remember(key, None)
+            return CallResult(status="held")
+        return CallResult.of(call, "unknown", unknown_outcome("its worker was cut off"))
 
     def _wind_down(self, job: Job, keeper: "asyncio.Task[None]") -> None:
         if self._drained_at is not None:

@@ -54,7 +54,7 @@ class Blobs:
         self.keyring = keyring or Keyring()
         self.location = backend.location
         self.outage_seconds = 0.0
-        """How long `put` and `get` wait for a store that is away or full, except on a worker."""
+        """How long a call waits for a store that is away or full, except on a worker."""
 
     @classmethod
     def at(cls, location: str | Path, keyring: Keyring | None = None) -> Self:
@@ -86,14 +86,12 @@ class Blobs:
             self._backend.write(key, self.keyring.seal(data, key.encode()) if self.keyring else data)
             return BlobRef(key=key, size=len(data))
 
-        return await self._call("write to", write, _timeout_for(len(data)), waits=True)
+        return await self._call("write to", write, _timeout_for(len(data)))
 
     async def get(self, ref: BlobRef) -> bytes:
         """Return exactly the bytes that were stored."""
         self._check(ref.key)
-        return await self._call(
-            "read from", lambda: self._verified(ref.key), _timeout_for(ref.size), waits=True
-        )
+        return await self._call("read from", lambda: self._verified(ref.key), _timeout_for(ref.size))
 
     async def keys(self, scope: str) -> list[str]:
         """List a scope's keys, in order."""
@@ -120,7 +118,10 @@ class Blobs:
         """List every folder that is named as ours are."""
         scanning, files = self._backend.scan(), list[File]()
         while batch := await self._call(
-            "list", lambda: list(itertools.islice(scanning, _SCAN_BATCH)), _SCOPE_TIMEOUT_SECONDS
+            "list",
+            lambda: list(itertools.islice(scanning, _SCAN_BATCH)),
+            _SCOPE_TIMEOUT_SECONDS,
+            waits=False,  # A scan that has raised would seem to have ended.
         ):
             files += batch
         return grouped(files)
@@ -198,7 +199,7 @@ class Blobs:
         raise StoreError(f"{key} in the payload store {self.location} is damaged. Restore it from a backup.")
 
     async def _call(
-        self, verb: str, work: Callable[[], _T], seconds: float = _TIMEOUT_SECONDS, *, waits: bool = False
+        self, verb: str, work: Callable[[], _T], seconds: float = _TIMEOUT_SECONDS, *, waits: bool = True
     ) -> _T:
         began, pauses = time.monotonic(), delays(0.25, 5)
         while True:

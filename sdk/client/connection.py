@@ -199,6 +199,9 @@ class RuntimeConnection:
         """Serve the agents and publish them in the catalog. `only` limits the task queues polled."""
         placed = [await self.place(agent) for agent in agents]  # A clash is refused before any is served.
         polled = [(self.claims.held("task queue", name) or Scoped(name, "")).name for name in only]
+        for each in placed:  # Before any polling, or one agent's functions could stand in for another's.
+            if each.is_local:
+                (await self.workers()).registry.add(each.compiled, each.queue, served=True)
         for agent, each in zip(agents, placed, strict=True):
             workers = await self.workers()
             if each.is_local:

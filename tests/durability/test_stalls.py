@@ -10,11 +10,13 @@ import pytest
 from pydantic import BaseModel, field_serializer, field_validator
 
 from perdure import Agent, AgentRuntime, AsyncAgentRuntime, Pipeline, Step, tool
+from perdure.activities.attempts import Attempt
 from perdure.sdk.client.internals import connection_of, run_on
 from perdure.testing import calls, says, scripted
 from support.durable import Gate, recorded, results_in, unique
 from support.network import Network
 from support.processes import eventually, pending
+from support.scenarios import lost_in_delivery
 from support.servers import StockServer
 
 
@@ -292,3 +294,48 @@ async def test_under_a_namespaces_rate_limit_streams_and_payments_are_only_slowe
     print(f"They took {time.monotonic() - began:.0f} s.")
     assert all(result.is_success and not result.problems for result in results)
     assert (sorted(paid), len(writer.model.requests), len(payer.model.requests)) == ([0, 1, 2, 3], 36, 8)
+
+
+def test_a_once_call_that_is_cut_off_past_its_timeout_still_gives_its_result(distant):
+    gate, paid = Gate(), []
+
+    @tool
+    async def pay() -> str:
+        paid.append(1)
+        await gate.hold()
+        return "Paid."
+
+    agent = Agent("desk", scripted(calls("pay"), "Done."), tools=[pay])
+    network = distant(agent, tool_takeover_seconds=3)
+    run = distant.client.start(agent, "Go")
+    gate.wait()
+    time.sleep(1)
+    with network.stalled():
+        eventually(lambda: recorded(run.history(), "activity_task_timed_out"))
+    eventually(lambda: len(recorded(run.history(), "activity_task_scheduled")) > 2)
+    gate.open()
+    result = run.wait()
+
+    assert (result.tool_calls[0].result, paid, result.problems) == ("Paid.", [1], [])
+    assert [event.type for event in run.events()].count("tool_result") == 1
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_a_once_call_that_never_reached_its_worker_runs_only_if_that_worker_says_so(perdure_env, is_known):
+    with AgentRuntime(task_queue=unique("lost"), tool_takeover_seconds=3) as runtime:
+        run, paid = lost_in_delivery(runtime, is_known=is_known)
+        [call] = run.wait().tool_calls
+
+    assert (call.result.startswith("Outcome unknown"), paid) == (not is_known, [1] * is_known)
+
+
+def test_a_starting_worker_lends_no_agents_model_to_another(perdure_env, monkeypatch):
+    monkeypatch.setattr(Attempt, "is_unclaimed", True)
+    first, last = (Agent(name, scripted(f"I am {name}.")) for name in ("first", "last"))
+    with AgentRuntime(first, task_queue=(queue := unique("shared"))) as worker:
+        with AgentRuntime(worker=False, task_queue=queue) as client:
+            run = worker.handle(client.start(last, "Go").workflow_id)
+        eventually(lambda: "No worker" in run.get_status().waiting_for)
+        worker.register(last)
+
+        assert run.wait().output == "I am last."

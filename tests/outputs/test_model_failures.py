@@ -1,11 +1,10 @@
 """What a caller sees when a provider fails, or its model makes a mistake."""
 
-import functools
 import json
 
 import pytest
 
-from perdure import Agent, Budget, ConfigurationError, Endpoint, tool
+from perdure import Agent, Budget, ConfigurationError, tool
 from perdure.activities.providers.config import IDLE_VARIABLE
 from perdure.testing import calls, fails, raw, says, scripted, stalls
 from support.answers import of_type, shown
@@ -75,7 +74,6 @@ def test_retries_wait_as_asked_then_back_off_and_add_no_requests(runtime, server
 
 def test_a_long_wait_shows_in_status_and_an_endless_one_fails_at_once(runtime, server, clerk):
     server.script = fails(429, retry_after=600, message="Slow down.")
-    clerk = functools.partial(clerk, Endpoint("openai/m", retry_seconds=900))
     handle = runtime.start(clerk(), "Hi")
     assert "attempt 2 at " in eventually(lambda: "Slow" in (why := handle.get_status().waiting_for) and why)
     handle.cancel()

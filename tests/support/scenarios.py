@@ -4,12 +4,15 @@ from contextlib import suppress
 from datetime import date
 from functools import partial
 
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import PollActivityTaskQueueRequest
+
 from perdure import Agent, AgentRuntime, ApprovalError, Budget, RegexGuardrail, ask_person, tool
 from perdure.core import names
-from perdure.sdk.client.internals import run_on
+from perdure.sdk.client.internals import connection_of, run_on
 from perdure.testing import calls, fails, says, scripted
 from support import shape_scenarios
-from support.durable import Gate, client_of, counting, recorded
+from support.durable import Gate, client_of, counting, recorded, unique
 from support.processes import eventually, pending
 from support.shape_scenarios import find_order, refund
 
@@ -218,3 +221,37 @@ def held_call(runtime):
     eventually(lambda: recorded(member.history(), "timer_started"))
     handle.resume()
     return handle
+
+
+def lost_in_delivery(runtime, *, is_known=True):
+    """A run whose `once` call Temporal records as started by the runtime's worker, which never gets it.
+
+    Without `is_known`, it is recorded as started by some other program.
+    """
+    paid, far = [], unique("far")
+
+    @tool(task_queue=far)
+    def pay() -> str:
+        paid.append(1)
+        return "Paid."
+
+    agent, client = Agent(unique("desk"), scripted(calls("pay"), "Done."), tools=[pay]), client_of(runtime)
+    link = connection_of(runtime)
+    placed = run_on(runtime, link.place(agent))
+    runtime.register(agent, only_queues=[link._task_queue])
+    with AgentRuntime(worker=False, task_queue=link._task_queue) as starter:
+        handle = runtime.handle(starter.start(agent, "Go").workflow_id)
+    identity = eventually(lambda: recorded(handle.history(), "activity_task_started"))[0].identity
+    queue = TaskQueue(name=placed.definition.tools[0].function.task_queue)
+    poll = PollActivityTaskQueueRequest(
+        namespace=client.namespace, task_queue=queue, identity=identity if is_known else "a stranger"
+    )
+    assert run_on(runtime, client.workflow_service.poll_activity_task_queue(poll)).task_token
+    runtime.register(agent)
+    return handle, paid
+
+
+@scenario("end_turn")
+def lost_call(runtime):
+    with AgentRuntime(task_queue=unique("hurried"), tool_takeover_seconds=3) as hurried:
+        return runtime.handle(lost_in_delivery(hurried)[0].wait().workflow_id)
