@@ -30,7 +30,8 @@ from perdure.activities.attempts import DECLINED
 from perdure.core import names
 from perdure.core.activity_io import Call, CallResult, ModelCall
 from perdure.core.base import tidy
-from perdure.core.runs import RunInput, RunOutcome
+from perdure.core.messages import user
+from perdure.core.runs import RunInput, RunLabel, RunOutcome
 from perdure.worker.telemetry import span_attributes as attributes
 from perdure.worker.telemetry.run_interceptor import RunInterceptor, error_type
 
@@ -152,6 +153,9 @@ class _Run(RunInterceptor):
 
     def ended(self, given: RunInput, outcome: RunOutcome) -> None:
         content = self.tracing.content
+        if content and given.progress:  # The prompt is in the payload store, and the label has its beginning.
+            label = workflow.memo_value(names.LABEL_MEMO, RunLabel(agent=""), type_hint=RunLabel)
+            given = given.replace(prompt=(user(label.prompt),) if label.prompt else ())
         token = _run_span.set(self._span)
         try:
             span = self.tracing.tracer.start_span(
