@@ -10,7 +10,7 @@ from support.processes import pending
 
 pytestmark = pytest.mark.usefixtures("perdure_env")
 
-RIGHT, OTHER = f"right:{'a' * 64}", f"other:{'b' * 64}"
+RIGHT, OTHER = f"right:{'a1' * 32}", f"other:{'b2' * 32}"
 
 
 def payer():
@@ -20,7 +20,13 @@ def payer():
 
 @pytest.mark.parametrize(
     ("workers", "strangers"),
-    [(RIGHT, None), (RIGHT, OTHER), (RIGHT, f"right:{'c' * 64}"), (RIGHT, f"{OTHER},{RIGHT}"), (None, OTHER)],
+    [
+        (RIGHT, None),
+        (RIGHT, OTHER),
+        (RIGHT, f"right:{'c3' * 32}"),
+        (RIGHT, f"{OTHER},{RIGHT}"),
+        (None, OTHER),
+    ],
     ids=["no key", "another key", "another key of that name", "rotated too early", "workers have none"],
 )
 def test_a_client_with_the_wrong_key_cannot_block_a_conversation(workers, strangers):

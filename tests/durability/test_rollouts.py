@@ -50,7 +50,7 @@ def test_a_restarted_old_worker_does_not_win_and_a_rollback_does():
 
 
 def test_a_version_is_not_made_new_by_a_new_encryption_key():
-    first, second = "a" * 64, "b" * 64
+    first, second = "a1" * 32, "b2" * 32
     rotated = {"encryption_keys": f"{second},{first}"}
     with (
         worker("old", encryption_keys=f"{first},{second}"),
