@@ -97,7 +97,11 @@ class Attempt:
     @property
     def is_late(self) -> bool:
         """Whether the activity waited for a worker, so that its run may have been cancelled meanwhile."""
-        return self.info.started_time - self.info.scheduled_time > LATE
+        return self.info.started_time - self.info.scheduled_time > LATE or self._is_stale
+
+    @property
+    def _is_stale(self) -> bool:
+        return not self.info.is_local and datetime.now(UTC) - self.info.started_time > _STALE
 
     def update(self, **changes: Any) -> None:
         """Replace fields of `details`."""
@@ -111,7 +115,7 @@ class Attempt:
 
     async def begin(self) -> None:
         """Call this just before the work. After a stall, it waits for Temporal to confirm the attempt."""
-        if not self.info.is_local and datetime.now(UTC) - self.info.started_time > _STALE:
+        if self._is_stale:
             self.confirmation = asyncio.get_running_loop().create_future()
             self.changed.set()
             await self.confirmation

@@ -29,6 +29,7 @@ from perdure.activities.tools.function import (
     ToolError,
     context_for,
 )
+from perdure.activities.tools.time_limit import time_limit
 from perdure.core import limits, names
 from perdure.core.activity_io import Call, CallResult, unknown_outcome
 from perdure.core.base import JsonObject
@@ -125,16 +126,22 @@ class FunctionCalls:
         """Move a large result to the payload store."""
         if call.role not in ("tool", "step") or _is_small(outcome):
             return outcome
-        try:
-            value = await attempt.until_stored(
+        storing = asyncio.create_task(
+            attempt.until_stored(
                 f"{call.function.name!r} has run, and its result",
                 lambda: self._transcripts.store_value(_scope(call, attempt), outcome.value),
             )
+        )
+        try:
+            await asyncio.wait([storing])
         except asyncio.CancelledError:
-            if _may_hand_back(call, attempt):
-                raise
-            return CallResult.of(call, "unknown", unknown_outcome("its result could not be stored"))
-        return outcome.replace(value=value)
+            # A cancelled run still needs to know of an effect, if only to roll it back.
+            if not (call.has_effects and attempt.stopped_by == "cancellation"):
+                storing.cancel()
+                if _may_hand_back(call, attempt):
+                    raise
+                return CallResult.of(call, "unknown", unknown_outcome("its result could not be stored"))
+        return outcome.replace(value=await storing)
 
 
 async def _outcome_of(call: Call, work: Coroutine[Any, Any, CallResult], attempt: Attempt) -> CallResult:
@@ -209,7 +216,7 @@ async def _execute(
         return masked_error(call, "error", why).replace(not_run=None if started else "refused")
 
     try:
-        async with asyncio.timeout(definition.timeout_seconds) as deadline:
+        async with time_limit(definition.timeout_seconds) as deadline:
             if call.refuses_masks and any(MASK in Value.of(given[name]).text for name in call.values):
                 raise ToolError(
                     f"Not run: its input holds {MASK} in place of a secret. Pass a name or an id."

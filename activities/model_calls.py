@@ -139,7 +139,7 @@ class ModelCalls:
             return _endpoint(call.model.name)
         root_id, queue = names.root_of(attempt.run_id), attempt.info.task_queue
         found, execution = self._registry.find(
-            call.model.function, root_id, queue, unclaimed=attempt.is_unclaimed
+            call.model.function, root_id, queue, unclaimed=attempt.is_unclaimed, agent=call.agent
         )
         if isinstance(found, Function):
             raise TypeError("it is a function, not a model")

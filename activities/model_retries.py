@@ -30,6 +30,9 @@ def retry_or_fail(error: ModelFailure, call: ModelCall, attempt: Attempt, second
         return _final(str(error), error, attempt)
     if isinstance(error, Deferred):
         return _deferred(error, call, attempt)
+    attempt.update(
+        is_addressed=attempt.details.is_addressed or call.has_answered or not error.may_be_misaddressed
+    )
     tries, asked = attempt.details.raised + 1, error.retry_after or 0
     if tries >= _allowed(error, call, attempt):
         return _final(f"{error} (gave up after {tries} attempts)", error, attempt)
@@ -56,7 +59,7 @@ def _allowed(error: ModelFailure, call: ModelCall, attempt: Attempt) -> float:
     if error.kind == "model_mistake":
         return 0 if attempt.details.mistakes + 1 >= ATTEMPTS_AFTER_A_MISTAKE else math.inf
     is_costly = bool(error.usage and usage and usage.requests >= ATTEMPTS)
-    return ATTEMPTS if is_costly or (error.may_be_misaddressed and not call.has_answered) else math.inf
+    return ATTEMPTS if is_costly or not attempt.details.is_addressed else math.inf
 
 
 def _deferred(error: Deferred, call: ModelCall, attempt: Attempt) -> ApplicationError:

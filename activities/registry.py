@@ -50,6 +50,8 @@ class _Offer(NamedTuple):
     """The prefix of its agent's run ids."""
     function: FunctionDef
     runnable: Runnable
+    askers: frozenset[str]
+    """For a model: the names of the agents that call it."""
 
 
 class Missing(Exception):
@@ -80,6 +82,7 @@ class Registry:
 
         If it is `served`, they may also take over runs that began with another version of them.
         """
+        askers = _askers(compiled) if served else {}
         with self._lock:
             for key, (function, runnable) in compiled.runnables.items():
                 former = [(function.name, origin) for origin in getattr(runnable, "formerly", ())]
@@ -93,7 +96,8 @@ class Registry:
                         owner = names.run_id_for(compiled.definition.name, "")
                         whose = (owner, function.credentials, function.captured)
                         others = [each for each in self._served.get(place, {}).items() if each[0] != whose]
-                        self._served[place] = dict([*others, (whose, _Offer(owner, function, runnable))])
+                        offer = _Offer(owner, function, runnable, frozenset(askers.get(key, ())))
+                        self._served[place] = dict([*others, (whose, offer)])
 
     def bind(self, root_id: str, compiled: Compiled) -> bool:
         """Tie a run to the objects that it is started with. False if it has none, or is already bound."""
@@ -129,11 +133,12 @@ class Registry:
         return list({id(runnable): runnable for runnable in every if isinstance(runnable, Function)}.values())
 
     def find(
-        self, function: FunctionDef, root_id: str, queue: str, *, unclaimed: bool
+        self, function: FunctionDef, root_id: str, queue: str, *, unclaimed: bool, agent: str = ""
     ) -> tuple[Runnable, ExecutionContext]:
         """The object that runs a call, and its execution context, or raise `Missing`.
 
-        `unclaimed` says that no worker has taken the call for a while, so another version may.
+        `unclaimed` says that no worker has taken the call for a while, so another version may. `agent`
+        names the agent that is calling a model.
         """
         if (bound := _bound.get(root_id)) and (own := bound[0].behind(function)):
             return own, bound[1]
@@ -141,7 +146,7 @@ class Registry:
         if exact := self._variants.get(place, {}).get(function.variant):
             return exact, self.execution
         spare = self._standing_by.get(root_id)
-        if other := (spare and spare.behind(function)) or self._served_for(function, root_id, place):
+        if other := (spare and spare.behind(function)) or self._served_for(function, root_id, place, agent):
             if function.variant and root_id not in self._adopted:
                 if not unclaimed:
                     raise Missing(
@@ -154,7 +159,9 @@ class Registry:
                 return built, self.execution
         raise Missing(self._why_not(function, queue))
 
-    def _served_for(self, function: FunctionDef, root_id: str, place: tuple[str, Key]) -> Runnable | None:
+    def _served_for(
+        self, function: FunctionDef, root_id: str, place: tuple[str, Key], agent: str
+    ) -> Runnable | None:
         """The version that the run's own agent holds, else the one on which all served agents agree."""
         every = self._served.get(place, {}).values()
         offers = {offer.owner: offer for offer in every if function.accepts(offer.function)}
@@ -166,9 +173,11 @@ class Registry:
             )
         if own := max((owner for owner in offers if root_id.startswith(owner)), key=len, default=None):
             return offers[own].runnable
-        if function.origin == "model":  # Agents share tools, but all models of one name look alike.
-            return None
-        versions = {offer.function.variant: offer.runnable for offer in offers.values()}
+        # Agents share tools. All models of one name look alike, so one goes only to the agent that has it.
+        shared = (
+            each for each in offers.values() if isinstance(each.runnable, Function) or agent in each.askers
+        )
+        versions = {offer.function.variant: offer.runnable for offer in shared}
         if len(versions) > 1:
             raise Missing(
                 f"Several agents on task queue {place[0]!r} have their own {place[1][0]!r}, and this run is "
@@ -194,3 +203,14 @@ class Registry:
                 f'{start}; one has it from {origins[0]}. If it moved, add formerly="{function.origin}" to it.'
             )
         return f"{start}. Start a worker that serves it."
+
+
+def _askers(compiled: Compiled) -> dict[Key, set[str]]:
+    """For each model object in a definition, the names of the agents that call it."""
+    found: dict[Key, set[str]] = {}
+    for agent in compiled.definition.walk():
+        others = (agent.router and agent.router.model, *(rail.model for rail in agent.guardrails))
+        for model in (*agent.models, *others):
+            if model and model.function:
+                found.setdefault((model.function.name, model.function.origin), set()).add(agent.name)
+    return found

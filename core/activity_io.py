@@ -239,6 +239,8 @@ class HeartbeatDetails(Frozen):
     mistakes: int = 0
     usage: Usage | None = None
     """What a model call's failed attempts have used so far."""
+    is_addressed: bool = False
+    """A model is known to be at the call's address, so a failure to reach it is an outage."""
     retry_until: float = 0.0
     """When a model call stops waiting for its provider, in seconds since the epoch."""
     attempt: int = 0

@@ -21,6 +21,7 @@ from perdure.activities.function_calls import FunctionCalls
 from perdure.activities.in_flight.table import InFlight
 from perdure.activities.model_calls import ModelCalls
 from perdure.activities.providers.endpoint import close_clients
+from perdure.activities.recipients import say_farewell
 from perdure.activities.registry import Compiled, Registry
 from perdure.activities.storage.blobs import on_worker
 from perdure.activities.storage.transcripts import TranscriptStore
@@ -34,7 +35,7 @@ from perdure.core.errors import ConfigurationError, UnavailableError
 from perdure.worker.commands import Commands
 from perdure.worker.connection import Connection, core_runtime
 from perdure.worker.loops import LoopThread
-from perdure.worker.retries import is_transient, retried
+from perdure.worker.retries import OUTAGE_SECONDS, is_transient, retried
 from perdure.worker.telemetry import setup
 from perdure.workflows.agent_workflow import AgentWorkflow
 from perdure.workflows.conversation_workflow import ConversationWorkflow
@@ -210,17 +211,25 @@ class WorkerPool:
         self._is_stopping = True
         if self._opening:
             self._opening.cancel()
+        client, drain_seconds = self._connection.client, self._connection.settings.drain_seconds
+        is_distant = bool(self._workers) and not self._connection.embedded
+        if is_distant:
+            # Ending a poll during a stall would drop the task that is on its way, so wait for an answer.
+            request = DescribeNamespaceRequest(namespace=client.namespace)
+            with suppress(RPCError):
+                await client.workflow_service.describe_namespace(
+                    request, timeout=timedelta(seconds=min(max(drain_seconds, 1), OUTAGE_SECONDS))
+                )
         running = [
             asyncio.create_task(worker.shutdown())
             for worker, task in self._workers.values()
             if not task.done()
         ]
         # Polling has to stop first, or this worker could be handed the same calls again.
-        asyncio.get_running_loop().call_later(
-            0.02, self._in_flight.leave, self._connection.settings.drain_seconds
-        )
+        asyncio.get_running_loop().call_later(0.02, self._in_flight.leave, drain_seconds)
         await asyncio.gather(*running)
-        await self._in_flight.close()
+        if await self._in_flight.close() and is_distant:
+            await say_farewell(client, self._own_queue)
         closers = [*(function.close for function in self.registry.functions()), *self._closers]
         await asyncio.gather(*(close() for close in closers))
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from redis.asyncio import Redis
 from redis.asyncio.client import PubSub
-from redis.exceptions import RedisError
 from temporalio.api.common.v1 import Payload
 from temporalio.converter import PayloadCodec
 
@@ -62,7 +61,7 @@ class TokenRelay:
         """Why the server does not answer, or "" if it does."""
         try:
             await self._thread.call(self._redis.execute_command("PING"))  # type: ignore[no-untyped-call]
-        except (RedisError, OSError) as error:
+        except Exception as error:
             return safe_error_text(str(error))
         return ""
 
@@ -96,7 +95,7 @@ class TokenRelay:
         while True:
             try:
                 await work()
-            except* (RedisError, OSError) as errors:
+            except* Exception as errors:  # A wrong option in the URL raises TypeError.
                 if self.is_up:
                     cause = safe_error_text(str(errors.exceptions[0])).rstrip(".")
                     logger.warning(

@@ -204,11 +204,14 @@ async def _ask_its_worker(
         if details.raised or details.lost:  # An earlier attempt, perhaps on another worker, began it.
             return None
     with suppress(ActivityError, Halted):
-        lookup = builtin("worker_queue", started_event_id=error.started_event_id)
+        lookup = builtin("recipient", started_event_id=error.started_event_id)
         found = await dispatch(run, new_call(run, lookup, "check", shielded=call.shielded))
-        if found.status == "ok" and found.value.text:
+        worker = found.value.parsed if found.status == "ok" else {}
+        if worker.get("has_left"):
+            return CallResult(status="held")
+        if worker.get("queue"):
             own = {
-                "task_queue": found.value.text,
+                "task_queue": worker["queue"],
                 "activity_id": None,
                 "schedule_to_start_timeout": _ANSWER_TIMEOUT,
             }

@@ -56,6 +56,10 @@ class Job:
         self._pause: float | None = _LOOK_SECONDS if attempt.info.is_local else None
         """Replaces the regular pause before the next request."""
 
+    @property
+    def has_result(self) -> bool:
+        return self.work.done() and not self._note_error(self.work)
+
     def adopt(self, info: activity.Info) -> None:
         """Answer for a later attempt that has reached this worker."""
         if info.attempt >= self._number:
@@ -190,7 +194,7 @@ class Job:
     @property
     def _is_ready(self) -> bool:
         """Whether there is an outcome to send. Asking starts the encoding of a result that needs it."""
-        if not self.work.done() or self._note_error(self.work):
+        if not self.has_result:
             return bool(self._error)
         lost = self.attempt.details.lost
         if not self._encoding or (self._encoding[0] != lost and self._encoding[1].done()):

@@ -55,17 +55,18 @@ class InFlight(worker.Interceptor):
         return _Inbound(next, self)
 
     def leave(self, drain_seconds: float) -> None:
-        """At shutdown: hand model calls back now, and stop the functions that outlast `drain_seconds`."""
+        """At shutdown: hand running model calls back now, and give everything else `drain_seconds`."""
         self._drained_at = time.monotonic() + drain_seconds
         for job, keeper in self._jobs.values():
             self._wind_down(job, keeper)
 
-    async def close(self) -> None:
-        """Drop the jobs that no attempt has adopted."""
+    async def close(self) -> bool:
+        """Drop the jobs that are left. Returns whether Temporal has the outcome of every `once` call."""
         keepers = [keeper for _, keeper in self._jobs.values()]
         for keeper in keepers:
             keeper.cancel()
         await asyncio.gather(*keepers, return_exceptions=True)
+        return not (self._has_forgotten or any(self._unheard.values()))
 
     async def regular(self, argument: object, run: Run) -> NoReturn:
         """Adopt or start an attempt's job. The job reports to Temporal, so the SDK is told not to."""
@@ -136,6 +137,7 @@ class InFlight(worker.Interceptor):
         """Give the outcome of a `once` call whose activity timed out here, or `held` if it never began."""
         job = self._jobs[key][0] if key in self._jobs else self._unheard.get(key)
         if job and job.attempt.has_begun:
+            current_attempt.get().has_begun = True  # So that only a cancellation stops it.
             try:
                 await asyncio.wait([job.work])
             except asyncio.CancelledError:
@@ -153,7 +155,8 @@ class InFlight(worker.Interceptor):
 
     def _wind_down(self, job: Job, keeper: "asyncio.Task[None]") -> None:
         if self._drained_at is not None:
-            left = max(0, self._drained_at - time.monotonic()) if isinstance(job.argument, Call) else 0
+            is_kept = isinstance(job.argument, Call) or job.has_result
+            left = max(0, self._drained_at - time.monotonic()) if is_kept else 0
             asyncio.get_running_loop().call_later(left, job.stop, "shutdown")
             asyncio.get_running_loop().call_later(left + _FAREWELL_SECONDS, keeper.cancel)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from importlib import import_module
+from types import SimpleNamespace
 
 from pydantic import ConfigDict, Field
 
@@ -156,7 +157,9 @@ class Endpoint:
             pacer = pacer_for((target.address.base, target.model, keys))
             try:
                 async with pacer.turn(target.name, limits.requests_per_minute, limits.max_concurrency):
-                    return await _send(target, self._extra, request, on_text)
+                    reply = await _send(target, self._extra, request, on_text)
+                _history_of(target.address.base).has_answered = True
+                return reply
             except Deferred:
                 raise
             except ModelFailure as error:
@@ -166,7 +169,9 @@ class Endpoint:
                 failure = ModelFailure(
                     error.kind, errors.safe(text, 1_500), retry_after=error.retry_after, usage=error.usage
                 )
-                failure.may_be_misaddressed = error.may_be_misaddressed and not pacer.has_answered
+                failure.may_be_misaddressed = (
+                    error.may_be_misaddressed and not _history_of(target.address.base).has_answered
+                )
         # Raised out here so that it has no context: the client's own errors hold the request's headers.
         raise failure
 
@@ -242,6 +247,12 @@ def _load(name: str) -> None:
 @lru_cache(maxsize=256)
 def _writer(model: str, owner: str, dialect: Dialect, extra: str) -> Writer:
     return APIS[dialect.api][0](model, owner, dialect, json.loads(extra))
+
+
+@lru_cache(maxsize=1_000)
+def _history_of(base: str) -> SimpleNamespace:
+    """Whether a model has ever replied from this address, to any key."""
+    return SimpleNamespace(has_answered=False)
 
 
 @lru_cache(maxsize=256)

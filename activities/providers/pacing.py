@@ -43,11 +43,6 @@ class Pacer:
         """Requests that are waiting here, or under way."""
         self._slots: dict[int, asyncio.Semaphore] = {}
 
-    @property
-    def has_answered(self) -> bool:
-        """Whether the model has ever given a reply."""
-        return self._answered_at > -math.inf
-
     @asynccontextmanager
     async def turn(
         self, name: str, per_minute: float | None = None, at_once: int | None = None

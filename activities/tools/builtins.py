@@ -4,7 +4,7 @@ import asyncio
 from itertools import takewhile
 from typing import Any
 
-from perdure.activities.recipients import worker_queue
+from perdure.activities.recipients import recipient
 from perdure.activities.storage.blobs import Blobs
 from perdure.activities.storage.transcripts import RESULT_MARK, result_text
 from perdure.activities.tools.function import Function, InvalidArguments, ToolContext, ToolError
@@ -31,8 +31,8 @@ class Builtin(Function):
                 return await self._page(args.get("result_id"), args.get("offset", 0))
             case "load":
                 return args["value"]
-            case "worker_queue":
-                return await worker_queue(config["started_event_id"])
+            case "recipient":
+                return await recipient(config["started_event_id"])
             case "join":
                 return "\n\n".join(message.content for message in args["messages"][args["start"] :])
             case "attachments":

@@ -16,6 +16,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from perdure.activities.tools.time_limit import current_limit
+
 T = TypeVar("T")
 _SETTLE_SECONDS = 1.0
 
@@ -94,6 +96,9 @@ def _on_loop(
 
     if (loop := current_execution.get().loop).is_closed():  # As between two calls of `asyncio.run`.
         return _on_thread(lambda: asyncio.run(awaited(function)), done)
+    if limit := current_limit.get(None):
+        limit.loop = loop
+        done.add_done_callback(lambda _: setattr(limit, "loop", None))
     return asyncio.run_coroutine_threadsafe(call(), loop).cancel
 
 

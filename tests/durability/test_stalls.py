@@ -339,3 +339,30 @@ def test_a_starting_worker_lends_no_agents_model_to_another(perdure_env, monkeyp
         worker.register(last)
 
         assert run.wait().output == "I am last."
+
+
+def test_a_once_call_that_never_reached_a_worker_which_has_since_stopped_runs_on_another(runtime):
+    settings = {"task_queue": unique("left"), "tool_takeover_seconds": 6}
+    address = run_on(runtime, connection_of(runtime).connect()).address
+    with AgentRuntime(address=address, **settings) as leaving, AgentRuntime(**settings) as staying:
+        run, paid = lost_in_delivery(
+            leaving, then=lambda agent: (leaving.shutdown(), staying.register(agent))
+        )
+
+        assert (staying.handle(run.workflow_id).wait().tool_calls[0].result, paid) == ("Paid.", [1])
+
+
+def test_an_event_loop_that_another_run_blocks_uses_up_no_calls_timeout(runtime):
+    gate = Gate()
+
+    @tool
+    async def block() -> None:
+        time.sleep(4)
+
+    pay = tool(gate.hold, name="pay", timeout_seconds=3)
+    paying = runtime.start(Agent("payer", scripted(calls("pay"), "Paid."), tools=[pay]), "Go")
+    gate.wait()
+    runtime.run(Agent("rude", scripted(calls("block"), "Done."), tools=[block]), "Go")
+    gate.open()
+
+    assert not paying.wait().tool_calls[0].is_error

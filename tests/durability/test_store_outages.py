@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from perdure import Agent, AgentRuntime, tool
+from perdure import Agent, AgentRuntime, Pipeline, Step, tool
 from perdure.testing import calls, says, scripted
 from support.durable import Gate, results_in, unique
 from support.processes import eventually, pending
@@ -124,3 +124,16 @@ def test_a_client_waits_for_the_store_to_start_a_run_and_to_read_its_result(stor
         run.wait()
 
         assert through_an_outage("away", run.wait).output == LARGE
+
+
+def test_a_step_that_has_run_is_rolled_back_if_its_run_is_cancelled_while_the_store_is_full(store):
+    undone = []
+    charge = Step(lambda _: LARGE, name="charge", rollback=lambda receipt: undone.append(len(receipt)))
+    with AgentRuntime(task_queue=unique("undo")) as runtime:
+        with store.failing("full"):
+            run = runtime.start(Pipeline("orders", steps=[charge, lambda _: "Shipped."]), "A7")
+            eventually(lambda: "has run" in run.get_status().waiting_for)
+            run.cancel()
+            time.sleep(2)
+
+        assert (run.wait().status, undone) == ("CANCELLED", [len(LARGE)])

@@ -11,6 +11,7 @@ from hypothesis import given, settings, strategies as st
 
 from perdure import Agent, AgentRuntime, AsyncAgentRuntime, DefinitionError, Endpoint
 from perdure.activities import backoff
+from perdure.activities.providers import endpoint
 from perdure.core.pace import LONGEST_DEFERRAL_SECONDS, Pace
 from perdure.testing import ModelServer, fails, says, scripted
 from support.durable import unique
@@ -87,6 +88,7 @@ def test_retries_end_at_the_runs_deadline(perdure_env, server):
 
 
 def test_an_address_is_given_up_quickly_only_if_it_has_never_answered(runtime, no_backoff):
+    endpoint._history_of.cache_clear()  # Another test may have had this port.
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     agent = Agent("clerk", Endpoint("vllm/m", base_url=f"http://127.0.0.1:{port}/v1", retry_seconds=900))

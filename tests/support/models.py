@@ -63,6 +63,7 @@ def point_at(server, monkeypatch):
     """Make one scripted server the address of every provider, so that nothing can reach a real one."""
     # A port that comes round again must not inherit what an earlier test's server taught.
     endpoint._learned.cache_clear()
+    endpoint._history_of.cache_clear()
     for variable in (API_VARIABLE, IDLE_VARIABLE):
         monkeypatch.delenv(variable, raising=False)
     for profile in PROFILES.values():

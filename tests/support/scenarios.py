@@ -223,10 +223,11 @@ def held_call(runtime):
     return handle
 
 
-def lost_in_delivery(runtime, *, is_known=True):
+def lost_in_delivery(runtime, *, is_known=True, then=None):
     """A run whose `once` call Temporal records as started by the runtime's worker, which never gets it.
 
-    Without `is_known`, it is recorded as started by some other program.
+    Without `is_known`, it is recorded as started by some other program. `then` is called with the agent,
+    in place of the runtime beginning to serve the call.
     """
     paid, far = [], unique("far")
 
@@ -247,7 +248,7 @@ def lost_in_delivery(runtime, *, is_known=True):
         namespace=client.namespace, task_queue=queue, identity=identity if is_known else "a stranger"
     )
     assert run_on(runtime, client.workflow_service.poll_activity_task_queue(poll)).task_token
-    runtime.register(agent)
+    (then or runtime.register)(agent)
     return handle, paid
 
 
