@@ -26,8 +26,8 @@ class Cadence:
         """Whether Temporal has lately refused a request for its rate."""
         return time.monotonic() - self._refused_at < _CALM_SECONDS
 
-    def note(self, error: RPCError) -> None:
-        if error.status == RPCStatusCode.RESOURCE_EXHAUSTED:
+    def note(self, error: Exception) -> None:
+        if isinstance(error, RPCError) and error.status == RPCStatusCode.RESOURCE_EXHAUSTED:
             self._refused_at = time.monotonic()
 
     def regular(self, info: activity.Info) -> float:

@@ -16,7 +16,7 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
 from perdure.activities import backoff
-from perdure.activities.attempts import Attempt, current_attempt, failure, logger
+from perdure.activities.attempts import Attempt, current_attempt, failure, logger, safe_error_text
 from perdure.activities.in_flight.cadence import Cadence
 from perdure.activities.in_flight.reports import ActivityState, Reports
 from perdure.activities.rpc_errors import is_not_found
@@ -91,8 +91,10 @@ class Job:
                     if await self._report():
                         return
                     failures = 0
-                except RPCError as error:
-                    if is_not_found(error):
+                except UnreadableError:
+                    return  # A worker with other keys has taken the activity over.
+                except Exception as error:  # A user's codec may fail too, and that must not stop the call.
+                    if isinstance(error, RPCError) and is_not_found(error):
                         self._reports.token = b"" if self._reports.token == token else self._reports.token
                         self._pause = 0 if token else _LOOK_SECONDS
                         continue
@@ -101,9 +103,12 @@ class Job:
                     is_patient = self._cadence.is_limited and not self.has_effects
                     self._pause = backoff.delay(failures, 0.25, 8 if is_patient else 1)
                     if (failures := failures + 1) == 10:
-                        logger.warning("Run %s: Temporal does not answer (%s).", self.attempt.run_id, error)
-        except UnreadableError:
-            pass  # A worker with other keys has taken the activity over.
+                        cause = safe_error_text(str(error))
+                        logger.warning(
+                            "Run %s: cannot report to Temporal (%s). Still trying.",
+                            self.attempt.run_id,
+                            cause,
+                        )
         finally:
             self._cadence.with_news.discard(self)
             self.stop("shutdown")
