@@ -1,5 +1,6 @@
 """`perdure runs` and `perdure show`: find runs and read them. No worker needs to be up."""
 
+from collections import Counter
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,10 +11,12 @@ from perdure.cli.terminal import output
 from perdure.core.errors import RunNotFoundError
 
 if TYPE_CHECKING:
+    from perdure.core.events import Event
     from perdure.sdk.client.sync import AgentRuntime, Handle
     from perdure.sdk.history.status import RunSummary
 
 _VALUE_CHARS = 300
+_EXPIRED = "Some steps are not shown, as the namespace's retention has removed their history."
 
 
 def runs(
@@ -83,13 +86,15 @@ def show(
         progress = Progress(aside=False, times=True, limit=None if full else _VALUE_CHARS)
         if not as_json:
             _heading(handle, full)
+        status, expired = handle.get_status(), handle.input().progress
+        events = [] if follow else list(handle.events(tokens=False, follow=False))
+        if expired or _has_gaps(runtime, events):
+            (output.note if as_json else output.say)(_EXPIRED, "yellow")
         if follow:
             done = watch.follow(handle, None if as_json else progress, events=as_json, ask=False)
             if not as_json:
                 watch.summarise(done)
             raise typer.Exit(watch.exit_code(done))
-        status, events = handle.get_status(), list(handle.events(tokens=False, follow=False))
-        expired = handle.input().progress
     done_now = events[-1] if events and events[-1].type is EventType.DONE else None
     turns = (event.usage for event in events if event.type in (EventType.MESSAGE, EventType.COMPACTION))
     usage = (done_now and done_now.usage) or sum(filter(None, turns), expired.usage if expired else Usage())
@@ -122,6 +127,20 @@ def _latest(runtime: "AgentRuntime") -> str:
     if not found:
         raise RunNotFoundError("There are no runs yet. Start one with `perdure run`.")
     return max(found, key=lambda run: run.started_at.timestamp() if run.started_at else 0).workflow_id
+
+
+def _has_gaps(runtime: "AgentRuntime", events: list["Event"]) -> bool:
+    """Whether the events' numbers skip any, or a sub-agent that has ended has no history left."""
+    from perdure.core.events import EventType
+
+    counted = Counter(event.workflow_id for event in events)
+    try:
+        for event in events:
+            if event.type is EventType.AGENT_DONE and event.child_id not in counted:
+                runtime.handle(event.child_id).get_status()
+    except RunNotFoundError:
+        return True
+    return any(event.seq > counted[event.workflow_id] for event in events)
 
 
 def _heading(handle: "Handle", full: bool) -> None:

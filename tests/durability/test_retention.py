@@ -152,6 +152,7 @@ def test_a_team_is_followed_through_the_gateway_the_console_and_the_command_line
     before = so_far(handle)
     with closing(wire.events(run)) as live:
         last_id = next(frame["id"] for frame in live if frame["type"] == "waiting")
+    assert "retention" not in CliRunner().invoke(app, ["show", run]).output
     expire(runtime, closed_histories(handle))
 
     after = so_far(handle)
@@ -166,7 +167,8 @@ def test_a_team_is_followed_through_the_gateway_the_console_and_the_command_line
         True,
     )
     assert wire.get(f"/console/api/runs/{asked.run_id}/events/1/content").status_code == 404
-    assert "Request: Help me." in CliRunner().invoke(app, ["show", run]).output
+    printed = CliRunner().invoke(app, ["show", run]).output
+    assert "Request: Help me." in printed and printed.count("retention has removed") == 1
 
     eventually(lambda: time.time() - before[-1].time.timestamp() > 1)
     decision = {"id": asked.id, "approved": True, "args": '{"cents": 5}'}
