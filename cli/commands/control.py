@@ -1,6 +1,7 @@
 """Steer, end and remove runs. Temporal keeps a request until a worker is up to act on it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,7 +10,7 @@ from perdure.cli.connect import client
 from perdure.cli.exits import ExitCode, code_for
 from perdure.cli.options import RunId, Yes, read_text
 from perdure.cli.terminal import asking, output
-from perdure.core.errors import ConfigurationError, PerdureError, UnavailableError
+from perdure.core.errors import ConfigurationError, PerdureError, UnavailableError, UnreadableError
 
 if TYPE_CHECKING:
     from perdure.sdk.client.sync import Handle
@@ -49,8 +50,9 @@ def cancel(
     """End runs, with their model calls, tools and sub-agents."""
 
     def end(handle: "Handle") -> str | None:
-        if (status := handle.get_status()).is_complete:
-            return f"Run {handle.workflow_id} had already ended: {status.status.lower()}."
+        with suppress(UnreadableError):
+            if (status := handle.get_status()).is_complete:
+                return f"Run {handle.workflow_id} had already ended: {status.status.lower()}."
         handle.stop() if after_turn else handle.cancel(reason)
         return None
 

@@ -1,5 +1,6 @@
 """`perdure gc`: remove the payload files that nothing refers to."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -7,6 +8,7 @@ import typer
 from perdure.cli.connect import client
 from perdure.cli.options import Json
 from perdure.cli.terminal import output
+from perdure.core.errors import StoreError
 
 
 def gc(
@@ -29,6 +31,7 @@ def gc(
     These are left by runs that the namespace's retention has removed. Workers and clients can keep running.
     """
     with client() as runtime:
+        _require_directory()
         report = runtime.gc(dry_run=dry_run, older_than=older_than, unmarked=unmarked)
     if as_json:
         return output.print_json(report)
@@ -46,3 +49,17 @@ def gc(
     ):
         if number:
             output.say(f"Kept {output.count(number, 'folder')} {reason}.")
+
+
+def _require_directory() -> None:
+    """Raise if the store is a directory that does not exist. The default one is made by its first write."""
+    from perdure.worker.converter import open_blobs
+    from perdure.worker.settings import Settings
+
+    settings = Settings()
+    location = open_blobs(settings).location
+    if settings.payload_store and os.path.isabs(location) and not os.path.exists(location):
+        raise StoreError(
+            f"The payload store {location} does not exist. Set PERDURE_PAYLOAD_STORE to the store that the "
+            "workers use, and check that it is mounted."
+        )

@@ -1,8 +1,8 @@
 """The async handle of a run. Any process can hold one; only the run itself needs a worker."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any, Generic
 
 from temporalio.service import RPCError
@@ -19,19 +19,22 @@ from perdure.core.errors import (
     DefinitionError,
     PerdureError,
     RunFinishedError,
+    RunNotFoundError,
+    StoreError,
     UnreadableError,
 )
 from perdure.core.events import Event, EventType
 from perdure.core.runs import RunInput, RunOutcome
-from perdure.sdk.client import approvals
+from perdure.sdk.client import approvals, tombstones
 from perdure.sdk.client.connection import RuntimeConnection
 from perdure.sdk.client.deletion import delete_run
+from perdure.sdk.client.references import info_of
 from perdure.sdk.client.result import Answer, Result, ResultBuilder
 from perdure.sdk.history.export import Recording, record
 from perdure.sdk.history.inputs import original_input
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
 from perdure.sdk.history.records import Signal
-from perdure.sdk.history.status import RunStatus, status_of
+from perdure.sdk.history.status import RunStatus, has_ended, status_of
 from perdure.sdk.history.stream import EventSubscription
 from perdure.sdk.parts.base import BaseAgent
 
@@ -72,8 +75,9 @@ class AsyncHandle(Generic[Answer]):
         self._seen = status.pending_approvals or self._seen
         if not status.is_complete:
             return status
-        outcome = await self._ended(reader)
-        output = (await self._link.transcripts.whole(outcome.output)).parsed if outcome.output else None
+        async with self._unless_deleted():
+            outcome = await self._ended(reader)
+            output = (await self._link.transcripts.whole(outcome.output)).parsed if outcome.output else None
         return status.replace(
             stop_reason=outcome.stop_reason,
             output=output,
@@ -91,7 +95,7 @@ class AsyncHandle(Generic[Answer]):
         reader = await self._reader(patient=True)
         watch = asyncio.create_task(self._report_holdups(HistoryReader(reader.client)))
         try:
-            async with asyncio.timeout(timeout), self._link.waiting(self.workflow_id):
+            async with self._unless_deleted(), asyncio.timeout(timeout), self._link.waiting(self.workflow_id):
                 if not self._first_run:
                     await reader.describe(self.workflow_id)
                 outcome = await self._ended(reader)
@@ -103,7 +107,8 @@ class AsyncHandle(Generic[Answer]):
             ) from None
         finally:
             watch.cancel()
-        return await ResultBuilder(self._link.transcripts, self._compiled).result(outcome)
+        async with self._unless_deleted():
+            return await ResultBuilder(self._link.transcripts, self._compiled).result(outcome)
 
     async def events(
         self, after: str | None = None, *, tokens: bool = True, ordered: bool = False, follow: bool = True
@@ -122,7 +127,7 @@ class AsyncHandle(Generic[Answer]):
         )
         watch = asyncio.create_task(self._report_holdups(HistoryReader(reader.client), approvals=False))
         try:
-            async with aclosing(subscription.events(self._first_run)) as events:
+            async with self._unless_deleted(), aclosing(subscription.events(self._first_run)) as events:
                 while True:
                     async with self._link.waiting(self.workflow_id):
                         event = await anext(events, None)
@@ -200,12 +205,19 @@ class AsyncHandle(Generic[Answer]):
 
     async def cancel(self, reason: str = "") -> None:
         """Cancel the run, interrupting its model call, tools and sub-agents. An ended run is unaffected."""
-        reader, reason = await self._reader(), encodable(reason or "")[:1000]
+        reader, reason = await self._bare_reader(), encodable(reason or "")[:1000]
         described = await reader.describe(self.workflow_id)
         try:
             await reader.label(described.workflow_execution_info.memo)
         except UnreadableError:
             reason = ""  # The run is encrypted, and this client would record its reason in the clear.
+            if not has_ended(described.workflow_execution_info):
+                logger.warning(
+                    "Only a worker with its key can end run %s. If none has that key, delete the run.",
+                    self.workflow_id,
+                )
+        else:
+            await self._reader()  # This runtime may be the worker that carries the cancellation out.
         if reason and reader.client.data_converter.payload_codec:
             # A cancellation's reason bypasses the codec, so it is sent first as a signal's payload.
             with suppress(PerdureError):
@@ -220,18 +232,39 @@ class AsyncHandle(Generic[Answer]):
 
     async def input(self) -> RunInput:
         """What the run was started with: its definition, prompt, context and budget."""
-        return await original_input(await self._reader(), self._link.transcripts, self.workflow_id)
+        async with self._unless_deleted():
+            return await original_input(await self._reader(), self._link.transcripts, self.workflow_id)
 
     async def history(self) -> Recording:
         """Export the run and its sub-agents as a `Recording`, for `replay` and `rerun` in tests."""
-        return await record(await self._reader(), self._link.transcripts.blobs, self.workflow_id)
+        async with self._unless_deleted():
+            return await record(await self._reader(), self._link.transcripts.blobs, self.workflow_id)
 
     async def delete(self) -> int:
         """Erase an ended or expired run, its sub-agents and its payload files. Returns how many runs."""
-        return await delete_run(await self._reader(), self._link.transcripts.blobs, self.workflow_id)
+        return await delete_run(await self._bare_reader(), self._link.transcripts.blobs, self.workflow_id)
+
+    @asynccontextmanager
+    async def _unless_deleted(self) -> AsyncIterator[None]:
+        """Raise `RunNotFoundError` in place of `StoreError` if a deletion erased the missing file."""
+        try:
+            yield
+        except StoreError:
+            reader, root_id = await self._bare_reader(), names.root_of(self.workflow_id)
+            root = await info_of(reader, root_id)
+            if (
+                await tombstones.exists(reader, root.execution.run_id)
+                if root
+                else root_id == self.workflow_id
+            ):
+                raise RunNotFoundError(f"Run {self.workflow_id} has been deleted.") from None
+            raise
+
+    async def _bare_reader(self, *, patient: bool = False) -> HistoryReader:
+        return HistoryReader((await self._link.connect()).client, patient=patient)
 
     async def _reader(self, *, patient: bool = False) -> HistoryReader:
-        reader = HistoryReader((await self._link.connect()).client, patient=patient)
+        reader = await self._bare_reader(patient=patient)
         if self._agent is not None and self._compiled is None:
             info = (await reader.describe(self.workflow_id)).workflow_execution_info
             app = (await reader.label(info.memo)).app

@@ -1,7 +1,7 @@
 """Ask Temporal which workflows and schedules exist, and which files of the payload store they claim.
 
-A claim is what Temporal records in place of a large payload. It is never encrypted, so nothing here needs
-a key or a codec. Most claims are on the folder of the workflow that has them, with these exceptions:
+A claim is what Temporal records in place of a large payload. It is never encrypted, so finding one needs
+no key or codec. Most claims are on the folder of the workflow that has them, with these exceptions:
 
 - A scheduled run claims its input in its schedule's folder.
 - A schedule, and the next run that it starts, claim the result of the run before.
@@ -10,17 +10,17 @@ a key or a codec. Most claims are on the folder of the workflow that has them, w
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import aclosing, suppress
 from typing import TypeVar
 
 from google.protobuf.message import Message
-from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.common.v1 import Payload, WorkflowExecution
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice import v1 as api
 
-from perdure.core.errors import RunNotFoundError
+from perdure.core.errors import RunNotFoundError, UnreadableError
 from perdure.sdk.history.listing import listed
 from perdure.sdk.history.reader import HistoryReader, continued_from
 
@@ -37,6 +37,30 @@ _AT_ONCE = 8
 def claims_in(*messages: Message) -> set[str]:
     """The keys that are claimed anywhere in these messages, even inside another payload."""
     return {key.decode() for message in messages for key in _CLAIM.findall(message.SerializeToString())}
+
+
+async def refers_to(reader: HistoryReader, events: Iterable[HistoryEvent], folder: str) -> bool:
+    """Whether events name a file of a folder, in a claim or in any payload that this client can decrypt."""
+    key, codec = re.compile(rf"{folder}/[0-9a-f]{{64}}".encode()), reader.converter.payload_codec
+    for event in events:
+        if key.search(event.SerializeToString()):
+            return True
+        for payload in _payloads_in(event):
+            if codec and not payload.external_payloads:
+                with suppress(UnreadableError):
+                    if any(key.search(each.data) for each in await codec.decode([payload])):
+                        return True
+    return False
+
+
+def _payloads_in(value: object) -> Iterator[Payload]:
+    if isinstance(value, Payload):
+        yield value
+    elif isinstance(value, Message):
+        yield from _payloads_in([field for _, field in value.ListFields()])
+    elif isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _payloads_in(each)
 
 
 def schedule_scope(run_id: str) -> str:

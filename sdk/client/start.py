@@ -14,17 +14,17 @@ from perdure.activities.conversations import enqueue
 from perdure.core import names
 from perdure.core.activity_io import TASK_TIMEOUT_SECONDS, JoinConversation
 from perdure.core.base import digest, encodable
-from perdure.core.errors import DefinitionError, UnavailableError, refuse_unknown
+from perdure.core.errors import DefinitionError, PerdureError, UnavailableError, refuse_unknown
 from perdure.core.messages import Message
 from perdure.core.problems import checking
 from perdure.core.runs import FORMAT, Lineage, RunInput, RunLabel, RunOptions
 from perdure.core.usage import Budget
-from perdure.sdk.client import import_guard
+from perdure.sdk.client import import_guard, tombstones
 from perdure.sdk.client.connection import AnyAgent, RuntimeConnection
 from perdure.sdk.client.handle import AsyncHandle
 from perdure.sdk.client.placement import Placement
 from perdure.sdk.client.prompts import Attachable, read_context, read_prompt
-from perdure.sdk.history.reader import RPC_TIMEOUT, refused
+from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
 from perdure.worker.retries import is_transient
 from perdure.workflows import waiting_attribute
 
@@ -128,9 +128,15 @@ async def _start(link: RuntimeConnection, launch: PreparedRun) -> AsyncHandle:
         if conversation := launch.input.conversation:
             # The run also enqueues itself, but this fixes its order before the caller can start another.
             await enqueue(client, JoinConversation(conversation=conversation, run_id=run_id), placed.queue)
-    except WorkflowAlreadyStartedError:
+    except WorkflowAlreadyStartedError as taken:
         if is_bound:
             workers.registry.stand_by(run_id)
+        if taken.run_id and await tombstones.exists(HistoryReader(client), taken.run_id):
+            link.release(run_id)
+            raise PerdureError(
+                f"Run {run_id} had this `idempotency_key`, and Temporal is still removing it after its "
+                "deletion. Start again in a minute or two, or use another key."
+            ) from None
     except RPCError as error:
         given = launch.input
         is_invalid = error.status == RPCStatusCode.INVALID_ARGUMENT

@@ -122,7 +122,6 @@ class _UnreadableRuns:
 
     def __init__(self) -> None:
         self._errors: list[UnreadableError] = []
-        self._has_read = False
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -130,13 +129,9 @@ class _UnreadableRuns:
             yield
         except UnreadableError as error:
             self._errors.append(error)
-        else:
-            self._has_read = True
 
-    def report(self, *, is_all: bool = True) -> None:
-        """Warn of skipped runs. If none in a whole list was readable, raise: an empty list would mislead."""
-        if self._errors and is_all and not self._has_read:
-            raise self._errors[0]
+    def report(self) -> None:
+        """Warn of the skipped runs, and name the key or codec that the first of them needs."""
         if self._errors:
             logger.warning("Left out %d runs: %s", len(self._errors), self._errors[0])
 
@@ -184,7 +179,7 @@ async def page(
                     found += [summary] if state in ("", WAITING, summary.status) else []
         else:
             last = None
-    unreadable.report(is_all=not after)
+    unreadable.report()
     if open_ones := {run.workflow_id for run in found if not run.is_complete}:
         held = held or await _held(reader, indexed)
         below = [run_id for run_id in held if names.root_of(run_id) in open_ones]

@@ -1,11 +1,13 @@
 """Deleting a run, a conversation or a schedule erases it, however much of its history has expired."""
 
 import asyncio
+import secrets
 
 import pytest
 from temporalio import workflow
 from temporalio.client import Client
 from temporalio.worker import Worker
+from typer.testing import CliRunner
 
 from perdure import (
     Agent,
@@ -13,10 +15,13 @@ from perdure import (
     PerdureError,
     RunNotFoundError,
     ScheduleNotFoundError,
+    StoreError,
     agent_tool,
     tool,
 )
+from perdure.cli.main import app
 from perdure.core import names
+from perdure.sdk.client import deletion
 from perdure.sdk.client.internals import run_on
 from perdure.temporal import PerdurePlugin, run_agent
 from perdure.testing import calls, scripted
@@ -34,7 +39,7 @@ from support.erasing import (
     schedule_id,
     trigger,
 )
-from support.processes import eventually
+from support.processes import eventually, pending
 
 pytestmark = pytest.mark.usefixtures("store")
 
@@ -188,3 +193,69 @@ def test_an_open_run_is_not_erased(store, runtime, shop, name):
     assert holds(store, "A7 padding")
     run.cancel()
     run.wait()
+
+
+def test_runs_under_a_dropped_key_block_nothing_and_can_be_erased(store, name, caplog):
+    old, new = secrets.token_hex(32), secrets.token_hex(32)
+    agent = Agent(name, scripted("said" + PADDING))
+    with AgentRuntime(encryption_keys=old) as before:
+        before.run(agent, "Go" + PADDING, session_id="old")
+    with AgentRuntime(encryption_keys=new) as after:
+        eventually(
+            lambda: executions(after, f"WorkflowId STARTS_WITH '{name}-' AND ExecutionStatus != 'Running'")
+        )
+        assert after.runs(agent=name) == [] and "Left out 1 runs" in caplog.text
+        after.run(agent, "Go", session_id="new")
+        assert after.delete_conversation(agent, "new") == 1
+        assert files(store)
+        assert (after.delete_conversation(agent, "old"), files(store)) == (1, set())
+
+
+def test_an_open_team_under_a_dropped_key_is_cancelled_and_erased(store, shop, name):
+    team = Agent(name, agents=[shop.agent("clerk", approval=True)], strategy="sequential")
+    with AgentRuntime(encryption_keys=secrets.token_hex(32), drain_seconds=1) as before:
+        run = before.start(team, "Refund A7" + PADDING)
+        [asked] = pending(run)
+    with AgentRuntime(worker=False) as after:
+        eventually(lambda: executions(after, f"WorkflowId = '{asked.run_id}'"))
+        assert asked not in after.approvals()
+        with pytest.raises(PerdureError, match="Cancel it first"):
+            after.handle(run.workflow_id).delete()
+        assert CliRunner().invoke(app, ["cancel", run.workflow_id]).exit_code == 0
+        assert (after.handle(run.workflow_id).delete(), files(store)) == (2, set())
+        running = f"WorkflowId STARTS_WITH '{run.workflow_id}' AND ExecutionStatus = 'Running'"
+        eventually(lambda: not executions(after, running))
+
+
+@pytest.mark.parametrize("is_encrypted", [False, True])
+def test_nothing_is_deleted_through_a_store_that_lacks_the_files(store, name, tmp_path, is_encrypted):
+    keys = secrets.token_hex(32) if is_encrypted else None
+    agent = Agent(name, scripted("OK"))
+    with AgentRuntime(encryption_keys=keys) as runtime:
+        run_id = runtime.run(agent, "Go" + PADDING).workflow_id
+        runtime.run(agent, "Go" + PADDING[:20_000], session_id="s")
+        with AgentRuntime(worker=False, encryption_keys=keys, payload_store=tmp_path / "typo") as wrong:
+            for delete in (wrong.handle(run_id).delete, lambda: wrong.delete_conversation(agent, "s")):
+                with pytest.raises(StoreError, match="typo has none of the files"):
+                    delete()
+        assert (runtime.handle(run_id).delete(), runtime.delete_conversation(agent, "s")) == (1, 1)
+        runtime.delete_conversation(agent, "s")  # A repeat, while the histories may still be there.
+        assert files(store) == set()
+
+
+def test_a_run_whose_history_outlasts_its_files_is_gone_and_its_deletion_ends(
+    store, runtime, name, monkeypatch
+):
+    agent = Agent(name, scripted("said" + PADDING))
+    run = runtime.start(agent, "Go" + PADDING, idempotency_key="k")
+    run.wait()
+    with monkeypatch.context() as patch:
+        patch.setattr(deletion, "_delete", lambda *_: asyncio.sleep(0))  # Temporal has yet to remove it.
+        run.delete()
+
+    for read in (run.get_status, run.wait, run.input, run.history, lambda: list(run.events())):
+        with pytest.raises(RunNotFoundError, match="has been deleted"):
+            read()
+    with pytest.raises(PerdureError, match="still removing it"):
+        runtime.start(agent, "Go", idempotency_key="k")
+    assert run.delete() == 1

@@ -320,3 +320,7 @@ def test_it_works_through_a_rate_limit_after_real_retention(store, tmp_path, nam
         age(store)
         assert {*lost, folder_name(collected)} <= set(runtime.gc().removed)
         assert runtime.run(agent, "More", session_id="s").messages[0].content == "kept" + PADDING
+
+
+def test_the_command_refuses_a_directory_that_does_not_exist(store, runtime):
+    assert f"{store} does not exist" in perdure("gc", code=3)
