@@ -84,7 +84,7 @@ class _Encoded(Blobs):
 
     def __init__(self, plain: Blobs, codec: PayloadCodec) -> None:
         super().__init__(plain._backend)
-        self._codec, self.folders = codec, plain.folders
+        self._codec, self.folders, self._identity = codec, plain.folders, plain._identity
 
     async def put(self, scope: str, data: bytes) -> BlobRef:
         [encoded] = await self._codec.encode([Payload(metadata={"encoding": b"binary/plain"}, data=data)])

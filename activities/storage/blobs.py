@@ -4,6 +4,7 @@ A key is `<folder>/<hash>`. Keys and scopes are read from histories, so neither 
 """
 
 import asyncio
+import functools
 import hashlib
 import itertools
 import re
@@ -22,6 +23,7 @@ from perdure.activities.redaction import scrub_error
 from perdure.activities.storage.backends import Backend, Directory, File, Memory
 from perdure.activities.storage.background import in_background
 from perdure.activities.storage.folders import SET_ASIDE, Folder, Folders, folder_name, grouped
+from perdure.activities.storage.identity import Identity
 from perdure.activities.storage.keyring import MAGIC, Keyring
 from perdure.activities.storage.s3 import Bucket
 from perdure.core.errors import ConfigurationError, StoreError
@@ -36,6 +38,7 @@ _CALLS_AT_ONCE = 32
 _TIMEOUT_SECONDS = 20.0
 _SLOWEST_BYTES_PER_SECOND = 1024 * 1024
 _SCOPE_TIMEOUT_SECONDS = 300.0
+_ID_TIMEOUT_SECONDS = 5.0
 _SCAN_BATCH = 5_000
 _BLANK = b"\x00perdure-erased\x00"
 """What `blank` leaves in a file."""
@@ -50,6 +53,8 @@ class Blobs:
     def __init__(self, backend: Backend, keyring: Keyring | None = None) -> None:
         self._backend = backend
         self._slots = threading.Semaphore(_CALLS_AT_ONCE)
+        self._identity = Identity(backend)
+        self.is_directory = isinstance(backend, Directory)
         self.folders = Folders(backend)
         self.keyring = keyring or Keyring()
         self.location = backend.location
@@ -166,10 +171,32 @@ class Blobs:
         await self._call("delete from", lambda: self._backend.remove(files), _SCOPE_TIMEOUT_SECONDS)
 
     async def check(self) -> None:
-        """Prove that the store can be written and read, and leave nothing in it."""
+        """Prove that the store can be written and read, and leave nothing in it but its id."""
         scope = f"check-{uuid.uuid4().hex}"
         await self.get(await self.put(scope, b"check"))
         await self.delete(scope)
+
+    async def ids(self) -> list[str]:
+        """The store's ids: none if it is new. An outage is not waited for."""
+        return await self._call("read from", self._identity.ids, _ID_TIMEOUT_SECONDS, waits=False)
+
+    async def identify(self) -> str:
+        """One of the store's ids, which is made if it has none. An outage is not waited for."""
+        if self.is_directory or not self._identity.known:
+            await self._call(
+                "write to", lambda: self._identity.confirm(create=True), _ID_TIMEOUT_SECONDS, waits=False
+            )
+        return self._identity.known
+
+    def _while_mounted(self, work: Callable[[], _T], *, writes: bool) -> _T:
+        """Do some work, unless the store is a directory that has been unmounted and so only looks empty."""
+        if not self.is_directory:
+            return work()
+        self._identity.confirm(create=writes)
+        result = work()
+        if writes:
+            self._identity.confirm(create=False)
+        return result
 
     def _check(self, key: str) -> None:
         if not _KEY.fullmatch(key):
@@ -188,7 +215,8 @@ class Blobs:
         else:
             raise StoreError(
                 f"The payload store {self.location} has no {key}. Give every worker and client the same "
-                "PERDURE_PAYLOAD_STORE; if they have it, the file was deleted and must be restored."
+                "PERDURE_PAYLOAD_STORE. A worker or client with another store may have written the file "
+                "there: copy it here. Otherwise it was deleted and must be restored."
             )
         if key.endswith(hashlib.sha256(stored).hexdigest()):
             return stored
@@ -202,10 +230,11 @@ class Blobs:
         self, verb: str, work: Callable[[], _T], seconds: float = _TIMEOUT_SECONDS, *, waits: bool = True
     ) -> _T:
         began, pauses = time.monotonic(), delays(0.25, 5)
+        guarded = functools.partial(self._while_mounted, work, writes=verb == "write to")
         while True:
             try:
                 async with asyncio.timeout(seconds):
-                    return await asyncio.wrap_future(in_background(work, self._slots))
+                    return await asyncio.wrap_future(in_background(guarded, self._slots))
             except StoreError:
                 raise
             except ConfigurationError as error:

@@ -25,6 +25,7 @@ from perdure.sdk.client.catalog import Catalog, Entry, queue_with_functions, ser
 from perdure.sdk.client.claims import Claims, Kind, Scoped
 from perdure.sdk.client.garbage import mark_writes
 from perdure.sdk.client.keys import WorkerKeys, key_checks
+from perdure.sdk.client.peers import Peers
 from perdure.sdk.client.placement import Placement, on_queues
 from perdure.sdk.client.presence import Presence
 from perdure.sdk.client.result import Answer
@@ -88,6 +89,7 @@ class RuntimeConnection:
         self.claims: Claims
         self.signals: Signals
         self._worker_keys: WorkerKeys
+        self._peers: Peers
         self._presence: Presence | None = None
         self._task_queue, self._services, self._client = (
             task_queue,
@@ -105,6 +107,8 @@ class RuntimeConnection:
         self._throttles: Throttles | None = None
         self._waits: set[asyncio.Timeout] = set()
         self._entries: TTLCache[str, Entry] = TTLCache(10_000, _QUEUE_KEPT_SECONDS)
+        self._compared: TTLCache[str, bool] = TTLCache(10_000, _QUEUE_KEPT_SECONDS)
+        """Task queues whose workers were just compared, so that a burst of first runs asks few times."""
         self._served: WeakSet[BaseAgent[Any]] = WeakSet()
 
     async def connect(self) -> Connection:
@@ -129,6 +133,7 @@ class RuntimeConnection:
                     keys = key_checks(connection.client, self.settings)
                     self.catalog = Catalog(connection.client, self.claims, connection.blobs.keyring, keys)
                     self._worker_keys = WorkerKeys(self.catalog, self._polls)
+                    self._peers = Peers(connection.client, connection.blobs, keys)
                     self.signals = Signals(connection.client, self._worker_keys)
                     self._connection, self._pid = connection, os.getpid()
         if agents := self.first_agents:
@@ -199,6 +204,8 @@ class RuntimeConnection:
         """Serve the agents and publish them in the catalog. `only` limits the task queues polled."""
         placed = [await self.place(agent) for agent in agents]  # A clash is refused before any is served.
         polled = [(self.claims.held("task queue", name) or Scoped(name, "")).name for name in only]
+        if self.has_worker:
+            await asyncio.gather(*(self._peers.require_alike(each, on_any_queue=True) for each in placed))
         for each in placed:  # Before any polling, or one agent's functions could stand in for another's.
             if each.is_local:
                 (await self.workers()).registry.add(each.compiled, each.queue, served=True)
@@ -212,15 +219,22 @@ class RuntimeConnection:
             version = await self.catalog.add_version(
                 Entry(definition=definition, queue=each.queue, app=each.app)
             )
+            self._presence = self._presence or Presence((await self.connect()).client)
+            showing = [self._peers.show(each, self._presence)]
             # A worker of its tools' queues alone could not carry a run of this version.
             if not polled or each.queue in polled:
-                self._presence = self._presence or Presence((await self.connect()).client)
                 renew = functools.partial(self.catalog.restore_version, definition.name)
-                await self._presence.show(definition.name, version, renew)
+                showing.append(self._presence.show(definition.name, version, renew))
+            await asyncio.gather(*showing)
         return placed
 
     async def require_workers_keys(self, placed: Placement, *, shares_conversation: bool) -> None:
-        """Raise `ConfigurationError` if a run, or its conversation, would go to workers with other keys."""
+        """Raise `ConfigurationError` if a run, or its conversation, would go to workers with other keys.
+
+        A runtime that is about to work beside them must have their payload store too.
+        """
+        if placed.is_local:
+            await self._require_alike(placed)
         if placed.is_local and not shares_conversation:
             return
         try:
@@ -228,6 +242,14 @@ class RuntimeConnection:
         except ConfigurationError:
             if not placed.is_local or await self.catalog.is_polled(placed.queue):
                 raise
+
+    async def _require_alike(self, placed: Placement) -> None:
+        """Compare this runtime with an agent's workers on a task queue, before it first polls there."""
+        if not self._polls(placed.queue):
+            async with self.throttles.to_start:
+                if placed.queue not in self._compared:
+                    await self._peers.require_alike(placed, on_any_queue=False)
+                    self._compared[placed.queue] = True
 
     def _polls(self, queue: str) -> bool:
         return self._workers is not None and queue in self._workers.queues
@@ -241,6 +263,7 @@ class RuntimeConnection:
                     f"Run {run_id} belongs to the application {app!r}, and this is {placed.app!r}. "
                     f"Leave the agent out, or set PERDURE_APP={app}."
                 )
+            await self._require_alike(replace(placed, queue=queue))
             workers = await self.workers()
             workers.registry.offer(names.root_of(run_id), placed.compiled)
             await workers.serve(placed.compiled, queue, served=False)

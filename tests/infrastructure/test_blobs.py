@@ -98,7 +98,7 @@ async def test_scopes_and_keys_stay_inside_the_store_in_private_files(tmp_path):
         with pytest.raises(StoreError, match="is not a key"):
             await blobs.get(BlobRef(key=key, size=4))
     assert [await blobs.delete(scope) for scope in scopes] == [1] * len(scopes)
-    assert list(store.iterdir()) == []
+    assert [path.name for path in store.iterdir()] == [".store-id"]
 
 
 async def test_an_unwritable_directory_is_named(tmp_path):

@@ -80,7 +80,7 @@ async def test_large_payloads_are_filed_under_the_root_run_and_replay_from_a_dum
         assert await run.result() == text.upper() + "!"
 
     files = await connection.blobs.dump(run.id)
-    assert len(files) >= 3 and len(list((tmp_path / "store").iterdir())) == 1
+    assert len(files) >= 3 and len(list((tmp_path / "store").glob("[!.]*"))) == 1
     history = await run.fetch_history()
     assert sum(event.ByteSize() for event in history.events) < EXTERNAL_PAYLOAD_BYTES
     assert await connection.blobs.delete(run.id) == len(files)

@@ -47,7 +47,7 @@ class Place:
 
     def contents(self):
         if self.kind == "directory":
-            return [path.name for path in self._folder.rglob("*")]
+            return [path.name for path in self._folder.rglob("*") if ".store-id" not in path.parts]
         found = self.s3.list_object_versions(Bucket=self.bucket, Prefix=f"{self._folder.parent.name}/")
         return [item["Key"] for item in (*found.get("Versions", ()), *found.get("DeleteMarkers", ()))]
 

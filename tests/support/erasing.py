@@ -79,7 +79,8 @@ def trigger(runtime, name):
 
 
 def files(store):
-    return {path.relative_to(store).as_posix() for path in Path(store).rglob("*") if path.is_file()}
+    found = {path.relative_to(store).as_posix() for path in Path(store).rglob("*") if path.is_file()}
+    return {name for name in found if not name.startswith(".store-id/")}
 
 
 def holds(store, text):
