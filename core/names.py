@@ -9,6 +9,7 @@ RUN_WORKFLOW = "perdure.run"
 CONVERSATION_WORKFLOW = "perdure.conversation"
 CATALOG_WORKFLOW = "perdure.catalog"
 TASK_DEF_WORKFLOW = "perdure.task_def"
+TOMBSTONE_WORKFLOW = "perdure.deleted"
 CLAIM_WORKFLOW_PREFIX = "perdure.claim:"
 
 MODEL_ACTIVITY = "perdure.model"

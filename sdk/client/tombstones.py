@@ -14,15 +14,13 @@ from perdure.core import names
 from perdure.sdk.client.references import info_of
 from perdure.sdk.history.reader import RPC_TIMEOUT, HistoryReader, refused
 
-WORKFLOW = "perdure.deleted"
-
 
 async def write(reader: HistoryReader, temporal_run: str) -> None:
     """Record that the execution with this Temporal run id is being deleted. Safe to repeat."""
     try:
         with suppress(WorkflowAlreadyStartedError):
             await reader.client.start_workflow(
-                WORKFLOW,
+                names.TOMBSTONE_WORKFLOW,
                 id=_id(temporal_run),
                 task_queue=names.CATALOG_QUEUE,
                 execution_timeout=timedelta(minutes=1),

@@ -11,6 +11,9 @@ EXCUSES = {
         "operations/test_gc.py::test_another_namespace_removes_nothing_of_ours",
         "operations/test_gc.py::test_unmarked_folders_go_only_on_request",
     ],
+    ("stall", "It sets a takeover time that is shorter than the stall."): [
+        "durability/test_stalls.py::test_a_once_call_that",
+    ],
     ("store", "It brings a Temporal client of its own, which lacks the condition's encryption key."): [
         "operations/test_embedding.py",
     ],
