@@ -18,7 +18,6 @@ from temporalio.service import RPCError
 from perdure.activities.backoff import delays
 from perdure.activities.rpc_errors import is_not_found
 from perdure.core import names
-from perdure.core.base import encodable
 from perdure.core.definitions import AgentDef
 from perdure.core.errors import ConfigurationError, PerdureError, RunNotFoundError, UnavailableError
 from perdure.core.runs import RunInput, RunOutcome
@@ -221,7 +220,7 @@ class HistoryReader(Decoder):
         return await self.memo(info.memo, key, kind) if info else None
 
     def _about(self, run_id: str, temporal_run: str) -> dict[str, Any]:
-        if not isinstance(run_id, str) or not 0 < len(run_id) < 256 or encodable(run_id) != run_id:
+        if not isinstance(run_id, str) or not 0 < len(run_id) < 256 or not run_id.isprintable():
             raise not_found(str(run_id))
         execution = WorkflowExecution(workflow_id=run_id, run_id=temporal_run)
         return {"namespace": self.client.namespace, "execution": execution}
