@@ -192,13 +192,13 @@ def test_a_stalled_server_that_answers_not_found_is_asked_again(store, runtime, 
     service, stalled = client_of(runtime).service_client._inner, []
     answer = service._rpc_call
 
-    async def stalling(rpc, request, *args, **options):
+    async def stalling(rpc, req, *args, **options):
         if rpc == "describe_workflow_execution" and len(stalled) < 2:
-            stalled.append(request.execution.workflow_id)
+            stalled.append(req.execution.workflow_id)
             raise RPCError("Namespace not found.", RPCStatusCode.NOT_FOUND, status.SerializeToString())
         if rpc == "list_workflow_executions":
             return ListWorkflowExecutionsResponse()
-        return await answer(rpc, request, *args, **options)
+        return await answer(rpc, req, *args, **options)
 
     monkeypatch.setattr(service, "_rpc_call", stalling)
     assert (runtime.gc().in_use, stalled) == (1, [run_id, run_id])
