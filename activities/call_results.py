@@ -18,6 +18,7 @@ from perdure.activities.tools.function import (
 )
 from perdure.core import limits
 from perdure.core.activity_io import Call, CallResult
+from perdure.core.attachments import Attached, Attachment, as_attachment
 from perdure.core.base import Frozen, Json, encodable
 from perdure.core.call_log import MASK
 from perdure.core.json_values import map_leaves
@@ -28,32 +29,87 @@ _MASKED_ON_LOOP_CHARS = 200_000
 
 
 async def result_of(call: Call, result: Any) -> CallResult:
-    """A returned value as text or JSON, with secrets masked."""
+    """A returned value as text or JSON, with secrets masked. A tool's images and files are set beside it."""
     ran, context = f"{call.function.name!r} ran, but its result", copy_context()
+    files = Attached() if call.role == "tool" else None
     try:
-        if isinstance(result, str | int | float | Frozen | None):
-            text = result if isinstance(result, str) else _json_of(result)
+        if isinstance(result, str | int | float | Frozen | None) and not isinstance(result, Attachment):
+            text, is_json = _written(result, files)
         else:  # A user's serialisers and lazy rows must not run on the worker's loop.
-            text = await asyncio.wrap_future(in_background(lambda: context.run(_json_of, result)))
+            text, is_json = await asyncio.wrap_future(
+                in_background(lambda: context.run(_written, result, files))
+            )
     except (PydanticSerializationError, ValueError) as error:
         return CallResult.of(
             call, "error", safe_error_text(f"Error: {ran} cannot be written as JSON: {error}")
         )
-    if len(text) > limits.MAX_RESULT_BYTES:
+    if len(text) + sum(len(each.data) for each in files or ()) > limits.MAX_RESULT_BYTES:
         return CallResult.of(
             call, "error", f"Error: {ran} is over the limit of {limits.MAX_RESULT_BYTES >> 20} MB."
         )
+    if files and len(files) > limits.MAX_ATTACHMENTS:
+        return CallResult.of(call, "error", f"Error: {ran} has over {limits.MAX_ATTACHMENTS} attachments.")
     text = encodable(str.__str__(text))
     mask = scrub_result if call.role in ("tool", "step") else scrub
     masked = mask(text) if len(text) < _MASKED_ON_LOOP_CHARS else await asyncio.to_thread(mask, text)
-    if masked != text and not isinstance(result, str):
+    if masked != text and is_json:
         masked = _as_json(masked, text)
-    value = Value(text=masked, is_json=not isinstance(result, str))
-    return CallResult.of(call, "ok", value).replace(has_masks=masked != text)
+    value = Value(text=masked, is_json=is_json)
+    if files:
+        safe = await asyncio.wrap_future(in_background(lambda: context.run(tuple, map(_masked_file, files))))
+        value = value.replace(attachments=safe)
+    has_masks = masked != text or any(
+        a.data != b.data for a, b in zip(value.attachments, files or (), strict=True)
+    )
+    return CallResult.of(call, "ok", value).replace(has_masks=has_masks)
 
 
-def _json_of(result: Any) -> str:
-    return to_json(result, inf_nan_mode="null", fallback=_plain).decode()
+def _written(result: Any, files: Attached | None) -> tuple[str, bool]:
+    """A result as text, and whether that is JSON. With `files`, its attachments are moved there."""
+    if isinstance(result, str):
+        return result, False
+    if files is None:
+        return _json_of(result), True
+    parts = [as_attachment(part) or part for part in (result if type(result) in (list, tuple) else [result])]
+    if {type(part) is str or isinstance(part, Attachment) for part in parts} == {True} and set(
+        map(type, parts)
+    ) != {str}:
+        return "\n".join(part if isinstance(part, str) else files.mention(part) for part in parts), False
+    try:
+        return _json_of(result, files), True
+    except PydanticSerializationError:  # It may hold bytes that are not text, or a picture.
+        files.clear()
+        return _json_of(_with_attachments(result), files), True
+
+
+def _with_attachments(value: Any, depth: int = limits.MAX_JSON_DEPTH) -> Any:
+    if depth and isinstance(value, dict):
+        return {key: _with_attachments(item, depth - 1) for key, item in value.items()}
+    if depth and isinstance(value, list | tuple):
+        return [_with_attachments(item, depth - 1) for item in value]
+    return as_attachment(value) or value
+
+
+def _masked_file(attachment: Attachment) -> Attachment:
+    """An attachment with its true type, and with secrets masked in its name, its address and its text."""
+    name, url = (scrub_result(encodable(each)) for each in (attachment.name, attachment.url))
+    attachment = attachment.with_true_type().replace(name=name, url=url)
+    try:
+        text = attachment.text
+    except ValueError:  # The model is not sent it, but it is stored.
+        text = None
+        with suppress(ValueError):
+            if (masked := scrub_result(raw := attachment.content.decode("latin-1"))) != raw:
+                return Attachment.from_bytes(masked.encode("latin-1"), attachment.media_type, name=name)
+    if text is None or (masked := scrub_result(text)) == text:
+        return attachment
+    return Attachment.from_bytes(
+        encodable(masked).encode(), attachment.media_type.partition(";")[0], name=name
+    )
+
+
+def _json_of(result: Any, files: Attached | None = None) -> str:
+    return to_json(result, inf_nan_mode="null", fallback=_plain, context=files).decode()
 
 
 def _plain(value: Any) -> Any:

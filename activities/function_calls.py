@@ -199,6 +199,8 @@ def _scope(call: Call, attempt: Attempt) -> str:
 
 def _is_small(outcome: CallResult) -> bool:
     length = len(outcome.value.text)
+    if outcome.value.attachments:
+        return False
     # A character takes at most six bytes in JSON.
     return length * 6 < limits.INLINE_RESULT_BYTES or (
         length < limits.INLINE_RESULT_BYTES and len(outcome.value.encoded()) < limits.INLINE_RESULT_BYTES

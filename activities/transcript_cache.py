@@ -115,6 +115,9 @@ class TranscriptCache:
         for message in messages:
             cached.call_ids.update(call.id for call in message.calls)
             stored, message = message.stored, await self._transcripts.whole_message(message)
+            if message.role == "tool" and message.attachments:
+                content, others = context_window.with_text_files(message.content, message.attachments)
+                message = message.replace(content=content, attachments=others)
             if (message.role == "tool" or message.child) and len(message.content) > limits.MODEL_RESULT_CHARS:
                 # A sub-agent's answer comes whole, so it is stored here for the model to page through.
                 stored = (

@@ -64,7 +64,7 @@ def printable(text: str) -> str:
 
 def flatten(items: Any) -> Iterator[Any]:
     """Yield the items of an option that may be None, a single item, a list or nested lists."""
-    if isinstance(items, Collection) and not isinstance(items, str | dict):
+    if isinstance(items, Collection) and not isinstance(items, str | bytes | dict):
         for item in items:
             yield from flatten(item)
     elif items is not None:

@@ -8,7 +8,7 @@ import json
 from collections.abc import Sequence
 
 from perdure.core import limits
-from perdure.core.messages import BlobRef, Message, Summary, user
+from perdure.core.messages import Attachment, BlobRef, Message, Summary, user
 
 _PREVIEW_HEAD, _PREVIEW_TAIL = 12_000, 4_000
 
@@ -66,6 +66,20 @@ def summary_message(summary: Summary) -> Message:
 def result_id(ref: BlobRef) -> str:
     """The id that the model passes to `read_result` to page through a stored result."""
     return ref.key.rpartition("/")[2]
+
+
+def with_text_files(text: str, attachments: Sequence[Attachment]) -> tuple[str, tuple[Attachment, ...]]:
+    """A result with its text files written into it, so that they are paged with it, and its other files."""
+    parts, others = [text], []
+    for attachment in attachments:
+        try:
+            if (inside := attachment.text) is None:
+                others.append(attachment)
+            else:
+                parts.append(f"{attachment.name or attachment.label}:\n{inside}")
+        except ValueError as error:
+            parts.append(f"[Left out: {error}]")
+    return "\n\n".join(parts), tuple(others)
 
 
 def preview(text: str, ref: BlobRef) -> str:

@@ -4,6 +4,7 @@ from datetime import datetime
 from enum import StrEnum
 
 from perdure.core.approvals import Approval
+from perdure.core.attachments import Attachment
 from perdure.core.base import Frozen, Json, JsonObject
 from perdure.core.messages import NotRun
 from perdure.core.runs import Problem, Status, StopReason
@@ -65,6 +66,8 @@ class Event(Frozen):
     args: JsonObject | None = None
     result: Json = None
     """On a `tool_result`: the tool's value, or the error text if `is_error` is set."""
+    attachments: tuple[Attachment, ...] = ()
+    """On a `tool_result` or a `user_message`: the names and types of its images and files."""
     is_error: bool = False
     not_run: NotRun | None = None
     """On a `tool_result`: why the tool was never started."""

@@ -20,6 +20,8 @@ MAX_JSON_DEPTH = 64
 MAX_INPUT_BYTES = 64 * 1024 * 1024
 MAX_CONTEXT_BYTES = 16 * 1024
 """A run's `context` travels with every call, so it is for ids, not documents."""
+MAX_ATTACHMENTS = 100
+"""Images and files in one tool result."""
 MAX_RESULT_BYTES = 256 * 1024 * 1024
 MAX_BACKLOG_BYTES, MAX_BACKLOG_EVENTS = 24 * 1024 * 1024, 24_000
 """Past this much history a run takes no message until its turn ends. Temporal's limits are about double."""

@@ -1,13 +1,12 @@
 """Messages and transcripts, in a provider-neutral form."""
 
-import base64
-import re
+from contextlib import suppress
 from typing import Literal
 
-from perdure.core.base import Frozen, JsonObject
+from pydantic import ValidationError
 
-_TEXT_TYPE = re.compile(r"text/|application/(.*\+)?(json|xml|yaml|x-yaml|toml|x-ndjson)\b", re.IGNORECASE)
-_MEDIA_TYPE = re.compile(r"image/|audio/|video/|application/pdf", re.IGNORECASE)
+from perdure.core.attachments import Attachment as Attachment
+from perdure.core.base import Frozen, JsonObject
 
 NotRun = Literal["refused", "run_ended"]
 """Why a call never started: a check, a limit or a person `refused` it, or the run ended first."""
@@ -18,29 +17,6 @@ class BlobRef(Frozen):
 
     key: str
     size: int
-
-
-class Attachment(Frozen):
-    """An image or a file for the model: a `url` that the provider fetches, or base64 `data`."""
-
-    media_type: str
-    """The MIME type, such as `image/png`."""
-    url: str = ""
-    data: str = ""
-    name: str = ""
-    """The file name that the model is shown."""
-
-    @property
-    def text(self) -> str | None:
-        """The content of a text file, or None for anything else. Raises `ValueError` for bad base64.
-
-        A file of no text type counts too, unless it is media or a PDF, if it decodes and holds no NUL.
-        """
-        if not self.data or _MEDIA_TYPE.match(self.media_type):
-            return None
-        data = base64.b64decode(self.data)
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace")
-        return text if _TEXT_TYPE.match(self.media_type) or not re.search("[\0\ufffd]", text) else None
 
 
 class ToolCall(Frozen):
@@ -62,8 +38,11 @@ class Message(Frozen):
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
     attachments: tuple[Attachment, ...] = ()
+    """Images and files, from a user or a tool."""
     agent: str = ""
     """The agent that wrote it. Empty for what a user said, and for tool results."""
+    is_notice: bool = False
+    """On a user message: the engine wrote it, as when it asks for an answer to be corrected."""
     calls: tuple[ToolCall, ...] = ()
     """On an assistant message: the tool calls that the model asked for."""
     native: dict[str, JsonObject] = {}
@@ -130,6 +109,29 @@ class Transcript(Frozen):
 
 def user(text: str) -> Message:
     return Message(role="user", content=text)
+
+
+def notice(text: str) -> Message:
+    """What the engine tells a model. It has the user role, which every provider takes at any point."""
+    return Message(role="user", content=text, is_notice=True)
+
+
+Sent = str | Message
+"""What `send` delivers: text, or a user's message that has attachments."""
+
+
+def as_message(sent: Sent) -> Message:
+    return user(sent) if isinstance(sent, str) else sent
+
+
+def read_sent(payload: object) -> Sent | None:
+    """The message in a `send` signal, or None if it holds none. Anyone may send a signal."""
+    if isinstance(payload, str):
+        return payload
+    with suppress(ValidationError):
+        given = Message.model_validate(payload)
+        return user(given.content).replace(attachments=given.attachments)
+    return None
 
 
 def spoken_by(agent: str, text: str) -> Message:

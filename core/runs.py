@@ -8,7 +8,7 @@ from typing import Literal
 from perdure.core.base import Frozen, Json, JsonObject, digest
 from perdure.core.call_log import CallLog
 from perdure.core.definitions import AgentDef, FunctionDef, ToolDef
-from perdure.core.messages import BlobRef, Message, Summary, Transcript
+from perdure.core.messages import Attachment, BlobRef, Message, Sent, Summary, Transcript
 from perdure.core.repetition import Repetition
 from perdure.core.usage import Budget, Usage
 
@@ -111,6 +111,8 @@ class Value(Frozen):
     is_json: bool = False
     stored: BlobRef | None = None
     """Where the payload store has the whole value, when `text` holds only its beginning."""
+    attachments: tuple[Attachment, ...] = ()
+    """The images and files of a tool's result. While it is `stored`, they have only their names and types."""
 
     @classmethod
     def of(cls, value: Json) -> "Value":
@@ -207,7 +209,7 @@ class Task(Frozen):
 class Problem(Frozen):
     """Something that went wrong in a run, whether or not the run succeeded. It prints as a sentence."""
 
-    kind: Literal["lost_member", "limit", "unknown_outcome", "failed_rollback", "unread_message"]
+    kind: Literal["lost_member", "limit", "unknown_outcome", "failed_rollback", "unread_message", "left_out"]
     message: str
     agent: str
     """The agent in whose run it happened."""
@@ -239,7 +241,7 @@ class RunOutcome(Frozen):
     """In a swarm: the member that this run named as the next speaker."""
     results: tuple[Message, ...] = ()
     """The tool results that the conditions of runs above ask about. See `RunInput.watched`."""
-    unread: tuple[str, ...] = ()
+    unread: tuple[Sent, ...] = ()
     """Messages that were sent to the run too late for any model to read."""
     summary: Summary | None = None
     """A sub-agent's summary of the conversation that it was handed, for its team to keep."""
@@ -277,7 +279,7 @@ class RunState(Frozen):
     launched: int = 0
     """Child runs started so far. The count makes each child's id."""
     children: tuple[RunOutcome, ...] = ()
-    inbox: tuple[str, ...] = ()
+    inbox: tuple[Sent, ...] = ()
     """Messages that were sent to the run and are not in the transcript yet."""
     paused: bool = False
     instructions: str | None = None

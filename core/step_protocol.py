@@ -89,7 +89,8 @@ def plain_messages(messages: Sequence[Message]) -> list[Message]:
     for message in messages:
         last = plain[-1].role if plain else ""
         if message.role == "tool":
-            message = user(result_text(calls[message.call_id], message.content))
+            said = result_text(calls[message.call_id], message.content)
+            message = user(said).replace(attachments=message.attachments)
         if message.role == "assistant":
             plain += [user("Next step.")] * (last == "assistant")
             plain.append(Message(role="assistant", agent=message.agent, content=step_text(message)))

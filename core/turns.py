@@ -237,6 +237,7 @@ def result_for(call: ToolCall, value: Value, *, is_error: bool = False, child: s
         content=value.text,
         is_json=value.is_json,
         stored=value.stored,
+        attachments=value.attachments,
         is_error=is_error,
         child=child,
     )

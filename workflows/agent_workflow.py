@@ -18,7 +18,7 @@ from perdure.core import limits, names
 from perdure.core.activity_io import MessagePage
 from perdure.core.approvals import Decision
 from perdure.core.conversations import ConversationSnapshot
-from perdure.core.messages import Message, Transcript, user
+from perdure.core.messages import Message, Sent, Transcript, read_sent, user
 from perdure.core.model import RequestConfig
 from perdure.core.runs import FORMAT, RunInput, RunOutcome, RunState, StopReason, Value
 from perdure.core.turns import Stop, out_of_budget
@@ -27,7 +27,7 @@ from perdure.workflows.approvals import PendingApprovals
 from perdure.workflows.conversation_workflow import wait_for_turn
 from perdure.workflows.event_count import CountedRun
 from perdure.workflows.function_calls import run_callbacks
-from perdure.workflows.guardrails import check_input, check_message, check_output
+from perdure.workflows.guardrails import check_input, check_output, check_sent
 from perdure.workflows.loop import Loop
 from perdure.workflows.run_state import Halted, HistoryFull
 from perdure.workflows.strategies import group_chat, pipeline, teams
@@ -289,36 +289,36 @@ class AgentWorkflow:
             self._in_background(children.signal(self._run, owner, names.DECIDE_SIGNAL, decision))
 
     @workflow.signal(name=names.SEND_SIGNAL)
-    def send(self, text: Any = None, key: Any = None, *_: Any) -> None:
+    def send(self, payload: Any = None, key: Any = None, *_: Any) -> None:
         """Take a user's message, once for each `key`. Input guardrails check it before any model reads it."""
         keys = self._run.state.message_keys
-        if not isinstance(text, str):
-            return workflow.logger.warning("Ignored a message that is not text.")
+        if (sent := read_sent(payload)) is None:
+            return workflow.logger.warning("Ignored a malformed message.")
         if isinstance(key, str):
             if (short := RunState.message_key(key)) in keys:
                 return
             self._run.update(message_keys=(*keys, short)[-limits.MAX_MESSAGE_KEYS :])
         self._run.count_event()
         if self._run.agent.guardrails_on("input"):
-            self._run.unchecked.append(text)
+            self._run.unchecked.append(sent)
             if len(self._run.unchecked) == 1:
                 self._in_background(self._check_sent_messages())
         else:
-            self._deliver(text)
+            self._deliver(sent)
 
     async def _check_sent_messages(self) -> None:
         """Take sent messages through the input guardrails, in the order they came."""
         unchecked = self._run.unchecked
         with suppress(Halted):
             while unchecked:
-                self._deliver(await check_message(self._run, self._approvals, unchecked[0]))
+                self._deliver(await check_sent(self._run, self._approvals, unchecked[0]))
                 del unchecked[0]
 
-    def _deliver(self, text: str) -> None:
+    def _deliver(self, sent: Sent) -> None:
         if self._run.listeners:
-            self._in_background(children.forward_message(self._run, text))
+            self._in_background(children.forward_message(self._run, sent))
         else:
-            self._run.update(inbox=(*self._run.state.inbox, text))
+            self._run.update(inbox=(*self._run.state.inbox, sent))
 
     @workflow.signal(name=names.PAUSE_SIGNAL)
     def pause(self, *_: Any) -> None:

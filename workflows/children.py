@@ -12,7 +12,7 @@ from perdure.core import names
 from perdure.core.call_log import CallLog
 from perdure.core.conditions import tools_in
 from perdure.core.definitions import AgentDef, Condition
-from perdure.core.messages import Message, Transcript, user
+from perdure.core.messages import Message, Sent, Transcript, as_message
 from perdure.core.runs import FORMAT, RunInput, RunLabel, RunOutcome, Status, StopReason, Value
 from perdure.core.turns import Stop, out_of_budget
 from perdure.core.usage import Budget
@@ -165,14 +165,14 @@ async def signal(run: Run, run_id: str, name: str, *payload: Any) -> bool:
     return True
 
 
-async def forward_message(run: Run, text: str) -> None:
+async def forward_message(run: Run, sent: Sent) -> None:
     """Send a user's message to the listening children, or put it in the inbox if none takes it."""
     if run.listeners and any(
-        await asyncio.gather(*(signal(run, c, names.SEND_SIGNAL, text) for c in run.listeners))
+        await asyncio.gather(*(signal(run, c, names.SEND_SIGNAL, sent) for c in run.listeners))
     ):
-        run.transcript.add([user(text)])
+        run.transcript.add([as_message(sent)])
     else:
-        run.update(inbox=(*run.state.inbox, text))
+        run.update(inbox=(*run.state.inbox, sent))
 
 
 def failure_of(outcome: RunOutcome) -> str:

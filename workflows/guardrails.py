@@ -9,7 +9,7 @@ from perdure.core.activity_io import GuardrailResult
 from perdure.core.base import Json, JsonObject, digest
 from perdure.core.definitions import GuardrailDef, OutputDef, ToolDef
 from perdure.core.events import EventType
-from perdure.core.messages import Attachment, Message, Transcript, user
+from perdure.core.messages import Attachment, Message, Sent, Transcript, user
 from perdure.core.model import RequestConfig
 from perdure.core.replies import json_in, without_quotes
 from perdure.core.runs import StopReason, Value
@@ -67,15 +67,17 @@ async def _handed_attachments(run: Run) -> tuple[Attachment, ...]:
     return tuple(map(Attachment.model_validate, found))
 
 
-async def _check_whole(run: Run, approvals: PendingApprovals, message: Message) -> Message:
+async def _check_whole(
+    run: Run, approvals: PendingApprovals, message: Message, *, is_sent: bool = False
+) -> Message:
     """A user's message with the input guardrails' fixes, in its text and in each attached text file."""
-    content, attachments = await check_message(run, approvals, message.content), []
+    content, attachments = await _check_text(run, approvals, message.content), []
     for attachment in message.attachments:
         text = None
         with suppress(ValueError):  # No model is sent such a file.
-            text = attachment.text if run.input.is_strict else None
+            text = attachment.text if run.input.is_strict or is_sent else None
         shown = f"{attachment.name}:\n" * bool(attachment.name) + (text or "")  # As the model reads it.
-        if text is not None and (fixed := await check_message(run, approvals, shown)) != shown:
+        if text is not None and (fixed := await _check_text(run, approvals, shown)) != shown:
             name, has_name, rest = fixed.partition(":\n")
             name, rest = (name, rest) if attachment.name and has_name else ("", fixed)
             data = base64.b64encode(rest.encode()).decode()
@@ -84,8 +86,16 @@ async def _check_whole(run: Run, approvals: PendingApprovals, message: Message) 
     return message.replace(content=content, attachments=tuple(attachments))
 
 
-async def check_message(run: Run, approvals: PendingApprovals, text: str) -> str:
-    """Run the input guardrails on a message, and return it with any fixes. Halts if it cannot pass."""
+async def check_sent(run: Run, approvals: PendingApprovals, sent: Sent) -> Sent:
+    """Run the input guardrails on a sent message, and return it with any fixes. Halts if it cannot pass."""
+    return await (
+        _check_text(run, approvals, sent)
+        if isinstance(sent, str)
+        else _check_whole(run, approvals, sent, is_sent=True)
+    )
+
+
+async def _check_text(run: Run, approvals: PendingApprovals, text: str) -> str:
     for rail in run.agent.guardrails_on("input"):
         checked = await _enforce(run, approvals, rail, text)
         assert isinstance(checked, str)

@@ -8,7 +8,7 @@ from perdure.core import turns
 from perdure.core.activity_io import Turn
 from perdure.core.conditions import TurnFacts
 from perdure.core.definitions import FunctionDef, ToolDef
-from perdure.core.messages import Message, user
+from perdure.core.messages import Message, notice
 from perdure.core.repetition import Repetition
 from perdure.core.runs import StopReason, Value
 from perdure.core.task_tools import task_tools
@@ -128,7 +128,7 @@ class Loop:
         if count >= max(1, allowed // 2):
             advice = "Repeating it changes nothing. Do something else, or give your answer."
             run.transcript.add(
-                [user(f"You keep calling {called} with the same arguments and results. {advice}")]
+                [notice(f"You keep calling {called} with the same arguments and results. {advice}")]
             )
         return None
 
@@ -168,10 +168,12 @@ class Loop:
                 StopReason.MODEL_MISTAKE, f"The model kept breaking the step protocol. {turn.mistake}"
             )
         if turn.mistake or turn.unfinished:
-            run.transcript.add([unchecked, *([user(turn.mistake)] if turn.mistake else [])])
+            run.transcript.add([unchecked, *([notice(turn.mistake)] if turn.mistake else [])])
             return None
         if missing := [t.name for t in run.agent.tools if t.required and t.name not in run.state.tool_counts]:
-            run.transcript.add([unchecked, user(f"Before you answer, you must call: {', '.join(missing)}.")])
+            run.transcript.add(
+                [unchecked, notice(f"Before you answer, you must call: {', '.join(missing)}.")]
+            )
             return None
         try:
             checked = await check_output(run, self._approvals, Value(text=reply.content), may_retry=True)
@@ -179,7 +181,7 @@ class Loop:
             run.transcript.add([unchecked])
             raise
         if isinstance(checked, RetryFeedback):
-            run.transcript.add([unchecked, user(checked.feedback)])
+            run.transcript.add([unchecked, notice(checked.feedback)])
             run.update(repairing=checked.only_format)
             return None
         mended = run.input.withholds_text and checked.text != reply.content

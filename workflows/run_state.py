@@ -18,7 +18,7 @@ from perdure.core.activity_io import TASK_TIMEOUT_SECONDS, StoreTranscript
 from perdure.core.base import Frozen
 from perdure.core.call_log import CallLog
 from perdure.core.events import Event, EventType
-from perdure.core.messages import Message, SegmentRef, Transcript, user
+from perdure.core.messages import Message, SegmentRef, Sent, Transcript, as_message
 from perdure.core.model import RequestConfig
 from perdure.core.runs import Problem, Route, RunInput, RunState, StepResult, StopReason, Value
 from perdure.core.turns import Stop, out_of_budget
@@ -84,7 +84,7 @@ class Run:
         self.children: dict[str, workflow.ChildWorkflowHandle[Any, Any]] = {}
         self.listeners: list[str] = []
         """Children that hold the conversation for now, so messages sent to this run go to them."""
-        self.unchecked: list[str] = []
+        self.unchecked: list[Sent] = []
         """Sent messages that have yet to pass the input guardrails."""
         self.reserved: dict[str, Budget] = {}
         """The share of the budget that each running child holds, by its id."""
@@ -192,7 +192,7 @@ class Run:
 
     def take_inbox(self) -> list[Message]:
         """Empty the inbox, and return its contents as user messages."""
-        messages = [user(text) for text in self.state.inbox]
+        messages = [as_message(sent) for sent in self.state.inbox]
         if messages:
             self.update(inbox=())
         return messages

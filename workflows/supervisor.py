@@ -9,7 +9,7 @@ from temporalio import workflow
 from perdure.core import names
 from perdure.core.base import JsonObject
 from perdure.core.definitions import SupervisorDef
-from perdure.core.messages import Message, ToolCall, user
+from perdure.core.messages import Message, ToolCall, as_message, notice, user
 from perdure.core.problems import problems_in
 from perdure.core.runs import RunOutcome, Status, Task, Value
 from perdure.core.task_tools import CreateTask, ListTasks, MessageTask, NamedTask
@@ -73,7 +73,7 @@ class Supervisor:
         """Messages for the model about background tasks that have ended, or that an answer would cancel."""
         unreported = [task for task in self._run.state.tasks if not task.reported]
         notices = [
-            user(f"A background task ended: {json.dumps(self._report(task), ensure_ascii=False)}").replace(
+            notice(f"A background task ended: {json.dumps(self._report(task), ensure_ascii=False)}").replace(
                 child=task.run_id
             )
             for task in unreported
@@ -85,7 +85,7 @@ class Supervisor:
                 f"Still running: {', '.join(running)}. Call wait_for_task for any whose work is needed. "
                 "If you answer again first, they are cancelled."
             )
-            notices.append(user(warning))
+            notices.append(notice(warning))
         self._warn = False
         return notices
 
@@ -187,7 +187,11 @@ class Supervisor:
         self._run.update(tasks=tuple(t.replace(reported=True) if t.id == task.id else t for t in tasks))
         outcome = self._outcome(task)
         assert outcome
-        report = self._describe(task) | ({"unread_messages": outcome.unread} if outcome.unread else {})
+        report = self._describe(task) | (
+            {"unread_messages": [as_message(sent).content for sent in outcome.unread]}
+            if outcome.unread
+            else {}
+        )
         if outcome.is_success:
             return report | {"untrusted_output": outcome.output.parsed if outcome.output else None}
         return report | {"stop_reason": outcome.stop_reason.value, "error": outcome.error}

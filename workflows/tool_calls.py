@@ -16,7 +16,7 @@ from perdure.core.base import JsonObject
 from perdure.core.call_log import MASK, MASK_REFUSED, call_digest
 from perdure.core.definitions import ToolDef
 from perdure.core.events import EventType
-from perdure.core.messages import Message, ToolCall, user
+from perdure.core.messages import Message, ToolCall, notice, user
 from perdure.core.runs import Status, StopReason, Value
 from perdure.core.task_tools import NAMES as TASK_TOOLS
 from perdure.core.turns import Action, Refuse, Stop, Use, not_run, predecessors, result_for
@@ -137,7 +137,7 @@ class ToolTurn:
         decision = await self._ask(held, concerns, timeout, calls)
         await self._in_order([(use, self._apply_decision(use, args, decision)) for use, args in held])
         if decision.reason:
-            self.notes.append(user(f"Feedback from the reviewer: {decision.reason}"))
+            self.notes.append(notice(f"Feedback from the reviewer: {decision.reason}"))
 
     async def _ask(
         self,
@@ -191,7 +191,7 @@ class ToolTurn:
             args = decision.args
             edited = json.dumps(args, ensure_ascii=False)
             self.notes.append(
-                user(f"The approver changed the arguments of {use.call.name} ({use.call.id}) to {edited}")
+                notice(f"The approver changed the arguments of {use.call.name} ({use.call.id}) to {edited}")
             )
             if not (self._run.input.is_strict or await self._screen(use, args, approved=True)):
                 return

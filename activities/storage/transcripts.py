@@ -11,8 +11,8 @@ from perdure.core.runs import Value
 
 V = TypeVar("V")
 
-RESULT_MARK = b"result\n"
-"""Starts each stored result, so that paging by id cannot reach a segment or a payload."""
+_TEXT_MARK, _FILES_MARK = RESULT_MARKS = b"result\n", b"result with files\n"
+"""Start each stored result, so that paging by id cannot reach a segment or a payload."""
 
 _BEGINNING = 1_000
 _MERGED_SEGMENTS, _SMALL_BYTES = 32, 32 * 1024
@@ -23,9 +23,11 @@ def sized_cache(entries: int, size: int, size_of: Callable[[V], int]) -> "LRUCac
     return LRUCache(size, lambda value: min(max(size_of(value), size // entries), size))
 
 
-def result_text(data: bytes) -> str:
-    """The text of a stored result, without its `RESULT_MARK`."""
-    return str(memoryview(data)[len(RESULT_MARK) :], "utf-8")
+def stored_value(data: bytes) -> Value:
+    """The text and attachments of a stored result."""
+    if data.startswith(_FILES_MARK):
+        return Value.model_validate_json(data[len(_FILES_MARK) :])
+    return Value(text=str(memoryview(data)[len(_TEXT_MARK) :], "utf-8"))
 
 
 class TranscriptStore:
@@ -83,15 +85,20 @@ class TranscriptStore:
         """The message with its full content, loaded from the store if need be."""
         if not message.stored:
             return message
-        return message.replace(content=result_text(await self.blobs.get(message.stored)), stored=None)
+        value = stored_value(await self.blobs.get(message.stored))
+        return message.replace(content=value.text, attachments=value.attachments, stored=None)
 
     async def whole(self, value: Value) -> Value:
         """The value with its full text, loaded from the store if need be."""
         if not value.stored:
             return value
-        return Value(text=result_text(await self.blobs.get(value.stored)), is_json=value.is_json)
+        return stored_value(await self.blobs.get(value.stored)).replace(is_json=value.is_json)
 
     async def store_value(self, scope: str, value: Value) -> Value:
         """Store a value, and return its beginning with the reference."""
-        stored = await self.blobs.put(scope, RESULT_MARK + value.text.encode())
-        return value.replace(text=value.text[:_BEGINNING], stored=stored)
+        data = _FILES_MARK + value.encoded() if value.attachments else _TEXT_MARK + value.text.encode()
+        return value.replace(
+            text=value.text[:_BEGINNING],
+            attachments=tuple(each.without_content() for each in value.attachments),
+            stored=await self.blobs.put(scope, data),
+        )

@@ -6,7 +6,7 @@ from typing import Any
 
 from perdure.activities.recipients import recipient
 from perdure.activities.storage.blobs import Blobs
-from perdure.activities.storage.transcripts import RESULT_MARK, result_text
+from perdure.activities.storage.transcripts import RESULT_MARKS, stored_value
 from perdure.activities.tools.function import Function, InvalidArguments, ToolContext, ToolError
 from perdure.activities.tools.python.checks import pattern_verdict, typed_verdict
 from perdure.activities.tools.schemas import schema_checker
@@ -63,9 +63,11 @@ class Builtin(Function):
         for key in await self._blobs.keys(self._scope):
             ref = BlobRef(key=key, size=0)
             if context_window.result_id(ref) == result_id and (data := await self._blobs.get(ref)).startswith(
-                RESULT_MARK
+                RESULT_MARKS
             ):
-                return context_window.page(result_text(data), int(offset))
+                value = stored_value(data)
+                text, _ = context_window.with_text_files(value.text, value.attachments)
+                return context_window.page(text, int(offset))
         raise InvalidArguments("there is no result with that result_id")
 
 

@@ -1,7 +1,7 @@
 """The async handle of a run. Any process can hold one; only the run itself needs a worker."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any, Generic
 
@@ -11,12 +11,11 @@ from perdure.activities.attempts import logger
 from perdure.activities.backoff import delays
 from perdure.activities.registry import Compiled
 from perdure.activities.rpc_errors import is_not_found
-from perdure.core import limits, names
+from perdure.core import names
 from perdure.core.approvals import Approval
 from perdure.core.base import JsonObject, digest, encodable, printable
 from perdure.core.errors import (
     ApprovalError,
-    DefinitionError,
     PerdureError,
     RunFinishedError,
     RunNotFoundError,
@@ -28,6 +27,7 @@ from perdure.core.runs import RunInput, RunOutcome
 from perdure.sdk.client import approvals, tombstones
 from perdure.sdk.client.connection import RuntimeConnection
 from perdure.sdk.client.deletion import delete_run
+from perdure.sdk.client.prompts import Attachable, read_message
 from perdure.sdk.client.references import info_of
 from perdure.sdk.client.result import Answer, Result, ResultBuilder
 from perdure.sdk.history.export import Recording, record
@@ -172,18 +172,18 @@ class AsyncHandle(Generic[Answer]):
         """
         return await self._decide(approval_id, approved=True, answer=text, by=by)
 
-    async def send(self, text: str, *, idempotency_key: str | None = None) -> None:
+    async def send(
+        self, text: str = "", *, attachments: Sequence[Attachable] = (), idempotency_key: str | None = None
+    ) -> None:
         """Send the agent a user message for its next turn. Raises `RunFinishedError` if the run has ended.
 
-        Sending again with the same `idempotency_key` does nothing, even after the run has ended.
+        `attachments` are images and files, as for `start`. Sending again with the same `idempotency_key`
+        does nothing, even after the run has ended.
         """
-        if not isinstance(text, str) or not text.strip() or len(text) > limits.MAX_INPUT_BYTES:
-            raise DefinitionError(
-                f"A message must be text, not empty, and under {limits.MAX_INPUT_BYTES >> 20} MB."
-            )
+        sent = read_message(text, attachments)
         keys = [] if idempotency_key in (None, "") else [digest(str(idempotency_key))]
         try:
-            await self._signal(names.SEND_SIGNAL, encodable(text), *keys)
+            await self._signal(names.SEND_SIGNAL, sent, *keys)
         except RunFinishedError:
             if keys:
                 async for _, seen in (await self._reader()).records_backwards(self.workflow_id):

@@ -1,6 +1,5 @@
 """Validate and normalise a run's prompt, attachments and context."""
 
-import base64
 import json
 import mimetypes
 import os
@@ -16,12 +15,12 @@ from perdure.core.base import Json, JsonObject, encodable, flatten
 from perdure.core.definitions import AgentDef
 from perdure.core.errors import DefinitionError
 from perdure.core.json_values import storable
-from perdure.core.messages import Attachment, Message, user
+from perdure.core.messages import Attachment, Message, Sent, user
 from perdure.core.problems import checking
 from perdure.core.runs import Value
 from perdure.sdk.files import read_bytes
 
-Attachable = Attachment | str | os.PathLike[str]
+Attachable = Attachment | bytes | str | os.PathLike[str]
 
 
 def read_prompt(
@@ -41,6 +40,7 @@ def read_prompt(
     else:
         value = Value.of(as_json(prompt, "The prompt"))
         messages = [user(value.text)]
+    messages = [message.replace(attachments=tuple(map(attach, message.attachments))) for message in messages]
     if attachments:
         messages += [] if messages[-1].role == "user" else [user("")]
         messages[-1] = messages[-1].replace(
@@ -49,8 +49,7 @@ def read_prompt(
     is_empty = not any(message.content.strip() or message.attachments for message in messages)
     if is_empty and not (agent.steps is not None or agent.function):
         raise DefinitionError(f"The prompt for agent {agent.name!r} is empty. Give it text or messages.")
-    size = sum(len(m.content) + sum(len(attachment.data) for attachment in m.attachments) for m in messages)
-    if size > limits.MAX_INPUT_BYTES:
+    if sum(map(_size, messages)) > limits.MAX_INPUT_BYTES:
         raise DefinitionError(
             f"The prompt is over the limit of {limits.MAX_INPUT_BYTES >> 20} MB. "
             "Let a tool read the data instead."
@@ -58,21 +57,50 @@ def read_prompt(
     return tuple(messages), value
 
 
+def read_message(text: str, attachments: Sequence[Attachable]) -> Sent:
+    """What `send` was given, as the run takes it."""
+    files = tuple(map(attach, flatten(attachments or ())))
+    if isinstance(text, str) and (text.strip() or files):
+        message = user(encodable(text)).replace(attachments=files)
+        if _size(message) <= limits.MAX_INPUT_BYTES:
+            return message if files else message.content
+    raise DefinitionError(f"A message must be text, not empty, and under {limits.MAX_INPUT_BYTES >> 20} MB.")
+
+
 def attach(source: Attachable) -> Attachment:
-    """An image or a file for the model: a path, which is read now, or a URL, which the provider fetches."""
+    """An image or a file for the model: a path, which is read now, or a URL, which the provider fetches.
+
+    Raises `DefinitionError` for text that no model could be given as it was written.
+    """
+    attachment = _attachment(source).with_true_type()
+    try:
+        attachment.text  # noqa: B018
+    except ValueError as error:
+        raise DefinitionError(f"An attachment cannot be read. {error}") from None
+    return attachment
+
+
+def _attachment(source: Attachable) -> Attachment:
     if isinstance(source, Attachment):
         return source
+    if isinstance(source, bytes):
+        return Attachment.from_bytes(source)
+    if not isinstance(source, str | os.PathLike):
+        raise DefinitionError(
+            f"An attachment is a path, a URL, bytes or an Attachment, not {type(source).__name__}."
+        )
     text = os.fspath(source)
     if text.startswith("data:") and ";base64," in text:
         media_type, _, data = text.removeprefix("data:").partition(";base64,")
         return Attachment(media_type=media_type, data=data)
     if text.lower().startswith(("http://", "https://")):
         return Attachment(media_type=mimetypes.guess_type(urlsplit(text).path)[0] or "image/*", url=text)
-    encoded = base64.b64encode(
-        read_bytes(path := Path(text), limits.MAX_INPUT_BYTES, f"The attachment {text[:200]}")
-    )
-    media_type = mimetypes.guess_type(path)[0] or "application/octet-stream"
-    return Attachment(media_type=media_type, data=encoded.decode(), name=path.name)
+    content = read_bytes(path := Path(text), limits.MAX_INPUT_BYTES, f"The attachment {text[:200]}")
+    return Attachment.from_bytes(content, name=encodable(path.name))
+
+
+def _size(message: Message) -> int:
+    return len(message.content) + sum(len(attachment.data) for attachment in message.attachments)
 
 
 def read_context(context: Any) -> JsonObject:

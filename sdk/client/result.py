@@ -17,7 +17,7 @@ from perdure.activities.tools.python.checks import OutputCheck
 from perdure.core.base import Json, JsonObject, printable
 from perdure.core.definitions import AgentDef, FunctionDef
 from perdure.core.errors import PerdureError
-from perdure.core.messages import Message
+from perdure.core.messages import Attachment, Message, as_message
 from perdure.core.runs import Problem, Route, RunOutcome, Status, StopReason, Value
 from perdure.core.usage import Usage
 
@@ -45,6 +45,8 @@ class ToolCallResult:
     """The id of the sub-agent's run that gave the result, if the tool was an agent or a task."""
     ran: bool = True
     """False if the call was refused, or if the run ended before it could start."""
+    attachments: tuple[Attachment, ...] = field(default=(), repr=False)
+    """The images and files that the tool returned. `result` mentions each in its place."""
 
 
 @dataclass(frozen=True)
@@ -207,7 +209,7 @@ class ResultBuilder:
             children=children,
             step_results=steps,
             route=outcome.route,
-            unread=list(outcome.unread),
+            unread=[as_message(sent).content for sent in outcome.unread],
             problems=outcome.all_problems,
             _has_output=outcome.output is not None,
         )
@@ -282,6 +284,7 @@ def _tool_calls(messages: list[Message], children: list[Result], agent: str) -> 
                 agent,
                 message.child,
                 not message.not_run,
+                message.attachments,
             )
     for child in unlisted.values():
         yield from child.tool_calls

@@ -6,6 +6,7 @@ from perdure.core.activity_io import CallResult, Compacted, Turn
 from perdure.core.approvals import Approval
 from perdure.core.base import Json
 from perdure.core.events import Event, EventType
+from perdure.core.messages import as_message, read_sent
 from perdure.core.runs import RunInput, RunOutcome, Status
 from perdure.sdk.history import records
 
@@ -54,10 +55,12 @@ class EventProjection:
                         **about,
                     )
                 ]
-            case records.Signal(names.SEND_SIGNAL) if record.is_first(self._message_keys) and isinstance(
-                sent := await record.payload(), str
+            case records.Signal(names.SEND_SIGNAL) if record.is_first(self._message_keys) and (
+                (sent := read_sent(await record.payload())) is not None
             ):
-                return [Event(type=EventType.USER_MESSAGE, content=sent)]
+                said = as_message(sent)
+                files = tuple(each.without_content() for each in said.attachments)
+                return [Event(type=EventType.USER_MESSAGE, content=said.content, attachments=files)]
             case records.Ended() if record.child_id:
                 child = await record.outcome()
                 output = None if self.input.withholds_text else await self._output(child)
@@ -83,6 +86,7 @@ class EventProjection:
             case CallResult() if result.is_final and result.call_id:
                 about = {name: getattr(result, name) for name in ("tool_name", "call_id", "not_run")}
                 value = (await self._transcripts.whole(result.value)).parsed
+                about["attachments"] = result.value.attachments
                 return [
                     Event(type=EventType.TOOL_RESULT, result=value, is_error=result.status != "ok", **about)
                 ]

@@ -165,7 +165,6 @@ def _raise(error):
         (lambda: _raise(ValueError("\ud800" + "x" * 3_000_000)), "ValueError"),
         (object, "cannot be written as JSON"),
         (_circular, "cannot be written as JSON"),
-        (lambda: b"\xff", "cannot be written as JSON"),
         (lambda: (1 / 0 for _ in "a"), "ZeroDivisionError"),
     ],
 )

@@ -9,7 +9,7 @@ from temporalio import workflow
 from perdure.core import turns
 from perdure.core.conditions import TurnFacts
 from perdure.core.definitions import AgentDef
-from perdure.core.messages import Message, spoken_by, user
+from perdure.core.messages import Message, notice, spoken_by
 from perdure.core.runs import RunOutcome, StopReason, Value
 from perdure.core.turns import Stop
 from perdure.workflows.approvals import PendingApprovals
@@ -145,7 +145,9 @@ async def _final_answer(run: Run, last: RunOutcome, reason: StopReason) -> Stop:
     shared = await run.transcript_for_child()
     config = turns.request_config(team, await instructions_of(run), (), ())
     try:
-        turn = await ask_model(run, team.models, config, shared.replace(tail=(*shared.tail, user(_CLOSING))))
+        turn = await ask_model(
+            run, team.models, config, shared.replace(tail=(*shared.tail, notice(_CLOSING)))
+        )
     except NoReply as failure:
         return failure.stop
     if turn.finish == "content_filter":

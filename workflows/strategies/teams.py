@@ -4,7 +4,7 @@ from perdure.core import routing
 from perdure.core.conditions import TurnFacts
 from perdure.core.definitions import RouterDef
 from perdure.core.events import EventType
-from perdure.core.messages import Transcript, user
+from perdure.core.messages import Transcript, notice, user
 from perdure.core.runs import Route, RunOutcome, StopReason, Value
 from perdure.core.turns import Stop
 from perdure.workflows.children import calls_a_model, failure_of, run_child
@@ -110,7 +110,7 @@ async def _by_model(run: Run, rules: RouterDef, asked: Transcript) -> Route | St
         except ValueError as error:
             problem = f"{error}."
             asked = asked.replace(
-                tail=(*asked.tail, reply.replace(calls=()), user(f"That could not be used: {problem}"))
+                tail=(*asked.tail, reply.replace(calls=()), notice(f"That could not be used: {problem}"))
             )
             continue
         if routing.is_confident(rules, route):

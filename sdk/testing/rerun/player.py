@@ -110,8 +110,8 @@ class Player(Interceptor):
         key = (info.workflow_run_id, info.activity_id)
         if key not in self._answered:
             self._answered[key] = await self._exchange(call, info)
-            for text in self._answered[key].sent:
-                await activity.client().get_workflow_handle(self._run_id).signal(names.SEND_SIGNAL, text)
+            for sent in self._answered[key].sent:
+                await activity.client().get_workflow_handle(self._run_id).signal(names.SEND_SIGNAL, sent)
         reply = self._answered[key].reply
         if isinstance(reply, ApplicationError):
             raise failure(reply.message, reply.type or StopReason.ERROR)
@@ -217,7 +217,7 @@ def _tool_result(call: Call, track: Track) -> tuple[CallResult | None, str]:
         return None, "it needed approval, and now does not wait for one."
     if not (said := track.results.get(call.call_id)):
         return None, "the recording has no result for this call."
-    value = Value(text=said.content, is_json=said.is_json, stored=said.stored)
+    value = Value(text=said.content, is_json=said.is_json, stored=said.stored, attachments=said.attachments)
     return CallResult.of(call, "error" if said.is_error else "ok", value), ""
 
 

@@ -17,7 +17,7 @@ from perdure.activities.tools.function import Function, Tool, Toolset
 from perdure.core import names
 from perdure.core.base import flatten
 from perdure.core.errors import DefinitionError, PerdureError
-from perdure.core.messages import user
+from perdure.core.messages import as_message
 from perdure.core.runs import FORMAT, RunInput, RunLabel, RunOptions, RunOutcome
 from perdure.sdk.client.connection import RuntimeConnection
 from perdure.sdk.client.fork import Copier
@@ -140,7 +140,7 @@ async def _input(tape: Tape, held: Compiled, copier: Copier) -> RunInput:
     given = RunInput(
         format=FORMAT,
         agent=held.definition,
-        prompt=(*then.prompt, *map(user, tape.sent_first)),
+        prompt=(*then.prompt, *map(as_message, tape.sent_first)),
         transcript=then.transcript,
         value=then.value,
         lineage=then.lineage.for_new_root(),

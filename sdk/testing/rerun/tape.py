@@ -14,7 +14,7 @@ from perdure.core.activity_io import Call, CallResult, Compacted, ModelCall, Sto
 from perdure.core.approvals import Approval, Decision, decision_error
 from perdure.core.conversations import ConversationSnapshot
 from perdure.core.errors import DefinitionError
-from perdure.core.messages import Message, Transcript
+from perdure.core.messages import Message, Sent, Transcript, read_sent
 from perdure.core.model import RequestConfig
 from perdure.core.runs import Fork, RunInput, RunOutcome, RunState, Status
 from perdure.sdk.history import records
@@ -61,7 +61,7 @@ class Exchange:
     at: datetime
     reply: Turn | Compacted | ApplicationError | None = None
     """None if the call was cancelled."""
-    sent: list[str] = field(default_factory=list)
+    sent: list[Sent] = field(default_factory=list)
     """What the user sent to the run between this call and the next."""
 
 
@@ -87,7 +87,7 @@ class Tape:
     outcome: RunOutcome
     tracks: dict[str, Track]
     """Keyed by `path_of` each run."""
-    sent_first: list[str]
+    sent_first: list[Sent]
     """What the user sent before any model call."""
 
 
@@ -115,9 +115,9 @@ async def read_tape(recording: Recording, converter: DataConverter, transcripts:
             "test could not repeat its end. Record a run that ended by itself."
         )
     exchanges = sorted((e for track in reader.tracks.values() for e in track.exchanges), key=lambda e: e.at)
-    first: list[str] = []
-    for at, text in reader.sent:
-        next((each.sent for each in reversed(exchanges) if each.at <= at), first).append(text)
+    first: list[Sent] = []
+    for at, sent in reader.sent:
+        next((each.sent for each in reversed(exchanges) if each.at <= at), first).append(sent)
     return Tape(recording.workflow_id, given, outcome, reader.tracks, first)
 
 
@@ -129,7 +129,7 @@ class _Reader:
         self.input: RunInput | None = None
         self.tracks: dict[str, Track] = defaultdict(Track)
         self._keys: set[str] = set()
-        self.sent: list[tuple[datetime, str]] = []
+        self.sent: list[tuple[datetime, Sent]] = []
 
     async def read(self, run_id: str, history: AsyncIterator[records.Timed]) -> None:
         """Add one Temporal run to its agent's track."""
@@ -160,9 +160,9 @@ class _Reader:
                 case records.Signal(names.SEND_SIGNAL) if (
                     is_root
                     and record.is_first(self._keys)
-                    and isinstance(text := await record.payload(), str)
+                    and (sent := read_sent(await record.payload())) is not None
                 ):
-                    self.sent.append((at, text))
+                    self.sent.append((at, sent))
                 case ConversationSnapshot() if self.input and self.input.conversation:
                     # The size of the last request decides whether the run begins by compacting.
                     kept = Fork(run_id=record.run_id, progress=RunState(context_tokens=record.context_tokens))

@@ -1,0 +1,163 @@
+"""Images and files for a model: what kind each is, and the text of one that is text."""
+
+import base64
+import binascii
+import json
+import mimetypes
+import os
+import re
+from contextlib import suppress
+from email.message import EmailMessage
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import SerializationInfo, SerializerFunctionWrapHandler, model_serializer
+
+from perdure.core.base import Frozen
+
+_TEXT_TYPE = re.compile(r"text/|\w+/(.*\+)?(json|xml|yaml|x-yaml|toml|x-ndjson)\b", re.IGNORECASE)
+_MEDIA_TYPE = re.compile(r"image/|audio/|video/|application/pdf", re.IGNORECASE)
+_BINARY = re.compile("[\x00-\x06\x10-\x19\x1c-\x1f\ufffe\uffff]")
+_SIGNATURES = {
+    "image/png": re.compile(rb"\x89PNG\r\n"),
+    "image/jpeg": re.compile(rb"\xff\xd8\xff"),
+    "image/gif": re.compile(rb"GIF8[79]a"),
+    "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
+    "application/pdf": re.compile(rb"%PDF-\d"),
+}
+_UNKNOWN = "application/octet-stream"
+_SAMPLE_BYTES = 8_192
+
+
+class Attachment(Frozen):
+    """An image or a file for the model: a `url` that the provider fetches, or base64 `data`.
+
+    Pass one to a run or to `send`, or return one from a tool. `from_path` and `from_bytes` make it.
+    """
+
+    media_type: str
+    """The MIME type, such as `image/png`. For text that is not Unicode, it also names the `charset`."""
+    url: str = ""
+    data: str = ""
+    name: str = ""
+    """The file name that the model is shown."""
+
+    @classmethod
+    def from_bytes(cls, data: bytes, media_type: str = "", *, name: str = "", encoding: str = "") -> Self:
+        """Attach bytes. Without a `media_type`, their content and then their `name` tell what they are.
+
+        `encoding` is needed only for text that is not UTF-8, UTF-16 or UTF-32, such as `cp1252`.
+        """
+        named = media_type or mimetypes.guess_type(name)[0] or _UNKNOWN
+        kind = _signed_type(data) or named
+        if kind == named and not media_type and not _TEXT_TYPE.match(kind):
+            # An extension may be unknown, as `.log` is, or taken by another format, as `.ts` is.
+            is_text = encoding or name.lower().endswith(".log") or _looks_like_text(data)
+            kind = "text/plain" if is_text and not _signed_type(data) else kind
+        kind += f"; charset={encoding}" * bool(encoding)
+        return cls(media_type=kind, data=base64.b64encode(data).decode(), name=name)
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str], media_type: str = "", *, encoding: str = "") -> Self:
+        """Attach a file, which is read now. The options are those of `from_bytes`."""
+        file = Path(path).expanduser()
+        return cls.from_bytes(file.read_bytes(), media_type, name=file.name, encoding=encoding)
+
+    @property
+    def content(self) -> bytes:
+        """The bytes of `data`. Raises `ValueError` if it is not base64."""
+        try:
+            return base64.b64decode(self.data)
+        except ValueError:
+            raise ValueError(f"The data of {self.label} is not base64.") from None
+
+    @property
+    def label(self) -> str:
+        """Its name and type, as a model or a person is told of it."""
+        kind = self.media_type.partition(";")[0][:100]
+        return f"{self.name[:200]} ({kind})" if self.name else kind
+
+    @property
+    def text(self) -> str | None:
+        """The content of a text file, or None for anything else.
+
+        Raises `ValueError` if it is not base64, or not in its encoding. Encodings are never guessed.
+        """
+        is_typed = bool(_TEXT_TYPE.match(self.media_type))
+        if self.url or not (is_typed or (self.data and not _MEDIA_TYPE.match(self.media_type))):
+            return None
+        data = self.content
+        if not (is_typed or _looks_like_text(data)):
+            return None
+        (header := EmailMessage())["Content-Type"] = " ".join(self.media_type.split())
+        charset = header.get_content_charset()
+        try:
+            return data.decode(charset or json.detect_encoding(data)).removeprefix("\ufeff")
+        except LookupError:
+            raise ValueError(f"{self.label} names the unknown encoding {charset!r}.") from None
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise ValueError(
+                f"{self.label} is not {charset or 'UTF-8'} at line {line}. Save it as UTF-8, or name its "
+                'encoding, as in Attachment.from_path(path, encoding="cp1252").'
+            ) from None
+
+    def with_true_type(self) -> Self:
+        """A copy whose type is what its first bytes say. Providers refuse a PNG that is called a JPEG."""
+        with suppress(binascii.Error, ValueError):
+            if kind := _signed_type(base64.b64decode(self.data[:24])):
+                return self.replace(media_type=kind)
+        return self
+
+    def without_content(self) -> Self:
+        """Its name and type alone, for history and events."""
+        return self.replace(data="", url="", name=self.name[:200], media_type=self.media_type[:100])
+
+    @model_serializer(mode="wrap")
+    def _written(self, as_usual: SerializerFunctionWrapHandler, info: SerializationInfo):  # type: ignore[no-untyped-def]
+        """Inside a tool's result, it is collected, and leaves a mention in its place."""
+        return info.context.mention(self) if isinstance(info.context, Attached) else as_usual(self)
+
+
+class Attached(list[Attachment]):
+    """Collects the attachments in a value. Give it to pydantic as the `context` of a serialisation."""
+
+    def mention(self, attachment: Attachment) -> str:
+        if attachment not in self:
+            self.append(attachment)
+        return f"[attachment {self.index(attachment) + 1}: {attachment.label}]"
+
+
+def as_attachment(value: Any) -> Attachment | None:
+    """The attachment that a returned value stands for: itself, bytes that are not text, or a picture."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        found = Attachment.from_bytes(bytes(value))
+        return None if found.media_type == "text/plain" and _is_utf8(bytes(value)) else found
+    if isinstance(value, Attachment):
+        return value
+    # Pillow's images, among others, draw themselves for notebooks in this way.
+    drawn = value._repr_png_() if hasattr(type(value), "_repr_png_") else None
+    return Attachment.from_bytes(drawn) if isinstance(drawn, bytes) else None
+
+
+def _signed_type(data: bytes) -> str:
+    return next((kind for kind, signature in _SIGNATURES.items() if signature.match(data)), "")
+
+
+def _looks_like_text(data: bytes) -> bool:
+    """Whether bytes begin as text does, in whatever encoding."""
+    sample = data[:_SAMPLE_BYTES]
+    encoding = json.detect_encoding(sample)
+    text = sample.decode(encoding, "ignore")
+    # Many binary formats have a NUL where UTF-16 has one, but only its text is mostly Latin letters.
+    is_unmarked = encoding.endswith(("-le", "-be"))
+    return not _BINARY.search(text) and not (
+        is_unmarked and 2 * len(text.encode("ascii", "ignore")) < len(text)
+    )
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        return "\0" not in data.decode()
+    except UnicodeDecodeError:
+        return False
