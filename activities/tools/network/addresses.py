@@ -42,6 +42,14 @@ def is_loopback(host: str) -> bool:
     return name == "localhost"
 
 
+def leads_here(host: str) -> bool:
+    """Whether a connection to a host, in any spelling, stays on this machine. One to 0.0.0.0 does."""
+    name = _plain(host)
+    return name.rpartition(".")[2] == "localhost" or any(
+        address.is_loopback or address.is_unspecified for address in _addresses(name)
+    )
+
+
 class HostPatterns:
     """Hosts such as `api.example.com`, `*.example.com`, `localhost:8080` and `*`."""
 

@@ -17,10 +17,15 @@ import httpcore2
 import httpx2
 
 from perdure.activities.tools.network.addresses import HostPatterns, is_forbidden
+from perdure.activities.tools.network.proxies import Proxy, proxy_for
+from perdure.core.errors import ConfigurationError
 
 _IDLE_SECONDS = 4
 """Many servers drop an idle connection after 5 s, and a write sent at that moment has no known outcome."""
 _IDLE_CONNECTIONS = 32
+_LIMITS = httpx2.Limits(
+    max_connections=None, max_keepalive_connections=_IDLE_CONNECTIONS, keepalive_expiry=_IDLE_SECONDS
+)
 _SECONDS_PER_ADDRESS = 3
 
 log_mask: ContextVar[Callable[[str], str] | None] = ContextVar("log_mask", default=None)
@@ -74,19 +79,42 @@ async def new_client(max_bytes: int, allowed: HostPatterns | None) -> httpx2.Asy
 
     tls = await asyncio.to_thread(tls_context)
     return httpx2.AsyncClient(
-        verify=tls,
         timeout=None,
-        limits=httpx2.Limits(
-            max_connections=None, max_keepalive_connections=_IDLE_CONNECTIONS, keepalive_expiry=_IDLE_SECONDS
-        ),
         cookies=CookieJar(DefaultCookiePolicy(allowed_domains=())),
         headers={"User-Agent": "perdure"},
         event_hooks={"request": [check], "response": [bound]},
         max_redirects=5,
         # A proxy would resolve the name itself, out of the guard's sight.
-        trust_env=allowed is None,
-        transport=None if allowed is None else _GuardedTransport(tls),
+        transport=_RoutingTransport(tls) if allowed is None else _GuardedTransport(tls),
     )
+
+
+class _RoutingTransport(httpx2.AsyncBaseTransport):
+    """Sends each request, a redirected one too, directly or through the proxy that its own URL calls for."""
+
+    def __init__(self, tls: ssl.SSLContext) -> None:
+        self._tls = tls
+        self._routes: dict[Proxy | None, httpx2.AsyncHTTPTransport] = {}
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        try:
+            proxy = proxy_for(str(request.url))
+        except ConfigurationError as error:
+            raise Refused(str(error)) from None
+        if proxy not in self._routes:
+            self._routes[proxy] = httpx2.AsyncHTTPTransport(
+                self._tls, limits=_LIMITS, proxy=proxy.url if proxy else None
+            )
+        try:
+            return await self._routes[proxy].handle_async_request(request)
+        except (httpx2.ConnectError, httpx2.ProxyError) as error:
+            if proxy is None:
+                raise
+            raise httpx2.ProxyError(f"{error} (through {proxy})") from None
+
+    async def aclose(self) -> None:
+        for route in self._routes.values():
+            await route.aclose()
 
 
 async def _look_up(host: str, port: int) -> list[str]:
