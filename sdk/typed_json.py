@@ -7,6 +7,7 @@ from decimal import Decimal, InvalidOperation
 
 from perdure.core.base import Json, JsonObject
 from perdure.core.errors import DefinitionError
+from perdure.core.written_values import unique_keys as unique_keys
 
 
 def read_json(text: str | bytes, what: str, *, may_round: bool = False) -> Json:
@@ -31,16 +32,6 @@ def read_object(text: str, what: str) -> JsonObject:
     if not isinstance(value := read_json(text, what), dict):
         raise DefinitionError(f'{what} must be a JSON object, such as {{"name": "value"}}.')
     return value
-
-
-def unique_keys(pairs: list[tuple[str, Json]]) -> JsonObject:
-    """A JSON object from its pairs. Python's parser would silently keep the last of two with one key."""
-    found: JsonObject = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key `{key[:100]}` appears twice. Remove one")
-        found[key] = value
-    return found
 
 
 def _exact(text: str) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from perdure.core.base import Json, JsonObject
 from perdure.core.errors import DefinitionError
+from perdure.core.near_arguments import doubts_about
 
 
 def schema_checker(schema: JsonObject, owner: str) -> Callable[[Json], str]:
@@ -31,6 +32,6 @@ def schema_checker(schema: JsonObject, owner: str) -> Callable[[Json], str]:
             ]
         except referencing.exceptions.Unresolvable as error:
             return f"{owner} refers to {error.ref!r}, which is outside the schema"
-        return "; ".join(found[:10])
+        return "; ".join([*found[:10], *doubts_about(schema, value)]) if found else ""
 
     return problems
