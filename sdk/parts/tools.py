@@ -31,7 +31,7 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
 
     Args:
         name: The name that the model sees. The default is the function's name.
-        description: Replaces the docstring's prose. `doc` adds to it.
+        description: Replaces the docstring, except for its notes on parameters. `doc` adds to it.
         input_schema: A JSON Schema, in place of the type hints.
         approval_required: True, or a function of the arguments that says whether a person must approve.
         approval_timeout_seconds: When an unanswered request expires, which counts as a rejection.
@@ -131,7 +131,7 @@ def string_tool(
     if not callable(executor):
         raise DefinitionError(f"The `executor` of tool {name!r} must be a function, not {executor!r}.")
     owner = f"Tool {name or innermost(executor).__name__!r}"
-    parameters = signature_of(executor, owner, caller_names()).parameters
+    parameters = signature_of(executor, owner, caller_names(), may_yield=True).parameters
     if extra := [parameter.name for parameter in parameters[1:] if parameter.default is UNTYPED]:
         raise DefinitionError(f"{owner} is given one string, so nothing would fill {extra[0]!r}. Use @tool.")
     taken = [parameter.name for parameter in parameters[:1]]

@@ -19,6 +19,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from perdure.activities.tools.executor import run_user
 from perdure.activities.tools.function import Tool, ToolContext, UnboundTool
+from perdure.activities.tools.python.docstrings import joined, remarks_in, split
 from perdure.activities.tools.python.fingerprints import innermost, layers, namesake
 from perdure.core.base import Json, JsonObject
 from perdure.core.errors import DefinitionError
@@ -83,7 +84,9 @@ def wraps_tool(function: object) -> bool:
     return any(isinstance(layer, Tool | UnboundTool) for layer in list(layers(function))[1:])
 
 
-def signature_of(function: Callable[..., Any], owner: str, names: dict[str, Any]) -> Signature:
+def signature_of(
+    function: Callable[..., Any], owner: str, names: dict[str, Any], *, may_yield: bool = False
+) -> Signature:
     """Inspect a function, or raise `DefinitionError`. `names` helps to resolve postponed annotations."""
     if wraps_tool(function):
         raise DefinitionError(
@@ -91,7 +94,7 @@ def signature_of(function: Callable[..., Any], owner: str, names: dict[str, Any]
             "Put @tool above other decorators, or wrap the tool's `.function` and make a tool of that."
         )
     inner = innermost(function)
-    if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+    if not may_yield and (inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)):
         raise DefinitionError(f"{owner} is a generator. Return its whole result instead.")
     try:
         declared = declared_by(function)
@@ -163,19 +166,11 @@ def _is_context(annotation: Any) -> bool:
 
 
 def docs_of(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
-    """The docstring's prose and its notes on parameters, in Google, NumPy or Sphinx style."""
+    """The docstring without its parameters, and their notes by name, in Google, NumPy or Sphinx style."""
     described = function if inspect.isroutine(function) else innermost(function)
     text = inspect.getdoc(described if described.__doc__ else namesake(function)) or ""
-    if "\n" not in text:
-        return text, {}
-    import griffe
-
-    styles: tuple[griffe.DocstringStyle, ...] = ("google", "numpy", "sphinx")
-    sections = max((griffe.Docstring(text).parse(style, warnings=False) for style in styles), key=len)
-    prose = "\n\n".join(s.value for s in sections if isinstance(s, griffe.DocstringSectionText))
-    listed = (p for s in sections if isinstance(s, griffe.DocstringSectionParameters) for p in s.value)
-    notes = {parameter.name: parameter.description for parameter in listed}
-    return (prose.strip(), notes) if notes else (text, {})
+    code = getattr(innermost(function), "__code__", None)
+    return split(text, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ())
 
 
 class _Untitled(GenerateJsonSchema):
@@ -200,8 +195,7 @@ def arguments_model(
                 f"Add one, such as `{parameter.name}: str`, "
                 "or pass input_schema=."
             )
-        note: dict[str, Any] = {"description": notes[parameter.name]} if parameter.name in notes else {}
-        annotation = typing.Annotated[parameter.annotation, Field(alias=parameter.name, **note)]  # type: ignore[name-defined]
+        annotation = typing.Annotated[parameter.annotation, Field(alias=parameter.name)]  # type: ignore[name-defined]
         fields[f"p{index}"] = (annotation, ... if parameter.default is UNTYPED else parameter.default)
     try:
         model = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
@@ -212,6 +206,9 @@ def arguments_model(
             "Use a JSON type, a dataclass or a pydantic model; "
             "give live objects through ToolContext.services."
         ) from None
+    for parameter, field in zip(signature.parameters, model.model_fields.values(), strict=True):
+        if text := joined(notes.get(parameter.name), *remarks_in(parameter.annotation), field.description):
+            schema["properties"].get(field.alias, {})["description"] = text
     return model, {
         key: value for key, value in schema.items() if key not in ("title", "additionalProperties")
     }

@@ -1,6 +1,6 @@
 """Python functions and methods as tools."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from itertools import chain
 from typing import (
     TYPE_CHECKING,
@@ -21,6 +21,7 @@ from pydantic_core import to_json
 from perdure.activities.tools.executor import run_user
 from perdure.activities.tools.function import AnyGuardrail, InvalidArguments, Tool, ToolContext, UnboundTool
 from perdure.activities.tools.python.approval_predicate import ApprovalPredicate, checked_approval
+from perdure.activities.tools.python.docstrings import joined, remarks_in
 from perdure.activities.tools.python.fingerprints import namesake, origin_of, variant_of
 from perdure.activities.tools.python.holdings import holdings_of, with_function
 from perdure.activities.tools.python.signatures import (
@@ -38,6 +39,7 @@ from perdure.core.base import JsonObject, flatten
 from perdure.core.definitions import Effect, FunctionDef, ToolDef, default_effect
 from perdure.core.errors import DefinitionError
 from perdure.core.json_schema import unknown_keys
+from perdure.core.near_arguments import doubts_about
 from perdure.core.problems import checking, problems_in
 
 P = ParamSpec("P")
@@ -78,7 +80,7 @@ class FunctionTool(Tool, Generic[P, R]):
         self.formerly = tuple(flatten(options.get("formerly")))
         self.__doc__, self.__name__, self.__wrapped__ = function.__doc__, self.name, function
         owner = f"Tool {self.name!r}"
-        self.signature = signature_of(function, owner, caller_names())
+        self.signature = signature_of(function, owner, caller_names(), may_yield=True)
         self.gate = checked_approval(options.get("approval_required", False), owner)
         self._names = [parameter.name for parameter in self.signature.parameters]
         prose, notes = docs_of(function)
@@ -88,6 +90,9 @@ class FunctionTool(Tool, Generic[P, R]):
             self.has_validators = has_validators(self._model.__pydantic_core_schema__)
         else:
             self._problems = schema_checker(input_schema, f"{owner}: `input_schema`")
+            prose = joined(prose, *_missing_from(input_schema, notes))
+        returns = (f"Returns: {text}" for text in remarks_in(self.signature.returns) if text not in prose)
+        prose = joined(prose, *returns)
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         given["description"] = "\n\n".join(filter(None, [given.get("description", prose), given.get("doc")]))
         given |= {"name": self.name, "input_schema": input_schema, "approval_required": self.gate is True}
@@ -128,7 +133,8 @@ class FunctionTool(Tool, Generic[P, R]):
             try:
                 arguments = self._model.model_validate_json(to_json(args))
             except ValidationError as error:
-                raise InvalidArguments(problems_in(error)) from None
+                doubts = doubts_about(self.tool.input_schema, args)
+                raise InvalidArguments("; ".join([problems_in(error), *doubts])) from None
             for problem in chain(false_numbers(args, arguments), unknown_keys(self.tool.input_schema, args)):
                 raise InvalidArguments(problem)
             return values_of(self.signature, arguments)
@@ -173,14 +179,27 @@ class FunctionTool(Tool, Generic[P, R]):
         result = await run_user(
             lambda: _consumed(signature.call(self.function, args, context)), is_async=signature.is_async
         )
+        if isinstance(result, AsyncIterator):
+            return await run_user(lambda: _collected(result), is_async=True)
         if isinstance(result, Iterator):
             return await run_user(lambda: _consumed(result), is_async=False)
         return result
 
 
+def _missing_from(schema: JsonObject, notes: dict[str, str]) -> Iterator[str]:
+    """The notes on a raw schema's properties that it lacks. The schema itself is sent as it is."""
+    for name, part in schema.get("properties", {}).items():
+        if notes.get(name, "") not in (part.get("description", "") if isinstance(part, dict) else ""):
+            yield f"{name}: {notes[name]}"
+
+
 def _consumed(result: Any) -> Any:
     """Read a lazy result, such as a cursor, so that its work runs on the tool's thread and timeout."""
     return list(result) if isinstance(result, Iterator) else result
+
+
+async def _collected(items: AsyncIterator[Any]) -> list[Any]:
+    return [item async for item in items]
 
 
 class MethodTool(UnboundTool, Generic[P, R]):
