@@ -112,6 +112,15 @@ async def test_a_forced_api_is_not_left_and_the_refusal_is_shown(server, monkeyp
         (" <thin", " <thin"),
         ("Write <think>x</think>.", "Write <think>x</think>."),
         (" <b>Yes</b>", " <b>Yes</b>"),
+        ("<reasoning>We</reasoning><reasoning> add.</reasoning>\n<reasoning>\n</reasoning>4", "4"),
+        ("<thinking> It is a sum. </thinking> Four.", "Four."),
+        ("<thought>Add.</thought>[4]", "[4]"),
+        ("[THINK]Add.[/THINK]<b>4</b>", "<b>4</b>"),
+        ("◁think▷Add.◁/think▷4", "4"),
+        ("<seed:think>Add.</seed:think>4", "4"),
+        ("<|channel>thought\nAdd.<channel|>4", "4"),
+        ("<|channel|>analysis<|message|>Add.<|end|><|start|>assistant<|channel|>final<|message|>4", "4"),
+        ("<think>Add.</think>It ends at\n</think>\nThat is all.", "It ends at\n</think>\nThat is all."),
     ],
 )
 async def test_thinking_that_opens_the_text_is_neither_streamed_nor_the_answer(server, text, answer):
@@ -119,8 +128,56 @@ async def test_thinking_that_opens_the_text_is_neither_streamed_nor_the_answer(s
     assert (await ask("groq/m", on_text=pieces.append)).message.content == "".join(pieces) == answer
 
 
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("They want a sum.\n</think>\n\nFour.", "Four."),
+        ("2 + 2 = 4</think>4", "4"),
+        ("Easy. </think> Four.", "Four."),
+        ("\n</think>\n\nFour.", "Four."),
+        ('Is it {"sum": 5}? No.</seed:think>{"sum": 4}', '{"sum": 4}'),
+        ("They ask what `</think>` is.\n</think>\nIt is `</think>`.", "It is `</think>`."),
+    ],
+)
+async def test_thinking_that_the_servers_template_opened_is_cut_from_the_answer(server, text, answer):
+    server.script = says(text, piece_chars=3)
+    assert (await ask("vllm/m")).message.content == answer
+
+
+async def test_thinking_that_the_template_opened_is_cut_before_a_call_too(server):
+    server.script = raw(delta(content="Look it up.</think>"), fragment("find", "{}"), delta("tool_calls"))
+    message = (await ask("vllm/m")).message
+    assert (message.content, len(message.calls)) == ("", 1)
+
+
+async def test_an_answer_that_talks_about_the_tags_is_kept_whole(server):
+    for text in (
+        "The tag </think> ends the reasoning.",
+        "Split the text at </think>\nThen trim it.",
+        "</think> is the closing tag.",
+        "Use `</think>` or '</reasoning>' (</thought>) here.",
+        "It ends with this tag:\n\n</think>\n\nThe answer follows.",
+        "For example\n```\nHmm.\n</think>\nYes.\n```",
+        '{"sample": "He said \\"hm</think>Yes"}',
+        "<doc><reasoning>Cheap.</reasoning><pick>A</pick></doc>",
+        "<think> and </think> enclose the reasoning.",
+        "<reasoning>...</reasoning> is what Bedrock sends.",
+        "</think>",
+    ):
+        server.script = says(text, piece_chars=3)
+        assert (await ask("vllm/m")).message.content == text
+
+
+def test_an_ordinary_answer_is_passed_on_piece_by_piece():
+    pieces = ["If", " a ", "<", " b, ", "</", "think", "ing", " helps."]
+    assert list(map(ThinkingFilter().answer_in, pieces)) == pieces
+
+
 @settings(max_examples=200, deadline=None, database=None)
-@given(st.lists(st.sampled_from(["<think>", "</think>", "<", " ", "a", "</", "think>"])), st.integers(1, 9))
+@given(
+    st.lists(st.sampled_from(["<think>", "</think>", "<", " ", "a", "</", "think>", "[THINK]", "[/THINK]"])),
+    st.integers(1, 9),
+)
 def test_how_text_is_split_does_not_change_what_counts_as_thinking(parts, size):
     def filtered(pieces):
         inline = ThinkingFilter()

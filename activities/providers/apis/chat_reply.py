@@ -15,7 +15,7 @@ from perdure.activities.providers.reply_builder import (
     as_text,
 )
 from perdure.activities.providers.sse import ReplyParser
-from perdure.core.base import Json, JsonObject
+from perdure.core.base import Json, JsonObject, encodable
 from perdure.core.model import ModelFailure
 
 _STOPPED: dict[str, Finish] = {
@@ -73,6 +73,9 @@ class ChatParser(ReplyParser):
             self.draft.ended = False
         if self.draft.finish in (None, "stop") and not self.draft.calls:
             self.draft.say(self._inline.unclosed())
+        answer = self._inline.corrected(has_calls=bool(self.draft.calls))
+        if answer is not None and not self.draft.refused:
+            self.draft._text[:] = [encodable(answer)]
         state = {name: "".join(pieces) for name, pieces in self._reasoning.items()}
         self.draft.native |= state | ({"reasoning_details": self._details} if self._details else {})
 
