@@ -2,9 +2,10 @@
 
 import asyncio
 import functools
+import json
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
 from cachetools import LRUCache
@@ -17,6 +18,7 @@ from perdure.activities.ancestors import HELD, is_held
 from perdure.activities.attempts import DECLINED, Attempt, current_attempt, failure
 from perdure.activities.compaction import compact
 from perdure.activities.model_retries import MAX_WAIT_WITH_FALLBACK, retry_or_fail
+from perdure.activities.model_view import ModelView
 from perdure.activities.providers.endpoint import Endpoint
 from perdure.activities.providers.pacing import Deferred, pacer_for
 from perdure.activities.registry import Missing, Registry
@@ -26,8 +28,10 @@ from perdure.activities.tools.function import Function, context_for
 from perdure.activities.transcript_cache import NotReplayed, TranscriptCache
 from perdure.core import context_window, names, step_protocol, turns
 from perdure.core.activity_io import Compacted, ModelCall, Turn
+from perdure.core.base import encodable
 from perdure.core.errors import StoreError
-from perdure.core.messages import Message, user
+from perdure.core.json_in_text import json_in
+from perdure.core.messages import Message, notice
 from perdure.core.model import Model, ModelFailure, ModelReply, ModelRequest
 from perdure.core.runs import StopReason
 from perdure.core.usage import Usage
@@ -65,35 +69,40 @@ class ModelCalls:
     async def compact(self, call: ModelCall) -> Compacted:
         """Summarise the older part of the run's transcript."""
         async with self._attempt(call) as (attempt, model):
-            _, messages, _ = await self._cache.readable(call)
+            _, messages, known = await self._cache.readable(call)
+            summary = await self._cache.summary(call, known)
+            task, upto = (
+                context_window.task_among(messages, call.view.task, summary),
+                summary.upto if summary else 0,
+            )
+            view, store = (
+                ModelView(call, attempt, messages, task),
+                functools.partial(self._cache.by_reference, call),
+            )
             await attempt.begin()
-            return await compact(model, messages, call.view.summary, attempt.run_id)
+            with view.asking():
+                task = range(task.start + upto, task.stop + upto)
+                return await compact(model, view.messages, summary, task, attempt.run_id, store)
 
     async def _turn(self, call: ModelCall, *, own: bool) -> Turn:
         async with self._attempt(call) as (attempt, model):
             config, messages, known = await self._cache.readable(call, own=own)
-            if call.max_messages:
-                messages = context_window.latest(messages, call.max_messages)
-            if call.view.summary:
-                messages[:0] = (*call.view.summary.kept, context_window.summary_message(call.view.summary))
-            messages += _correction(attempt)
+            view = ModelView.of_turn(call, attempt, messages, await self._cache.summary(call, known))
             if call.without_tools:
                 config = config.replace(tools=())
-            request = ModelRequest(config, messages, call.agent, attempt.run_id)
+            request = ModelRequest(
+                config, [*view.messages, *_correction(attempt)], call.agent, attempt.run_id
+            )
             await attempt.begin()
-            if call.protocol == "steps":
-                plain = (step_protocol.plain_frame(config), step_protocol.plain_messages(messages))
-                reply = await model.complete(ModelRequest(*plain, call.agent, attempt.run_id), discard_text)
-                turn = step_protocol.read_step(reply, config)
-            else:
-                with self._publisher.streaming(call, attempt) as on_text:
-                    reply = await model.complete(request, on_text)
-                    if reply.finish == "stop" and not (reply.message.calls or reply.message.content.strip()):
-                        why = f"{model.name} gave an empty reply, with no text and no call."
-                        raise ModelFailure("model_mistake", why, usage=reply.usage)
-                turn = Turn(message=reply.message, finish=reply.finish, usage=reply.usage)
+            with self._publisher.streaming(call, attempt) as on_text, view.asking():
+                turn = await _reply(model, request, on_text, call)
+                if turn.finish == "content_filter":
+                    view.try_without("filtered_reply", "The content filter stopped the answer.", turn.usage)
+            turn = view.noted(turn)
             seed = f"{attempt.info.workflow_run_id}:{attempt.info.activity_id}"
-            calls = turns.with_unique_ids(turn.message.calls, known.call_ids, seed)
+            calls = turns.with_unique_ids(
+                turn.message.calls, known.call_ids, seed, knows_all=not call.view.summary
+            )
             return turn.replace(
                 message=turn.message.replace(agent=call.agent, calls=calls), attempt=attempt.info.attempt
             )
@@ -176,6 +185,24 @@ class _UsersModel:
             return reply
 
 
+async def _reply(
+    model: Model, request: ModelRequest, on_text: Callable[[str], None], call: ModelCall
+) -> Turn:
+    if call.protocol == "steps":
+        plain = (step_protocol.plain_frame(request.frame), step_protocol.plain_messages(request.messages))
+        reply = await model.complete(ModelRequest(*plain, request.agent, request.run_id), discard_text)
+        return step_protocol.read_step(reply, request.frame)
+    reply = await model.complete(request, on_text)
+    if reply.finish == "stop" and not (reply.message.calls or reply.message.content.strip()):
+        why = f"{model.name} gave an empty reply, with no text and no call."
+        raise ModelFailure("model_mistake", why, usage=reply.usage)
+    if call.wants_json:
+        with suppress(ValueError):
+            bare = encodable(json.dumps(json_in(reply.message.content), ensure_ascii=False))
+            reply = reply.replace(message=reply.message.replace(content=bare))
+    return Turn(message=reply.message, finish=reply.finish, usage=reply.usage)
+
+
 def _with_earlier_usage(reply: Reply, attempt: Attempt) -> Reply:
     """Add to a reply what its failed and lost attempts cost."""
     if not (attempt.details.usage or attempt.details.lost):
@@ -189,4 +216,4 @@ def _with_earlier_usage(reply: Reply, attempt: Attempt) -> Reply:
 def _correction(attempt: Attempt) -> list[Message]:
     """Tell the model why its last attempt was refused, or it may well say the same again."""
     mistake = attempt.details.mistake
-    return [user(f"Your last reply was refused. Try again, and correct this: {mistake}")] if mistake else []
+    return [notice(f"Your last reply was refused. Try again, and correct this: {mistake}")] if mistake else []

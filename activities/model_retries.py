@@ -22,10 +22,16 @@ _HONOURED_SECONDS = 15 * 60
 """A wait up to this long that the provider asks for is taken, even if it ends after the time for retries."""
 
 
+class TryWithout(ModelFailure):
+    """The provider refused the request, and the next attempt leaves out some of its content."""
+
+
 def retry_or_fail(error: ModelFailure, call: ModelCall, attempt: Attempt, seconds: float) -> ApplicationError:
     """Retry with backoff for up to `seconds`, never sooner than the provider asked, or else fail for good."""
     if error.usage:
         attempt.update(usage=error.usage + (attempt.details.usage or Usage()))
+    if isinstance(error, TryWithout):
+        return attempt.retry(str(error), error.kind, 0)
     if not error.retryable:
         return _final(str(error), error, attempt)
     if isinstance(error, Deferred):

@@ -15,13 +15,14 @@ from temporalio.service import RPCError, RPCStatusCode
 from perdure.activities.storage.transcripts import TranscriptStore, sized_cache
 from perdure.core import context_window, limits, names
 from perdure.core.activity_io import MessagePage, ModelCall, TranscriptDelta
-from perdure.core.messages import Message
+from perdure.core.messages import Message, Summary
 from perdure.core.model import RequestConfig
 from perdure.core.runs import Value
 from perdure.core.turns import READ_RESULT
 
 T = TypeVar("T")
 
+_INLINE_QUOTE_BYTES = 200
 _QUERY_SECONDS = (3, 4, 30)
 """The first tries are short, since a worker that has stalled may be the one that is given the query."""
 
@@ -45,6 +46,8 @@ class CachedTranscript:
     paging_frame: RequestConfig | None = None
     """`frame` plus the `read_result` tool, used once a result has been shortened."""
     has_previews: bool = False
+    summary: tuple[Summary, Summary] | None = None
+    """The latest summary as history has it, and with its quotes loaded."""
     size: int = 0
     busy: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -70,8 +73,7 @@ class TranscriptCache:
 
         With `own=False` the call carries its whole transcript, and the cache is bypassed.
         """
-        cached, view = self._known() if own else CachedTranscript(), call.view
-        scope = call.scope or names.root_of(activity.info().workflow_id or "")
+        cached, view, scope = self._known() if own else CachedTranscript(), call.view, _scope(call)
         async with cached.busy:
             await self._catch_up(cached, view)
             cached.frame = (
@@ -99,6 +101,24 @@ class TranscriptCache:
             cached.readable[start - cached.first : end - cached.first],
             cached,
         )
+
+    async def summary(self, call: ModelCall, cached: CachedTranscript) -> Summary | None:
+        """The call's summary, with the whole of each message that it quotes."""
+        if not (summary := call.view.summary):
+            return None
+        if not cached.summary or cached.summary[0] != summary:
+            whole = self._transcripts.whole_message
+            quotes = [quote.replace(message=await whole(quote.message)) for quote in summary.quotes]
+            cached.summary = (summary, summary.replace(quotes=tuple(quotes)))
+            cached.size += sum(_weight(quote.message) for quote in quotes)
+        return cached.summary[1]
+
+    async def by_reference(self, call: ModelCall, message: Message) -> Message:
+        """A quoted message as a summary holds it. A summary goes with every turn, so it must be small."""
+        if context_window.size_of(message) <= _INLINE_QUOTE_BYTES:
+            return message
+        value = Value(text=message.content, attachments=message.attachments)
+        return Message(role="user", stored=(await self._transcripts.store_value(_scope(call), value)).stored)
 
     def _known(self) -> CachedTranscript:
         return self._runs.setdefault(activity.info().workflow_run_id or "", CachedTranscript())
@@ -128,6 +148,10 @@ class TranscriptCache:
                 message = message.replace(content=context_window.preview(message.content, stored))
             cached.size += _weight(message)
             cached.readable.append(message)
+
+
+def _scope(call: ModelCall) -> str:
+    return call.scope or names.root_of(activity.info().workflow_id or "")
 
 
 def _record(cached: CachedTranscript, messages: tuple[Message, ...]) -> None:

@@ -31,6 +31,7 @@ class TranscriptDelta(Frozen):
     known: int = 0
     new: tuple[Message, ...] = ()
     summary: Summary | None = None
+    task: int | None = None
 
 
 class MessagePage(Frozen):
@@ -53,6 +54,8 @@ class ModelCall(Frozen):
     withhold: bool = False
     """An output guardrail has yet to pass the text, so it is not streamed."""
     without_tools: bool = False
+    wants_json: bool = False
+    """The reply is reduced to the JSON value in it, if it has one."""
     max_messages: int | None = None
     protocol: Literal["native", "steps"] = "native"
     scope: str = ""
@@ -75,6 +78,8 @@ class Turn(ModelReply):
     """The reply is a reasoning step of the step protocol, so the model takes another turn."""
     mistake: str = ""
     """If the reply broke the step protocol: the feedback that asks the model to correct it."""
+    left_out: str = ""
+    """What had to be left out of the request before the provider took it, if that is new."""
 
 
 class Compacted(Frozen):
@@ -237,6 +242,10 @@ class HeartbeatDetails(Frozen):
     mistake: str = ""
     """Why the provider refused the model's last reply. The next attempt tells the model."""
     mistakes: int = 0
+    left_out: tuple[str, ...] = ()
+    """Keys of the content that the next attempt leaves out, since the provider refused the request."""
+    next_suspects: int = 0
+    """The first stage of `refusals.suspects` that has not been tried."""
     usage: Usage | None = None
     """What a model call's failed attempts have used so far."""
     is_addressed: bool = False

@@ -5,17 +5,55 @@ are kept or dropped together.
 """
 
 import json
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from perdure.core import limits
-from perdure.core.messages import Attachment, BlobRef, Message, Summary, user
+from perdure.core.messages import Attachment, BlobRef, Message, Quote, Summary, notice
 
 _PREVIEW_HEAD, _PREVIEW_TAIL = 12_000, 4_000
+_IMAGE_CHARS = 6_000
+_MAX_QUOTES, _SHORT_CHARS = 12, 500
 
 
 def size_of(message: Message) -> int:
-    """Roughly the characters that a message takes in a request."""
+    """The bytes that a message takes in history."""
     return len(message.encoded())
+
+
+def weight(message: Message) -> int:
+    """Roughly the characters of context that a message takes. An image counts by tokens, not by bytes."""
+    if not message.attachments:
+        return size_of(message)
+    files = (
+        _IMAGE_CHARS if f.url or f.media_type.startswith("image/") else len(f.data)
+        for f in message.attachments
+    )
+    return size_of(message.replace(attachments=())) + sum(files)
+
+
+def task_start(prompt: Sequence[Message]) -> int:
+    """Where the request begins in a prompt that may hold earlier turns: at its last run of user messages."""
+    start = max((index for index, message in enumerate(prompt) if message.role == "user"), default=0)
+    while start and prompt[start - 1].role == "user":
+        start -= 1
+    return start
+
+
+def task_among(messages: Sequence[Message], task: int | None, summary: Summary | None) -> range:
+    """Where `Transcript.task` is in the messages that follow a summary. It is negative within the summary."""
+    upto = summary.upto if summary else 0
+    asked = {quote.index - upto for quote in (summary.quotes if summary else ())}
+    if task is None:  # The transcript was begun with no prompt, or by an earlier release.
+        start = max(
+            (i for i, message in enumerate(messages) if message.is_from_user), default=max(asked, default=-1)
+        )
+    else:
+        start = task - upto
+    end = start + 1
+    while end in asked or (0 <= end < len(messages) and messages[end].is_from_user):
+        end += 1
+    return range(start, end)
 
 
 def safe_cut(messages: Sequence[Message], index: int) -> int:
@@ -25,13 +63,15 @@ def safe_cut(messages: Sequence[Message], index: int) -> int:
     return max(index, 0)
 
 
-def latest(messages: Sequence[Message], count: int) -> list[Message]:
-    """About the last `count` messages, preceded by earlier system messages and the request they answer."""
+def latest(messages: Sequence[Message], count: int, task: range) -> tuple[list[Message], range]:
+    """About the last `count` messages, after earlier system messages and the task. Also its new place."""
     cut = safe_cut(messages, len(messages) - count)
-    opening = [message for message in messages[:cut] if message.role == "system"]
-    if messages and messages[cut].role != "user":
-        opening += [message for message in messages[:cut] if message.role == "user"][-1:]
-    return [*opening, *messages[cut:]]
+    kept = {index for index in range(cut) if index in task or messages[index].role == "system"}
+    if messages and not messages[cut].is_from_user:
+        kept.update([index for index in range(cut) if messages[index].is_from_user][-1:])
+    indexes = [*sorted(kept), *range(cut, len(messages))]
+    start, stop = (edge if edge < 0 else bisect_left(indexes, edge) for edge in (task.start, task.stop))
+    return [messages[index] for index in indexes], range(start, stop)
 
 
 def compaction_cut(messages: Sequence[Message]) -> int:
@@ -39,7 +79,7 @@ def compaction_cut(messages: Sequence[Message]) -> int:
 
     The newest user message is never summarised when it is the last: that is the question itself.
     """
-    sizes = [size_of(message) for message in messages]
+    sizes = [weight(message) for message in messages]
     room, cut = sum(sizes) // 4, len(messages)
     for index in range(len(messages) - 1, 0, -1):
         room -= sizes[index]
@@ -52,15 +92,50 @@ def compaction_cut(messages: Sequence[Message]) -> int:
     return cut
 
 
+def worth_quoting(quotes: Sequence[Quote], task: range, size: int) -> list[Quote]:
+    """The user's messages to keep word for word, when a context of `size` characters is summarised.
+
+    The task may take half of it; of a longer one, the two ends are kept. An eighth is for the
+    conversation's first message and then the newest ones, without their attachments.
+    """
+    chosen, room = [], max(size // 2, _SHORT_CHARS)
+    for quote in (quote for quote in quotes if quote.index in task):
+        if weight(quote.message) > room:
+            end, text = max(room // 4, _SHORT_CHARS // 2), as_text(quote.message)
+            ends = f"{text[:end]}\n[The middle is left out.]\n{text[-end:]}" if len(text) > 3 * end else text
+            quote = quote.replace(message=quote.message.replace(content=ends, attachments=()))
+        chosen.append(quote)
+        room -= weight(quote.message)
+    others, room = [quote for quote in quotes if quote.index not in task], max(size // 8, _SHORT_CHARS)
+    for quote in (*others[:1], *reversed(others[1:])):
+        if len(chosen) < _MAX_QUOTES and 0 < len(text := quote.message.content) <= room:
+            chosen.append(quote.replace(message=quote.message.replace(attachments=())))
+            room -= len(text)
+    return sorted(chosen, key=lambda quote: quote.index)
+
+
+def as_text(message: Message) -> str:
+    """A message's content with its text files, and the names of its other attachments."""
+    text, others = with_text_files(message.content, message.attachments)
+    return text + "".join(f"\n[Attached: {other.label}]" for other in others)
+
+
 def as_prose(message: Message) -> str:
     """A message as the summariser reads it."""
     calls = "".join(f"\n{call.name}({json.dumps(call.args, ensure_ascii=False)})" for call in message.calls)
-    return f"[{message.name or message.agent or message.role}] {message.content}{calls}"
+    return f"[{message.name or message.agent or message.role}] {as_text(message)}{calls}"
 
 
-def summary_message(summary: Summary) -> Message:
+def summary_message(summary: Summary, task: int | None) -> Message:
     """The message that the model reads in place of the summarised ones."""
-    return user(f"The earlier part of this conversation, summarised:\n\n{summary.text}")
+    parts, files = [], list[Attachment]()
+    for quote in summary.quotes:
+        is_current = task is None or quote.index >= task
+        heading = "The user's request" if is_current else "An earlier message from the user"
+        parts.append(f"{heading}, word for word:\n{quote.message.content}")
+        files += quote.message.attachments * is_current
+    parts.append(f"The earlier part of this conversation, summarised:\n\n{summary.text}")
+    return notice("\n\n".join(parts)).replace(attachments=tuple(files))
 
 
 def result_id(ref: BlobRef) -> str:

@@ -49,6 +49,10 @@ class Message(Frozen):
     """Opaque state, such as reasoning, by provider. It never repeats `content` or `calls`."""
     blocked: bool = False
     """Text that has not passed an output guardrail. The model sees it on a retry; callers never do."""
+    is_filtered: bool = False
+    """On an assistant message: the provider's content filter stopped it."""
+    left_out: dict[str, tuple[str, ...]] = {}
+    """On an assistant message: by model, keys of earlier content that it refused and is not sent again."""
 
     call_id: str = ""
     """On a tool message: the call it answers."""
@@ -69,6 +73,11 @@ class Message(Frozen):
     is_handoff: bool = False
     """On a tool message: the call was a handoff, not a tool of the user's."""
 
+    @property
+    def is_from_user(self) -> bool:
+        """Whether a user wrote it, and not the engine or another agent in the user's role."""
+        return self.role == "user" and not (self.is_notice or self.agent)
+
 
 class SegmentRef(Frozen):
     """A reference to a stored segment and, through its `previous` link, to all earlier ones."""
@@ -85,6 +94,14 @@ class Segment(Frozen):
     messages: tuple[Message, ...] = ()
 
 
+class Quote(Frozen):
+    """A user's message that the model still reads word for word, although it has been summarised."""
+
+    index: int
+    """Its place in the transcript."""
+    message: Message
+
+
 class Summary(Frozen):
     """What the model reads in place of a transcript's first `upto` messages."""
 
@@ -92,6 +109,7 @@ class Summary(Frozen):
     text: str
     kept: tuple[Message, ...] = ()
     """The system messages among them, which the model still reads as they were written."""
+    quotes: tuple[Quote, ...] = ()
 
 
 class Transcript(Frozen):
@@ -100,6 +118,8 @@ class Transcript(Frozen):
     head: SegmentRef | None = None
     tail: tuple[Message, ...] = ()
     summary: Summary | None = None
+    task: int | None = None
+    """The index of the request that is being answered. The user's messages right after it belong to it."""
 
     @property
     def length(self) -> int:

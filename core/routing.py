@@ -1,8 +1,8 @@
 """A router's question to its model, and the order in which it falls back."""
 
 from perdure.core.definitions import AgentDef, RouterDef
+from perdure.core.json_in_text import recorded_json_in
 from perdure.core.model import RequestConfig
-from perdure.core.replies import json_in
 from perdure.core.runs import Route
 from perdure.core.turns import as_peer
 
@@ -46,7 +46,7 @@ def read_route(agent: AgentDef, text: str) -> Route:
     """Parse the model's choice, or raise `ValueError` with feedback. A bare name has no confidence."""
     if bare := member_named(agent, text):
         return Route(agent=bare, source="model")
-    reply = json_in(text)
+    reply = recorded_json_in(text)
     if not isinstance(reply, dict):
         raise ValueError("the reply is not a JSON object")
     named = reply.get("agent", reply.get("agentId"))

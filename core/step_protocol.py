@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from perdure.core.activity_io import Turn
 from perdure.core.base import Json
+from perdure.core.json_in_text import json_in
 from perdure.core.messages import Message, ToolCall, user
 from perdure.core.model import ModelReply, RequestConfig, ToolSpec
-from perdure.core.replies import json_in
 
 _NATIVE = "steps"
 _REASONING_STEPS = ("INITAL", "INITIAL", "THINK", "ANALYSE", "ANALYZE")

@@ -8,6 +8,7 @@ request has exactly one result.
 """
 
 import json
+import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -270,11 +271,19 @@ def transfer_targets(agent: AgentDef, peers: Iterable[Peer]) -> dict[str, Peer]:
     return {names.transfer_tool(peer.name): peer for peer in (*members, *peers)}
 
 
-def with_unique_ids(calls: Sequence[ToolCall], used: Container[str], seed: str) -> tuple[ToolCall, ...]:
-    """Replace ids that are empty, repeated or already `used` in the transcript."""
+_COUNTED_ID = re.compile(r"([_:.-]|^\D{0,8})\d{1,4}$")
+
+
+def with_unique_ids(
+    calls: Sequence[ToolCall], used: Container[str], seed: str, *, knows_all: bool = True
+) -> tuple[ToolCall, ...]:
+    """Replace ids that are empty, repeated or already `used` in the transcript.
+
+    Unless it `knows_all` that were used, it also replaces one that is only a count, such as `call_0`.
+    """
     unique: dict[str, ToolCall] = {}
     for call in calls:
-        call_id = call.id
+        call_id = call.id if knows_all or not _COUNTED_ID.search(call.id[:200]) else ""
         while not call_id or call_id in used or call_id in unique or len(call_id) > 200:
             call_id = f"call_{digest(seed, call_id, str(len(unique)))}"
         unique[call_id] = call if call_id == call.id else call.replace(id=call_id)

@@ -17,6 +17,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from perdure.core import limits, names
 from perdure.core.activity_io import MessagePage
 from perdure.core.approvals import Decision
+from perdure.core.context_window import task_start
 from perdure.core.conversations import ConversationSnapshot
 from perdure.core.messages import Message, Sent, Transcript, read_sent, user
 from perdure.core.model import RequestConfig
@@ -172,6 +173,8 @@ class AgentWorkflow:
             run.update(start=len(run.transcript))
         if run.agent.traits.is_group_chat:
             run.transcript.add(group_chat.introductions(run.agent))
+        if run.is_root or run.transcript.task is None:
+            run.transcript.task = len(run.transcript) + task_start(run.prompt) if run.prompt else None
         run.transcript.add(run.prompt)
         run.transcript.add(run.input.fork.messages if run.input.fork else ())
         if any(member.takes_value for member in run.agent.agents):

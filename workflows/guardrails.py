@@ -9,9 +9,10 @@ from perdure.core.activity_io import GuardrailResult
 from perdure.core.base import Json, JsonObject, digest
 from perdure.core.definitions import GuardrailDef, OutputDef, ToolDef
 from perdure.core.events import EventType
+from perdure.core.json_in_text import recorded_json_in
 from perdure.core.messages import Attachment, Message, Sent, Transcript, user
 from perdure.core.model import RequestConfig
-from perdure.core.replies import json_in, without_quotes
+from perdure.core.replies import without_quotes
 from perdure.core.runs import StopReason, Value
 from perdure.core.turns import Stop
 from perdure.workflows.approvals import PendingApprovals, refusal
@@ -230,8 +231,9 @@ async def _model_verdict(run: Run, rail: GuardrailDef, text: str, tool_name: str
             [rail.model],
             RequestConfig(system=system, max_tokens=rail.max_tokens),
             Transcript(tail=(user(text if text.strip() else "(no content)"),)),
+            wants_json=True,
         )
-        reply = json_in(turn.message.content)
+        reply = recorded_json_in(turn.message.content)
         passed, reason = reply["passed"] is True, str(reply.get("reason") or "")[:_REASON_CHARS]
         if rail.position == "output" and not passed:
             reason = without_quotes(reason, text, rail.policy)

@@ -74,14 +74,21 @@ async def take_turn(run: Run) -> Turn:
 
 
 async def ask_model(
-    run: Run, models: Sequence[ModelDef], config: RequestConfig, transcript: Transcript
+    run: Run,
+    models: Sequence[ModelDef],
+    config: RequestConfig,
+    transcript: Transcript,
+    *,
+    wants_json: bool = False,
 ) -> Turn:
     """Make a one-off model call, such as a router's or a guardrail's. Raises `NoReply`.
 
     Its usage counts against the budget, but nothing is added to the run's transcript.
     """
     await run.check_budget()
-    delta = TranscriptDelta(base=transcript.head, new=transcript.tail, summary=transcript.summary)
+    delta = TranscriptDelta(
+        base=transcript.head, new=transcript.tail, summary=transcript.summary, task=transcript.task
+    )
 
     def call(model: ModelDef, has_fallback: bool) -> ModelCall:
         return ModelCall(
@@ -90,6 +97,7 @@ async def ask_model(
             view=delta,
             frame=config,
             has_fallback=has_fallback,
+            wants_json=wants_json,
             scope=run.input.lineage.scope,
         )
 
@@ -132,6 +140,10 @@ async def _first_reply(
         run.emit_event(EventType.FALLBACK, name=fallbacks[0].name, content=stop.error)
         return await _first_reply(run, activity, fallbacks, call, result, errors)
     run.spend(reply.usage)
+    if isinstance(reply, Turn) and reply.left_out:
+        run.note_problem(
+            "left_out", f"{model.name} refused the request until this was left out: {reply.left_out}."
+        )
     return reply
 
 

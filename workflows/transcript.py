@@ -15,7 +15,7 @@ class TranscriptBuffer:
         self.base = transcript.head
         self.head = transcript.head
         """The latest stored segment. It advances each time the transcript is stored; `base` does not."""
-        self.summary = transcript.summary
+        self.summary, self.task = transcript.summary, transcript.task
         self.messages = list(transcript.tail)
         self._sent = 0
 
@@ -31,7 +31,9 @@ class TranscriptBuffer:
 
     def snapshot(self) -> Transcript:
         """The transcript as a reference to its stored part, plus the messages not stored yet."""
-        return Transcript(head=self.head, tail=self.since(_length(self.head)), summary=self.summary)
+        return Transcript(
+            head=self.head, tail=self.since(_length(self.head)), summary=self.summary, task=self.task
+        )
 
     def is_bulky(self, start: int = 0) -> bool:
         """Whether the unstored messages from `start` on are too long to copy between workflows."""
@@ -42,7 +44,11 @@ class TranscriptBuffer:
         """The transcript for an activity, with only the messages added since the previous call."""
         known, self._sent = self._sent, len(self.messages)
         return TranscriptDelta(
-            base=self.base, known=known, new=tuple(self.messages[known:]), summary=self.summary
+            base=self.base,
+            known=known,
+            new=tuple(self.messages[known:]),
+            summary=self.summary,
+            task=self.task,
         )
 
     def page(self, start: int, end: int) -> MessagePage:

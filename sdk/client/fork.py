@@ -91,7 +91,7 @@ async def fork_run(link: RuntimeConnection, run_id: str, options: ForkOptions) -
         format=FORMAT,
         agent=agent,
         prompt=await copier.copy(prompt),
-        transcript=(await copier.transcript(earlier)).replace(summary=summary),
+        transcript=(await copier.transcript(earlier)).replace(summary=await copier.copy(summary)),
         value=await copier.copy(value),
         lineage=before.lineage.for_new_root().replace(app=app),
         options=RunOptions(

@@ -196,4 +196,6 @@ async def read_past(reader: HistoryReader, transcripts: TranscriptStore, run_id:
 
 def extended(latest: Transcript, view: TranscriptDelta) -> Transcript:
     """Apply a transcript delta to the transcript that the previous delta produced."""
-    return Transcript(head=view.base, tail=(*latest.tail[: view.known], *view.new), summary=view.summary)
+    return Transcript(
+        head=view.base, tail=(*latest.tail[: view.known], *view.new), summary=view.summary, task=view.task
+    )

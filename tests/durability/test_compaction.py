@@ -3,10 +3,10 @@
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from perdure import Agent, tool
+from perdure import Agent, AgentRuntime, Attachment, tool
 from perdure.core import context_window
 from perdure.core.messages import Message, ToolCall, user
-from perdure.testing import calls, fails, says, scripted
+from perdure.testing import calls, fails, rerun, says, scripted
 from support.durable import is_paired, results_in, unique
 from support.replays import runs_replayed
 
@@ -51,6 +51,52 @@ def test_an_overflow_in_a_tool_loop_is_compacted_and_never_sent_again(runtime):
     assert "compaction" in [event.type for event in handle.events()]
     assert result.usage.requests > result.turns
     assert runs_replayed(handle.history()) == 1
+
+
+@pytest.mark.parametrize("task", ["Read on", "Never pay. " * 200 + "Read on"], ids=["short", "stored"])
+@pytest.mark.parametrize("in_team", [False, True])
+def test_the_task_stays_word_for_word_through_every_summary(perdure_env, task, in_team):
+    model, image = small_model(9_000, turns=24), Attachment.from_bytes(b"\x89PNG\r\n" + bytes(50_000))
+    agent = Agent("reader", model, tools=[fetch])
+    if in_team:
+        agent = Agent("desk", scripted(calls("transfer_to_reader"), "done"), agents=[agent])
+    with AgentRuntime(history_events=60) as runtime:
+        run = runtime.start(agent, task, attachments=[image])
+        assert run.wait().output == "done"
+        assert [event.type for event in run.events()].count("compaction") > 1
+        if not in_team:
+            assert runtime.fork(run.workflow_id).wait().output == "done"
+            assert rerun(agent, run.history()).output == "done"
+    for request in (request for request in model.requests if request.agent == "reader"):
+        assert task in request.messages[0].content and request.messages[0].attachments == (image,)
+
+
+def test_the_first_and_the_newest_messages_of_a_conversation_stay_word_for_word(runtime):
+    agent = Agent(unique("chat"), model := scripted(chatty))
+    for prompt in ("Answer in French", *(f"question {n}." for n in range(24))):
+        runtime.run(agent, prompt, session_id="s")
+    read = " ".join(message.content for message in model.requests[-1].messages)
+
+    assert "word for word:\nAnswer in French" in read and "question 0." not in read
+    assert all(f"question {n}." in read for n in range(14, 24))
+
+
+def test_a_task_that_leaves_no_room_keeps_its_two_ends(runtime):
+    model = small_model(9_000, turns=6)
+    result = runtime.run(Agent("reader", model, tools=[fetch]), f"Begin {'q' * 7_500} Read on")
+
+    assert result.output == "done"
+    assert all(
+        part in model.requests[-1].messages[0].content for part in ("Begin q", "left out", "q Read on")
+    )
+
+
+def test_a_message_limit_keeps_the_task_when_the_engine_has_spoken_since(runtime):
+    model = scripted(calls("fetch", n=1))
+    runtime.run(Agent("reader", model, tools=[fetch], max_messages=2, max_repeats=6), "Read on")
+
+    assert any(message.is_notice for message in model.requests[-1].messages)
+    assert {request.messages[0].content for request in model.requests} == {"Read on"}
 
 
 def test_without_compaction_an_overflow_ends_the_run(runtime):
@@ -117,7 +163,8 @@ def test_no_cut_parts_a_call_from_its_result(turns, count):
         made = tuple(ToolCall(id=f"{number}.{n}", name="fetch") for n in range(width))
         messages.append(Message(role="user" if width < 0 else "assistant", calls=made))
         messages += [Message(role="tool", call_id=call.id, content="x" * size) for call in made]
-    cut, kept = context_window.compaction_cut(messages), context_window.latest(messages, count)
+    cut = context_window.compaction_cut(messages)
+    kept, _ = context_window.latest(messages, count, range(1))
 
     assert is_paired(messages[:cut]) and is_paired(messages[cut:])
     assert is_paired(kept) and kept[0].role == "user" and kept[-1] is messages[-1]

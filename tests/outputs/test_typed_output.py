@@ -61,7 +61,9 @@ def test_prose_is_repaired_with_what_was_wrong(runtime, server):
     assert "orderId" in system and "not valid JSON" in messages[2] and "orders start with A" in messages[4]
 
 
-@pytest.mark.parametrize("text", ["No.", f"{GOOD} or {GOOD}", '{"orderId": "A7", "amount": NaN}', "[" * 5000])
+@pytest.mark.parametrize(
+    "text", ["No.", f"{GOOD} or {GOOD.replace('A7', 'B8')}", '{"orderId": "A7", "amount": NaN}', "[" * 5000]
+)
 def test_repairs_are_bounded_and_end_in_a_named_failure(runtime, text):
     result = runtime.run(Agent("typed", scripted(text), output_type=Refund, output_repairs=1), "Hi")
     assert (result.stop_reason, result.output, result.turns) == ("invalid_output", None, 2)

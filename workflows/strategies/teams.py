@@ -101,7 +101,7 @@ async def _by_model(run: Run, rules: RouterDef, asked: Transcript) -> Route | St
     config = routing.routing_config(run.agent, rules.instructions or await instructions_of(run))
     for _ in range(rules.attempts if models else 0):
         try:
-            reply = (await ask_model(run, models, config, asked)).message
+            reply = (await ask_model(run, models, config, asked, wants_json=True)).message
             route = routing.read_route(run.agent, reply.content)
             if rules.min_confidence and route.confidence is None:
                 raise ValueError("it gives no confidence")

@@ -15,9 +15,9 @@ from perdure.core.activity_io import GuardrailResult
 from perdure.core.base import Json, JsonObject, digest, encodable
 from perdure.core.definitions import FunctionDef, OutputDef
 from perdure.core.errors import DefinitionError
+from perdure.core.json_in_text import json_in
 from perdure.core.json_values import map_leaves
 from perdure.core.problems import problems_in
-from perdure.core.replies import json_in
 
 _PATTERN_SECONDS = 2
 

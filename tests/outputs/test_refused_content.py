@@ -1,0 +1,141 @@
+"""Content that a provider refuses fails at most its own run, and the conversation goes on."""
+
+import pytest
+
+from perdure import Agent, AgentRuntime, Attachment, tool
+from perdure.core.messages import Message
+from perdure.testing import calls, fails, says, scripted
+from support.durable import unique
+from support.processes import pending
+from support.replays import runs_replayed
+
+GOOD = Attachment.from_bytes(b"\x89PNG\r\n\x1a\n whole", name="good.png")
+BROKEN = Attachment.from_bytes(b"\x89PNG\r\n\x1a\n cut", name="broken.png")
+
+
+def files_in(request):
+    return [file.content for message in request.messages for file in message.attachments]
+
+
+def text_in(request):
+    return " ".join(message.content for message in request.messages)
+
+
+def provider(request):
+    if BROKEN.content in files_in(request):
+        return fails(400, message="You uploaded an unsupported image.")
+    if "forbidden" in text_in(request):
+        return fails(400, code="content_filter")
+    if "taboo" in text_in(request):
+        return says("Well", finish="content_filter")
+    if len(text_in(request)) > 5_000:
+        return fails(400, code="context_length_exceeded")
+    return "Answered"
+
+
+@pytest.mark.parametrize("strategy", [None, "sequential", "parallel"])
+@pytest.mark.parametrize(
+    ("prompt", "files", "reason"),
+    [
+        ("Look", [BROKEN], "bad_request"),
+        ("Something forbidden", [], "content_filter"),
+        ("Something taboo", [], "content_filter"),
+        ("long " * 2_000, [], "context_overflow"),
+    ],
+    ids=["image", "prompt filter", "reply filter", "length"],
+)
+def test_later_messages_are_answered(runtime, server, strategy, prompt, files, reason):
+    server.script, agent = scripted(provider), Agent(unique("chat"), "ollama/m", compaction=False)
+    if strategy:
+        agent = Agent(unique("team"), agents=[agent], strategy=strategy)
+    runtime.run(agent, "First", attachments=[GOOD], session_id="s")
+    refused = runtime.run(agent, prompt, attachments=files, session_id="s")
+    assert not refused.is_success and (strategy or refused.stop_reason == reason)
+
+    second = runtime.run(agent, "Hello?", session_id="s")
+    assert second.is_success and [problem.kind for problem in second.problems] == ["left_out"]
+    asked = len(server.received)
+    third = runtime.run(agent, "And now?", session_id="s")
+    last = server.received[-1].request
+    assert third.is_success and files_in(last) == [GOOD.content] and "Hello?" in text_in(last)
+    assert "left out" in text_in(last) and prompt in [message.content for message in third.messages]
+    if not strategy:
+        assert (len(server.received) - asked, third.problems) == (1, [])
+        assert second.usage.requests == 1 + ("taboo" in prompt)
+
+
+def test_the_request_itself_is_never_answered_without_its_attachment(runtime):
+    agent = Agent("chat", scripted(provider))
+    prompt = [Message(role="user", attachments=(BROKEN,)), Message(role="user", content="What is it?")]
+    assert (runtime.run(agent, prompt).stop_reason, len(agent.model.requests)) == ("bad_request", 1)
+
+
+def test_a_broken_image_from_a_tool_or_a_sent_message_does_not_end_the_run(perdure_env):
+    @tool(approval_required=True)
+    def refund() -> str:
+        return "Paid"
+
+    @tool
+    def photo() -> Attachment:
+        return BROKEN
+
+    def unless_refused(turn):
+        return lambda request: turn if provider(request) == "Answered" else provider(request)
+
+    model = scripted(*map(unless_refused, (calls("photo"), calls("refund"), calls("photo"), "Done")))
+    with AgentRuntime(history_events=20) as runtime:
+        run = runtime.start(Agent("desk", model, tools=[refund, photo]), "Go", attachments=[GOOD])
+        pending(run)
+        run.send("My receipt", attachments=[BROKEN])
+        run.approve()
+        result = run.wait()
+        assert runs_replayed(run.history())
+    assert (result.output, len(model.requests), files_in(model.requests[-1])) == ("Done", 7, [GOOD.content])
+    assert "My receipt\n[broken.png (image/png) was left out" in text_in(model.requests[-1])
+    assert "broken.png" in str(result.problems[0])
+
+
+def test_a_fallback_that_can_see_an_image_is_preferred_to_leaving_it_out(runtime):
+    @tool
+    def photo() -> Attachment:
+        return GOOD
+
+    blind = scripted(calls("photo"), lambda request: fails(400) if files_in(request) else "Guessed")
+    result = runtime.run(Agent("desk", blind, tools=[photo], fallback_models=[scripted("Seen")]), "Go")
+    assert (result.output, result.problems) == ("Seen", [])
+
+
+def test_an_answered_image_whose_address_has_expired_is_left_out(runtime):
+    model = scripted("Seen", lambda request: fails(400) if files_in(request) else "Answered")
+    agent = Agent(unique("chat"), model)
+    runtime.run(agent, "Look", attachments=["https://example.com/a.png"], session_id="s")
+    assert runtime.run(agent, "Thanks", session_id="s").output == "Answered"
+    assert model.requests[-1].messages[0].content.startswith("Look\n[image/png was left out")
+
+
+def test_reasoning_that_the_provider_no_longer_takes_is_dropped_with_no_problem(runtime):
+    model = scripted(lambda request: fails(400) if request.messages[1].native else "Answered")
+    stale = Message(role="assistant", content="Hello", native={"openai": {"encrypted_content": "old"}})
+    result = runtime.run(Agent("chat", model), ["Hi", stale, "Go on"])
+    assert (result.output, result.problems) == ("Answered", [])
+
+
+def test_a_refusal_with_another_cause_is_reported_and_nothing_is_dropped_for_good(runtime):
+    model = scripted(
+        lambda request: fails(400, message="Bad temperature") if request.frame.temperature else "Fine"
+    )
+    agent = Agent(name := unique("chat"), model)
+    runtime.run(agent, "Look", attachments=[GOOD], session_id="s")
+    failed = runtime.run(Agent(name, model, temperature=1.5), "Again", session_id="s")
+    assert (failed.stop_reason, failed.problems) == ("bad_request", []) and "Bad temperature" in failed.error
+    assert runtime.run(agent, "Once more", session_id="s").is_success
+    assert files_in(model.requests[-1]) == [GOOD.content]
+
+
+def test_refused_text_does_not_stop_a_summary(runtime):
+    agent = Agent(unique("chat"), scripted(provider), context_tokens=1)
+    for prompt in ("Hi", "Something forbidden"):
+        runtime.run(agent, prompt, session_id="s")
+    assert [runtime.run(agent, prompt, session_id="s").output for prompt in ("One", "Two", "Three")] == [
+        "Answered"
+    ] * 3
