@@ -1,14 +1,18 @@
 """What an HTTP tool sends, and what it makes of the answer."""
 
+import asyncio
 import gzip
 import json
 import socket
+import threading
+import time
 from urllib.parse import parse_qsl, unquote
 
 import pytest
 from hypothesis import given, settings, strategies as st
 
 from perdure.activities.tools.function import InvalidArguments, OutcomeUnknown, ToolError
+from perdure.activities.tools.http import content
 from perdure.activities.tools.http.arguments import Layout
 from perdure.activities.tools.http.tool import http_tool
 from perdure.core.errors import DefinitionError
@@ -131,13 +135,88 @@ def test_a_wrong_setting_is_named_at_once(options, cause):
         (reply(b"[1]", content_type="text/plain"), "[1]"),
         (reply("é".encode("latin-1"), content_type="text/plain; charset=latin-1"), "é"),
         (reply(gzip.compress(b"packed"), content_encoding="gzip"), "packed"),
-        (reply(b"\x89PNG", content_type="image/png"), "[image/png, 4 bytes]"),
+        (reply(b"ID3", content_type="audio/mpeg"), "[audio/mpeg, 3 bytes]"),
+        (reply(b"PK\3\4\0\0", content_type="application/zip"), "[application/zip, 6 bytes]"),
+        (reply(b"<svg/>", content_type="image/svg+xml"), "<svg/>"),
+        (reply(b"GIF89a is a format", content_type="text/plain"), "GIF89a is a format"),
         (reply(status=204), "HTTP 204 No Content"),
     ],
 )
 async def test_json_comes_back_as_a_value_and_the_rest_as_text(site, kept, answer, result):
     site.routes["/"] = answer
     assert await call(kept(http_tool("get", url=site.url))) == result
+
+
+@pytest.mark.parametrize(
+    ("content_type", "text", "encoding"),
+    [
+        ('text/csv; charset="Windows-1252"', "Zoë,€12", "cp1252"),
+        ("text/csv; charset=ISO-8859-1", "Zoë,€12", "cp1252"),
+        ("text/plain; charset=Shift_JIS", "①日本", "cp932"),
+        ("text/plain; charset=windows-874", "ไทย", "cp874"),
+        ("text/plain; charset=utf-16be", "Zoë", "utf-16-be"),
+        ("text/csv", "Zoë,€12", "utf-16"),
+        ("text/csv; charset=latin-1", "Zoë,€12", "utf-8-sig"),
+        ("text/plain; charset=utf8mb4", "Zoë", "utf-8"),
+        ("text/plain; charset=hex", "Zoë", "utf-8"),
+        ("text/plain; charset=us-ascii", "Zoë", "utf-8"),
+        ("text/html", '<meta charset="koi8-r">Привет', "koi8-r"),
+        ("application/rss+xml", "<?xml version='1.0' encoding='ISO-8859-15'?><a>€</a>", "iso8859-15"),
+    ],
+)
+async def test_text_is_read_in_the_charset_that_is_declared(site, kept, content_type, text, encoding):
+    tool = kept(http_tool("get", url=site.url))
+    site.routes["/"] = reply(text.encode(encoding), content_type=content_type)
+    assert await call(tool) == text
+    site.routes["/"] = reply(text.encode(encoding), 400, content_type=content_type)
+    with pytest.raises(ToolError) as raised:
+        await call(tool)
+    assert str(raised.value).endswith(f": {text}")
+
+
+async def test_text_that_is_not_in_its_charset_says_so(site, kept):
+    site.routes["/"] = reply("Zoë".encode("cp1252"), content_type="text/csv")
+    text = await call(kept(http_tool("get", url=site.url)))
+    assert text == "Zo\ufffd\n[Some bytes are not valid utf-8, and show as \ufffd.]"
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type", "kind"),
+    [
+        (b"\x89PNG\r\n\x1a\n" + bytes(range(256)) * 400, "image/png", "image/png"),
+        (b"\xff\xd8\xff\xe0", "image/png", "image/jpeg"),
+        (b"%PDF-1.7\n", "binary/octet-stream", "application/pdf"),
+    ],
+    ids=["large", "mislabelled", "unlabelled"],
+)
+async def test_an_image_or_a_pdf_comes_back_as_an_attachment(site, kept, body, content_type, kind):
+    site.routes["/"] = reply(body, content_type=content_type, content_disposition='inline; filename="scan"')
+    file = await call(kept(http_tool("get", url=site.url)))
+    assert (file.media_type, file.name, file.content) == (kind, "scan", body)
+
+
+async def test_the_event_loop_goes_on_while_a_large_body_is_parsed(site, kept, monkeypatch):
+    rows, loop, parse = [{"id": n} for n in range(20_000)], asyncio.get_running_loop(), content._parsed
+
+    def parse_once_the_loop_has_answered(text):
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result(10)
+        return parse(text)
+
+    monkeypatch.setattr(content, "_parsed", parse_once_the_loop_has_answered)
+    site.routes["/"] = reply(rows)
+    assert await call(kept(http_tool("get", url=site.url))) == rows
+
+
+async def test_a_stall_of_the_worker_does_not_time_a_request_out(site, kept):
+    loop, resumed = asyncio.get_running_loop(), threading.Event()
+
+    def answer_after_a_stall(_):
+        loop.call_soon_threadsafe(lambda: (time.sleep(3), loop.call_later(0.05, resumed.set)))
+        resumed.wait(30)
+        return reply({"ok": True})
+
+    site.routes["/"] = answer_after_a_stall
+    assert await call(kept(http_tool("get", url=site.url, timeout_seconds=3))) == {"ok": True}
 
 
 async def test_a_failure_gives_its_status_and_the_start_of_its_body(site, kept):

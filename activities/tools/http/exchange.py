@@ -1,22 +1,26 @@
 """Send an HTTP tool's request, follow redirects, and tell a failure from an unknown outcome."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from contextvars import copy_context
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
 import httpx2
 
+from perdure.activities.storage.background import in_background
 from perdure.activities.tools.function import OutcomeUnknown, ToolError
-from perdure.activities.tools.http.arguments import is_json
+from perdure.activities.tools.http import content
 from perdure.activities.tools.network import transport
 from perdure.activities.tools.network.addresses import HostPatterns
 from perdure.activities.tools.network.url_template import ResolvedUrl
+from perdure.activities.tools.time_limit import time_limit
 
 _ERROR_CHARS = 2_000
 _ERROR_BYTES = 64 * 1024
+_READ_ON_LOOP_BYTES = 64 * 1024
+"""A longer body is decoded on a thread, where it cannot hold up the worker's heartbeats."""
 _TRANSIENT = {408, 429, 500, 502, 503, 504}
 
 
@@ -41,17 +45,18 @@ class Exchange:
         self._acted = False
 
     async def send(self, client: httpx2.AsyncClient, deadline: float, **request: Any) -> Any:
-        """Return the response as parsed JSON or as text, by `deadline` on the event loop's clock.
+        """Return the response as parsed JSON, text or an attachment.
 
+        It must arrive by `deadline` on the event loop's clock, which a stall of the worker extends.
         Raises `OutcomeUnknown` if a write was sent and got no response. Any other failure is a
         `ToolError`, or a `ConnectionError` if it may be retried.
         """
         masking = transport.log_mask.set(self._target.mask)
         try:
-            async with asyncio.timeout_at(deadline):
+            async with time_limit(max(0, deadline - asyncio.get_running_loop().time())):
                 first = client.build_request(**request, extensions={"trace": self._trace})
                 async with aclosing(await self._follow(client, first)) as response:
-                    return await self._read(response)
+                    body = await self._read(response)
         except TimeoutError:
             self._fail("it timed out")
         except (transport.Refused, transport.TooLarge) as error:
@@ -60,6 +65,12 @@ class Exchange:
             self._fail(f"{type(error).__name__}: {error}".removesuffix(": "))
         finally:
             transport.log_mask.reset(masking)
+        if not body:
+            return _status_line(response)
+        given, context = (body, response.headers, self._target.mask), copy_context()
+        if len(body) < _READ_ON_LOOP_BYTES:
+            return content.result_of(*given)
+        return await asyncio.wrap_future(in_background(lambda: context.run(content.result_of, *given)))
 
     async def _trace(self, event: str, details: dict[str, Any]) -> None:
         if event.endswith("send_request_headers.started") and details["request"].method != b"CONNECT":
@@ -96,25 +107,14 @@ class Exchange:
         accept = {"Accept": sent.headers.get("accept", "*/*")}
         return client.build_request(wanted.method, url, headers=accept, extensions=sent.extensions)
 
-    async def _read(self, response: httpx2.Response) -> Any:
-        status = f"HTTP {response.status_code} {httpx2.codes.get_reason_phrase(response.status_code)}".strip()
+    async def _read(self, response: httpx2.Response) -> bytes:
         if not response.is_success:
+            status = _status_line(response)
             kind: type[Exception] = self._transient_error if response.status_code in _TRANSIENT else ToolError
             if self._writes and response.status_code in (502, 504):  # A proxy lost the server's answer.
                 kind = OutcomeUnknown
             raise kind(f"{self._owner} got {status}: {await self._excerpt(response)}".removesuffix(": "))
-        content = await response.aread()
-        media = response.headers.get("content-type", "").partition(";")[0].strip().lower()
-        if not content:
-            return status
-        if is_json(media):
-            try:
-                return json.loads(response.text.removeprefix("\ufeff"), parse_constant=_not_json)
-            except (ValueError, RecursionError):
-                return response.text
-        if media.startswith(("image/", "audio/", "video/", "application/pdf")) and "xml" not in media:
-            return f"[{media}, {len(content):,} bytes]"
-        return f"[{media or 'binary'}, {len(content):,} bytes]" if "\0" in response.text else response.text
+        return await response.aread()
 
     async def _excerpt(self, response: httpx2.Response) -> str:
         start = b""
@@ -127,7 +127,7 @@ class Exchange:
         except httpx2.HTTPError:
             pass  # The status is the answer, whatever became of its body.
         # Masked before it is cut, or the cut could leave half a secret.
-        text = self._target.mask(start[:_ERROR_BYTES].decode(response.encoding or "utf-8", "replace")).strip()
+        text = self._target.mask(content.decoded(start[:_ERROR_BYTES], response.headers)[0]).strip()
         return text if len(text) <= _ERROR_CHARS else f"{text[:_ERROR_CHARS]}… [shortened]"
 
     def _fail(self, reason: str, *, transient: bool = True) -> NoReturn:
@@ -144,5 +144,5 @@ class Exchange:
         ) from None
 
 
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError(constant)
+def _status_line(response: httpx2.Response) -> str:
+    return f"HTTP {response.status_code} {httpx2.codes.get_reason_phrase(response.status_code)}".strip()
