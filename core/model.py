@@ -56,6 +56,10 @@ class ModelReply(Frozen):
     finish: Literal["stop", "length", "content_filter"] = "stop"
     """Why generation ended. A reply that calls tools also ends with `stop`."""
     usage: Usage = Usage()
+    model: str = ""
+    """The model that answered, as the provider names it, such as the dated version behind an alias."""
+    id: str = ""
+    """The provider's id for this response."""
 
 
 FailureKind = Literal[

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from perdure.core.errors import DefinitionError
 
-Api = Literal["chat", "responses"]
+Api = Literal["chat", "responses", "messages"]
 Effort = Literal["reasoning_effort", "reasoning", "thinking_switch", "thinking_budget", "thinking_adaptive"]
 
 
@@ -28,6 +28,12 @@ class Dialect:
 
     Anthropic ignores the usual field and has two of its own, and DeepSeek has a switch for `none`.
     """
+    no_thinking: Literal["disabled", "between_tools", ""] = "disabled"
+    """The type of `thinking` that turns Claude's off. Empty for a model that always thinks."""
+    default_cap: int = 32_000
+    """On the Messages API, which requires an output cap: the one to send if the agent sets none."""
+    caches: bool = False
+    """The server caches a prompt only up to the places that the request marks."""
     order: Literal["free", "alternating", "strict"] = "free"
     """`alternating`: system text only at the start, then user and assistant in turn.
     `strict`: also, only the assistant may follow a tool result."""
@@ -46,7 +52,7 @@ class Dialect:
     documents: Literal["file", "file_or_url", "document_url", "image_url", "none"] = "file"
     """The content part that carries a file which is neither text, an image nor audio."""
     encrypted_reasoning: bool = True
-    """On the Responses API: reasoning can be asked for in a form that is sent back."""
+    """On the Responses and Messages APIs: sealed or signed reasoning is sent back."""
 
 
 @dataclass(frozen=True)
@@ -86,8 +92,8 @@ _ROWS = (
             aliases=("azure_openai",), other_url_variables=("AZURE_OPENAI_BASE_URL", "AZURE_OPENAI_ENDPOINT"),
             root_path="/openai/v1", key_header="api-key", prices="azure"),
     Profile("anthropic", "https://api.anthropic.com/v1", ("ANTHROPIC_API_KEY",),
-            Dialect(schema="never", order="alternating", call_id=r"[\w-]+", calls_need_tools=True,
-                    documents="none", effort="thinking_budget"),
+            Dialect(api="messages", order="alternating", call_id=r"[\w-]+", calls_need_tools=True,
+                    effort="thinking_budget", caches=True),
             aliases=("claude",), root_path="/v1", prices="anthropic"),
     Profile("gemini", "https://generativelanguage.googleapis.com/v1beta/openai",
             ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
@@ -133,6 +139,7 @@ _SPELLINGS = {spelling: row for row in _ROWS for spelling in (row.name, *row.ali
 _HOSTS = {urlsplit(row.base_url).hostname: row for row in _ROWS if row.base_url.startswith("https:")}
 _OPENAI_MODEL = re.compile(r"(ft:)?(gpt-\d|o\d|chatgpt|codex)")
 _WITHOUT_REASONING = re.compile(r"(ft:)?(gpt-[34]|chatgpt)")
+_CLAUDE = re.compile(r"claude-(?:[a-z]+-)?(?:(\d+)(?:[-.](\d)(?!\d))?)?", re.IGNORECASE)
 _LONGEST_NAME = 500
 
 
@@ -161,15 +168,40 @@ def hosted_at(url: str) -> Profile | None:
 
 def dialect_for(profile: Profile, model: str, base_url: str | None) -> Dialect:
     """The dialect to use for a model. `base_url` is set if it overrides the provider's default."""
-    dialect = profile.dialect
+    dialect, host = profile.dialect, hosted_at(base_url) if base_url else profile
     if profile.name == "openai" and base_url:
-        if host := hosted_at(base_url):
-            dialect = replace(host.dialect, api="chat")
+        if host:
+            dialect = over_chat(host.dialect)
         elif _OPENAI_MODEL.match(model):
             # Probably a proxy for OpenAI, but any server can go by these names.
             dialect = replace(_COMPATIBLE, cap=_OPENAI.cap, call_id=_OPENAI.call_id, prefills=False)
         else:
             dialect = _COMPATIBLE
-    elif base_url and hosted_at(base_url) is not profile:
-        dialect = replace(dialect, api="chat")  # The one API that every proxy has.
+    elif host is not profile and dialect.api == "responses":
+        dialect = over_chat(dialect)
+    if claude := _CLAUDE.search(model):
+        if dialect.effort == "thinking_budget":
+            dialect = _for_claude(dialect, (int(claude[1] or 5), int(claude[2] or 0)))
+        elif PROFILES["openrouter"] in (profile, host):
+            dialect = replace(dialect, caches=True)
     return replace(dialect, encrypted_reasoning=False) if _WITHOUT_REASONING.match(model) else dialect
+
+
+def over_chat(dialect: Dialect) -> Dialect:
+    """The same server's dialect of Chat Completions, which is the one API that every proxy has."""
+    if dialect.api == "messages":
+        dialect = replace(dialect, schema="never", documents="none", caches=False)
+    return replace(dialect, api="chat")
+
+
+def _for_claude(dialect: Dialect, version: tuple[int, int]) -> Dialect:
+    """What a generation of Claude accepts. Where one model differs, its refusal says so."""
+    if version < (4, 5):
+        cap = 4_096 if version < (3, 5) else 8_192 if version < (3, 7) else dialect.default_cap
+        return replace(dialect, schema="never", default_cap=cap)
+    return replace(
+        dialect,
+        schema="always" if dialect.api == "messages" else "never",
+        effort="thinking_budget" if version == (4, 5) else "thinking_adaptive",
+        default_cap=64_000,
+    )

@@ -11,11 +11,13 @@ class Usage(Frozen):
     """Tokens and money spent on model calls. Add two together with `+`."""
 
     input_tokens: int = 0
-    """All prompt tokens, cached ones included."""
+    """All prompt tokens, including those read from a cache or written to one."""
     output_tokens: int = 0
     """All completion tokens, reasoning included."""
     cached_tokens: int = 0
     """The part of `input_tokens` that was read from the provider's prompt cache."""
+    cache_write_tokens: int = 0
+    """The part of `input_tokens` that was written to that cache, which some providers charge more for."""
     reasoning_tokens: int = 0
     """The part of `output_tokens` that was spent on reasoning."""
     requests: int = 0

@@ -4,14 +4,17 @@ import base64
 import math
 import os
 import re
+from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import Protocol
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from perdure.activities.redaction import remember, remember_for_now
+from perdure.activities.tools.network.proxies import Proxy, proxy_for
 from perdure.core.base import digest, tidy
 from perdure.core.errors import ConfigurationError
-from perdure.core.providers import PROFILES, Api, Dialect, Profile, dialect_for, hosted_at
+from perdure.core.providers import PROFILES, Api, Dialect, Profile, dialect_for, hosted_at, over_chat
 
 API_VARIABLE = "PERDURE_OPENAI_API"
 REDIRECT_VARIABLE = "PERDURE_MODEL_URL"
@@ -32,11 +35,24 @@ class Address:
 
     base: str
     query: str
-    is_loopback: bool
     host: Profile | None
     """The provider whose official API this is, if any."""
     basic: str = field(repr=False)
     """The URL's user and password, encoded for Basic authentication."""
+
+
+class Client(Protocol):
+    """A client of the user's, which brings its own address and sign-in."""
+
+    package: str
+    base_url: str
+    prices: str
+    """The provider in genai-prices, if the kind of client tells."""
+
+    def post(
+        self, path: str, body: bytes, headers: Mapping[str, str], idle_seconds: float
+    ) -> AsyncGenerator[bytes]:
+        """Yield the body of a successful response."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +60,8 @@ class ModelTarget:
     """Where a model call goes and how: address, headers, dialect and idle timeout."""
 
     name: str
+    provider: str
+    """Whose rules apply at the address, by the name of its profile."""
     model: str
     address: Address
     dialect: Dialect
@@ -56,6 +74,8 @@ class ModelTarget:
     key_setting: str
     idle_seconds: float
     headers: dict[str, str] = field(repr=False)
+    proxy: Proxy | None = None
+    client: Client | None = None
 
 
 def resolve(profile: Profile, model: str, api_key: str | None, base_url: str | None) -> ModelTarget:
@@ -87,13 +107,14 @@ def resolve(profile: Profile, model: str, api_key: str | None, base_url: str | N
             if value := _setting(variable):
                 headers[header] = _check_header(variable, value)
 
-    dialect = _dialect(profile.name, model, address.base if url else None, api := _forced_api(profile))
+    dialect = _dialect(profile.name, model, address.base if url else None, api := _forced_api(profile, url))
     return ModelTarget(
         name=name,
+        provider=(address.host or profile).name,
         model=model,
         address=address,
         dialect=dialect,
-        api_is_forced=api is not None,
+        api_is_forced=api is not None or (dialect.api == "messages" and address.host is profile),
         # Two endpoints of one provider name may be two companies.
         owner=profile.name if base_url is None else f"{profile.name}@{digest(address.base, length=8)}",
         prices=(address.host or profile).prices,
@@ -101,6 +122,36 @@ def resolve(profile: Profile, model: str, api_key: str | None, base_url: str | N
         key_setting=key_setting,
         idle_seconds=idle_seconds(),
         headers=headers,
+        proxy=proxy_for(address.base),
+    )
+
+
+def resolve_client(profile: Profile, model: str, client: Client) -> ModelTarget:
+    """Build the target for a user's client. No key is taken from the environment."""
+    redirect = _setting(REDIRECT_VARIABLE)
+    url_setting = REDIRECT_VARIABLE if redirect else "the client's base_url"
+    address = _address(redirect or client.base_url, url_setting, "")
+    if client.package == "anthropic":
+        api: Api | None = "messages"
+        dialect = _dialect("anthropic", model, None, None)
+    else:
+        api = "chat" if profile.dialect.api == "messages" else _forced_api(profile, "")
+        dialect = _dialect(profile.name, model, None if address.host is profile else address.base, api)
+    return ModelTarget(
+        name=f"{profile.name}/{model}",
+        provider="anthropic" if api == "messages" else (address.host or profile).name,
+        model=model,
+        address=address,
+        dialect=dialect,
+        api_is_forced=api is not None,
+        owner=profile.name if address.host is profile else f"{profile.name}@{digest(address.base, length=8)}",
+        prices=client.prices or (address.host or profile).prices,
+        url_setting=url_setting,
+        key_setting="the client's sign-in",
+        idle_seconds=idle_seconds(),
+        headers={},
+        proxy=proxy_for(address.base) if redirect else None,
+        client=None if redirect else client,
     )
 
 
@@ -119,10 +170,12 @@ def idle_seconds() -> float:
 @lru_cache(maxsize=256)
 def _dialect(provider: str, model: str, base_url: str | None, api: Api | None) -> Dialect:
     dialect = dialect_for(PROFILES[provider], model, base_url)
-    return replace(dialect, api=api) if api else dialect
+    return over_chat(dialect) if api == "chat" else replace(dialect, api=api or dialect.api)
 
 
-def _forced_api(profile: Profile) -> Api | None:
+def _forced_api(profile: Profile, url: str) -> Api | None:
+    if profile.dialect.api == "messages" and "/chat/completions" in url:
+        return "chat"
     text = _setting(API_VARIABLE).lower() if profile.name in ("openai", "azure") else ""
     if text in ("", "auto"):
         return None
@@ -169,7 +222,7 @@ def _address(url: str, setting: str, root_path: str) -> Address:
         remember(unquote(parts.password or login))
         pair = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
         basic = remember(base64.b64encode(pair.encode()).decode())
-    path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/responses")
+    path = re.sub(r"/(chat/completions|responses|messages)$", "", parts.path.rstrip("/"))
     owner = hosted_at(f"//{host}")
     base = f"{parts.scheme}://{host}{path or (urlsplit(owner.base_url).path if owner else root_path)}"
-    return Address(base, parts.query, bool(_LOOPBACK.match(host)), owner, basic)
+    return Address(base, parts.query, owner, basic)

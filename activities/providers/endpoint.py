@@ -3,40 +3,39 @@
 import asyncio
 import json
 import math
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
-from importlib import import_module
 from types import SimpleNamespace
 
 from pydantic import ConfigDict, Field
 
-from perdure.activities.providers import dialect_fallback, errors
+from perdure.activities.providers import dialect_fallback, errors, transport
 from perdure.activities.providers.apis.encoding import Writer
 from perdure.activities.providers.apis.registry import APIS
-from perdure.activities.providers.config import ModelTarget, resolve
+from perdure.activities.providers.config import ModelTarget, resolve, resolve_client
+from perdure.activities.providers.dialect_fallback import lacks_messages
+from perdure.activities.providers.http_errors import Rejection
 from perdure.activities.providers.pacing import Deferred, pacer_for
-from perdure.activities.providers.reply_builder import ReplyBuilder
+from perdure.activities.providers.reply_builder import ReplyBuilder, as_object
+from perdure.activities.providers.user_client import UserClient
 from perdure.activities.redaction import remember, remember_for_now
 from perdure.activities.tools.function import ToolContext, ToolError, current_context
 from perdure.activities.tools.network.credentials import is_harmless, secret_parts
 from perdure.activities.tools.network.lookups import Lookup, checked_lookup, look_up
 from perdure.activities.tools.network.url_template import checked_headers, header_value
 from perdure.activities.tools.python.holdings import lookup_credentials
-from perdure.core.base import Frozen, Json, digest
+from perdure.core.base import Frozen, Json, JsonObject, digest
 from perdure.core.errors import ConfigurationError, DefinitionError
 from perdure.core.model import ModelFailure, ModelReply, ModelRequest
 from perdure.core.problems import checking
-from perdure.core.providers import Dialect, parse_model
+from perdure.core.providers import Dialect, over_chat, parse_model
 from perdure.core.usage import Usage
 
 _OWN_FIELDS = frozenset({"model", "messages", "input", "instructions", "tools", "stream", "n"})
 _LOOKUP_SECONDS = 60
 _NOT_YET = "unused"
 """Stands for a key that is looked up at each call, when the other settings are checked."""
-_loading = threading.Lock()
-_loaded: set[str] = set()
 
 
 class _Limits(Frozen):
@@ -58,6 +57,8 @@ class Endpoint:
         api_key: Replaces the key in the provider's environment variable. A function, plain or async,
             is given the run's `ToolContext` at each call, so that one agent can serve many tenants.
         base_url: Replaces the provider's address, as for a proxy or a compatible server.
+        client: Your own client from the `openai` or `anthropic` package, sync or async, in place of
+            `api_key` and `base_url`. It brings its address, sign-in and proxies. Its retries are not used.
         extra_headers: Sent with every request: a dict, or a function as for `api_key`. `${NAME}`
             references are refused.
         extra_body: Added to every request's JSON, replacing fields of the same name. It cannot set those
@@ -70,6 +71,7 @@ class Endpoint:
     """
 
     _limits = _Limits()
+    _client: UserClient | None = None
 
     def __init__(
         self,
@@ -77,6 +79,7 @@ class Endpoint:
         *,
         api_key: str | Lookup | None = None,
         base_url: str | None = None,
+        client: object | None = None,
         extra_headers: Mapping[str, str] | Lookup | None = None,
         extra_body: Mapping[str, Json] | None = None,
         requests_per_minute: float | None = None,
@@ -88,6 +91,12 @@ class Endpoint:
             if not isinstance(value, str):
                 raise DefinitionError(f"An Endpoint's `{field}` must be text, not {type(value).__name__}.")
         self._profile, self._model = parse_model(model)
+        if client is not None:
+            if api_key is not None or base_url is not None:
+                raise DefinitionError(
+                    "An Endpoint's `client` has its own key and address. Leave out `api_key` and `base_url`."
+                )
+            self._client = UserClient(client)
         self._api_key = (
             checked_lookup(api_key, "An Endpoint's `api_key`")
             if callable(api_key)
@@ -134,6 +143,7 @@ class Endpoint:
             *(part for part in parts if isinstance(part, str)),
             *(lookup_credentials(part) for part in parts if callable(part)),
             *(f"{name}: {value}" for name, value in headers.items() if not is_harmless(name)),
+            *(self._client.credentials if self._client else ()),
         ]
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelReply:
@@ -153,13 +163,12 @@ class Endpoint:
                 "authentication" if is_final else "unavailable", errors.safe(str(why), 1_500)
             )
         else:
-            limits, keys = self._limits, digest(*sorted(target.headers.values()))
+            limits = self._limits
+            keys = digest(*sorted(target.headers.values()), self._client.variant if self._client else "")
             pacer = pacer_for((target.address.base, target.model, keys))
             try:
                 async with pacer.turn(target.name, limits.requests_per_minute, limits.max_concurrency):
-                    reply = await _send(target, self._extra, request, on_text)
-                _history_of(target.address.base).has_answered = True
-                return reply
+                    return await _send(target, self._extra, request, on_text)
             except Deferred:
                 raise
             except ModelFailure as error:
@@ -191,7 +200,10 @@ class Endpoint:
         return key, await checked_headers(headers, context, self.name) if callable(headers) else headers
 
     def _target(self, api_key: str | None, headers: dict[str, str]) -> ModelTarget:
-        target = resolve(self._profile, self._model, api_key, self._base_url)
+        if self._client:
+            target = resolve_client(self._profile, self._model, self._client)
+        else:
+            target = resolve(self._profile, self._model, api_key, self._base_url)
         if not headers:
             return target
         return replace(
@@ -225,34 +237,25 @@ def _checked_body(fields: Mapping[str, Json]) -> str:
 
 
 def warm_up() -> None:
-    """Do the slow imports now. Safe on any thread, and more than once."""
-    for name in ("transport", "prices"):
-        _load(name)
+    """Do the slow imports that most models need now. Safe on any thread, and more than once."""
+    for name in ("openai", "prices"):
+        transport.load(name)
 
 
 async def close_clients() -> None:
     """Close the running loop's connections. A later call opens new ones."""
-    if "transport" in _loaded:
-        from perdure.activities.providers import transport
-
-        await transport.close()
-
-
-def _load(name: str) -> None:
-    with _loading:
-        import_module(f"perdure.activities.providers.{name}").load()
-        _loaded.add(name)
+    await transport.close()
 
 
 @lru_cache(maxsize=256)
-def _writer(model: str, owner: str, dialect: Dialect, extra: str) -> Writer:
-    return APIS[dialect.api][0](model, owner, dialect, json.loads(extra))
+def _writer(provider: str, model: str, owner: str, dialect: Dialect, extra: str) -> Writer:
+    return APIS[dialect.api][0](provider, model, owner, dialect, json.loads(extra))
 
 
 @lru_cache(maxsize=1_000)
 def _history_of(base: str) -> SimpleNamespace:
-    """Whether a model has ever replied from this address, to any key."""
-    return SimpleNamespace(has_answered=False)
+    """Whether a model has ever replied from this address, to any key, and whether over the Messages API."""
+    return SimpleNamespace(has_answered=False, has_messages=False)
 
 
 @lru_cache(maxsize=256)
@@ -265,52 +268,78 @@ async def _send(
     target: ModelTarget, extra: str, request: ModelRequest, on_text: Callable[[str], None]
 ) -> ModelReply:
     """Send the request. If the server's error points to another dialect, send it again at once in that."""
-    if "transport" not in _loaded:
-        await asyncio.to_thread(_load, "transport")
-    from perdure.activities.providers import transport
-
     learned = _learned(target.address.base, target.model, target.dialect, target.api_is_forced)
+    history, may_switch = _history_of(target.address.base), not target.api_is_forced
     tried = [learned[0]]
     refusals: list[ModelFailure] = []
     while True:
-        dialect = tried[-1]
-        writer = _writer(target.model, target.owner, dialect, extra)
-        builder = ReplyBuilder(on_text, target.owner)
-        parser = APIS[dialect.api][1](builder, request.frame.tools, dialect.keeps)
+        dialect, other = tried[-1], None
         try:
-            await transport.exchange(target, writer.path, writer.body(request), parser)
-            reply = builder.reply(await _usage(target, builder))
-        except transport.Rejection as refusal:
-            other = dialect_fallback.reworded(
-                dialect, request.frame, refusal, may_switch=not target.api_is_forced
-            )
+            reply = await _ask(target, dialect, extra, request, on_text)
+        except ModelFailure as failure:
+            if isinstance(failure, Rejection):
+                other = dialect_fallback.reworded(dialect, request.frame, failure, may_switch=may_switch)
+            if dialect.api == "messages":
+                if not other and may_switch and not history.has_messages and lacks_messages(failure):
+                    other = over_chat(dialect)
+            elif tried[0].api == "messages" and isinstance(failure, Rejection) and failure.is_unknown_path:
+                raise refusals[0] from None  # Chat Completions was a wrong guess.
             if other is None or other in tried:
                 raise
             tried.append(other)
-            refusals.append(refusal)
-        except ModelFailure as failure:
-            if builder.tokens().input_tokens:
-                failure.usage = await _usage(target, builder)
-            elif builder.size:
-                failure.usage = Usage(requests=1, lost_requests=1)
-            failure.may_be_misaddressed = failure.kind == "unavailable" and not failure.usage
-            raise
+            refusals.append(failure)
         else:
+            history.has_answered = True
+            history.has_messages |= dialect.api == "messages"
             if refusals:
                 learned[0] = dialect_fallback.lasting(dialect, tried[0], refusals)
             return reply
 
 
+async def _ask(
+    target: ModelTarget, dialect: Dialect, extra: str, request: ModelRequest, on_text: Callable[[str], None]
+) -> ModelReply:
+    """Make one request, in one dialect."""
+    writer = _writer(target.provider, target.model, target.owner, dialect, extra)
+    if not target.client:
+        await transport.loaded(writer.package)
+    builder = ReplyBuilder(on_text, target.owner)
+    if dialect.api == "messages" and not dialect.encrypted_reasoning:
+        builder.native["afresh"] = True
+    parser = APIS[dialect.api][1](builder, request.frame.tools, dialect.keeps)
+    try:
+        await transport.exchange(target, writer.package, writer.path, writer.body(request), parser)
+        return builder.reply(await _usage(target, builder))
+    except Rejection:
+        raise
+    except ModelFailure as failure:
+        if builder.tokens().input_tokens:
+            failure.usage = await _usage(target, builder)
+        elif builder.size:
+            failure.usage = Usage(requests=1, lost_requests=1)
+        failure.may_be_misaddressed = failure.kind == "unavailable" and not failure.usage
+        raise
+
+
 async def _usage(target: ModelTarget, builder: ReplyBuilder) -> Usage:
     usage = builder.tokens()
-    cost = builder.usage.get("cost") if target.prices == "openrouter" else None
-    if not isinstance(cost, int | float) or not 0 <= cost < math.inf:
-        cost = None
-        if target.prices and usage.input_tokens:
-            if "prices" not in _loaded:
-                await asyncio.to_thread(_load, "prices")
-            from perdure.activities.providers import prices
+    cost = _stated_cost(builder.usage) if target.prices == "openrouter" else None
+    if cost is None and target.prices and usage.input_tokens:
+        await transport.loaded("prices")
+        from perdure.activities.providers import prices
 
-            # An Azure deployment has any name; the reply says which model is behind it.
-            cost = prices.cost(target.prices, (builder.model[:200], target.model), usage)
+        # An Azure deployment has any name, and the reply says which model is behind it. A Bedrock id
+        # says more than the reply does: whether the region costs extra.
+        models = (builder.model[:200], target.model)[:: -1 if target.prices == "aws" else 1]
+        cost = prices.cost(target.prices, models, usage, builder.written_for_an_hour())
     return usage.replace(unpriced_requests=1) if cost is None else usage.replace(priced_usd=float(cost))
+
+
+def _stated_cost(usage: JsonObject) -> float | None:
+    """What OpenRouter says that a call cost. With the user's own key, its `cost` is only its fee."""
+    parts = [usage.get("cost")]
+    upstream = as_object(usage.get("cost_details")).get("upstream_inference_cost")
+    if usage.get("is_byok") or (upstream and not parts[0]):
+        parts = [parts[0] or 0, upstream or None]
+    amounts = [part for part in parts if isinstance(part, int | float) and 0 <= part < math.inf]
+    return sum(amounts) if len(amounts) == len(parts) else None

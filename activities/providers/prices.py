@@ -14,8 +14,11 @@ def load() -> None:
     get_snapshot()
 
 
-def cost(provider: str, models: tuple[str, ...], usage: Usage) -> float | None:
-    """US dollars at the price of the first of `models` that has one, else None."""
+def cost(provider: str, models: tuple[str, ...], usage: Usage, for_an_hour: int = 0) -> float | None:
+    """US dollars at the price of the first of `models` that has one, else None.
+
+    `for_an_hour` is the part of the cache writes that is kept for an hour.
+    """
     found = next(filter(None, (_find(provider, model) for model in models if model)), None)
     if found is None:
         return None
@@ -23,6 +26,8 @@ def cost(provider: str, models: tuple[str, ...], usage: Usage) -> float | None:
         input_tokens=usage.input_tokens,
         output_tokens=usage.output_tokens,
         cache_read_tokens=usage.cached_tokens,
+        cache_write_tokens=usage.cache_write_tokens,
+        cache_write_1h_tokens=min(for_an_hour, usage.cache_write_tokens),
     )
     provider_info, model_info = found
     # The data lists some models with no prices at all, which is not to say that they are free.

@@ -16,6 +16,7 @@ MAX_REPLY_CHARS = 16 * 1024 * 1024
 """Text, reasoning and arguments together: about four million tokens."""
 _CALL_CHARS = 1024
 """The size charged for each tool call, so that an endless stream of empty calls also reaches the limit."""
+_NAME_CHARS = 200
 
 Finish = Literal["stop", "length", "content_filter"]
 
@@ -65,6 +66,7 @@ class ReplyBuilder:
         self.refused = False
         self.usage: JsonObject = {}
         self.model = ""
+        self.id = ""
         self.size = 0
         """Grows whenever the model makes progress, and only then."""
         self._on_text = on_text
@@ -105,20 +107,27 @@ class ReplyBuilder:
     def tokens(self) -> Usage:
         """The tokens that the server reported, without a price."""
         usage = self.usage
-        prompt = _count(usage, "prompt_tokens", "input_tokens")
+        prompt = token_count(usage, "prompt_tokens", "input_tokens")
         prompt_details = as_object(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
         details = as_object(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
-        completion = _count(usage, "completion_tokens", "output_tokens")
+        completion = token_count(usage, "completion_tokens", "output_tokens")
         # Gemini and xAI count reasoning in the total only.
-        hidden = max(0, _count(usage, "total_tokens") - prompt - completion) if prompt else 0
-        cached = _count(prompt_details, "cached_tokens") or _count(usage, "prompt_cache_hit_tokens")
+        hidden = max(0, token_count(usage, "total_tokens") - prompt - completion) if prompt else 0
+        counts = usage | {name: value for name, value in prompt_details.items() if value}
+        cached = token_count(counts, "cached_tokens", "prompt_cache_hit_tokens", "cache_read_input_tokens")
+        written = token_count(counts, "cache_write_tokens", "cache_creation_input_tokens")
         return Usage(
             input_tokens=prompt,
             output_tokens=completion + hidden,
             cached_tokens=min(cached, prompt),
-            reasoning_tokens=_count(details, "reasoning_tokens") or hidden,
+            cache_write_tokens=max(0, min(written, prompt - cached)),
+            reasoning_tokens=token_count(details, "reasoning_tokens", "thinking_tokens") or hidden,
             requests=1,
         )
+
+    def written_for_an_hour(self) -> int:
+        """How many of the tokens that were written to the cache stay there for an hour, at a higher price."""
+        return token_count(as_object(self.usage.get("cache_creation")), "ephemeral_1h_input_tokens")
 
     def reply(self, usage: Usage) -> ModelReply:
         """The finished reply. Raises `ModelFailure` if the stream stopped short of one."""
@@ -137,7 +146,8 @@ class ReplyBuilder:
             calls=tuple(self._call(call, was_stopped=finish != "stop") for call in calls),
             native=self._owned(self.native),
         )
-        return ModelReply(message=message, finish=finish, usage=usage)
+        model, response_id = (encodable(text[:_NAME_CHARS]) for text in (self.model, self.id))
+        return ModelReply(message=message, finish=finish, usage=usage, model=model, id=response_id)
 
     def _call(self, call: PartialCall, *, was_stopped: bool) -> ToolCall:
         args, problem = _parse_arguments("".join(call.arguments), was_stopped)
@@ -156,7 +166,8 @@ class ReplyBuilder:
             raise ModelFailure("unavailable", f"The reply's reasoning state is unusable: {error}.") from None
 
 
-def _count(usage: JsonObject, *names: str) -> int:
+def token_count(usage: JsonObject, *names: str) -> int:
+    """The first of these fields that holds a believable count, else 0."""
     for name in names:
         value = usage.get(name)
         if isinstance(value, int | float) and 0 < value < 2**40:

@@ -6,13 +6,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 
 from perdure.activities.providers import errors
-from perdure.activities.providers.reply_builder import MAX_REPLY_CHARS, ReplyBuilder, as_objects, too_large
+from perdure.activities.providers.reply_builder import (
+    MAX_REPLY_CHARS,
+    ReplyBuilder,
+    as_objects,
+    as_text,
+    too_large,
+)
 from perdure.core.base import Json, JsonObject
 from perdure.core.model import ModelFailure, ToolSpec
 
 _MAX_EVENT_BYTES = 4 * MAX_REPLY_CHARS
 _MAX_STREAM_BYTES = 16 * MAX_REPLY_CHARS
 _decode = json.JSONDecoder(strict=False).decode
+
+
+class OtherProtocol(ModelFailure):
+    """A successful response is not in the form of the API that was asked."""
 
 
 class ReplyParser(ABC):
@@ -66,9 +76,8 @@ class ReplyParser(ABC):
         elif self._rest:
             if (body := _parsed(bytes(self._rest))) is None:
                 start = self._rest.decode(errors="replace")
-                raise ModelFailure("unavailable", f"The reply is not a model's: {errors.safe(start)[:200]}")
-            for event in as_objects(body):
-                self.take(event)
+                raise OtherProtocol("unavailable", f"The reply is not a model's: {errors.safe(start)[:200]}")
+            self._take_all(body)
         self.settle()
 
     def _line(self, line: bytes) -> None:
@@ -106,8 +115,12 @@ class ReplyParser(ABC):
         self._event_bytes = 0
         if self._is_error:
             raise errors.from_error(event)
-        for item in as_objects(event):
-            self.take(item)
+        self._take_all(event)
+
+    def _take_all(self, events: Json) -> None:
+        for event in as_objects(events):
+            self.draft.id = self.draft.id or as_text(event.get("id"))
+            self.take(event)
 
 
 def _parsed(data: bytes) -> Json:

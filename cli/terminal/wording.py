@@ -130,7 +130,8 @@ def ending(done: Event) -> str:
 
 def spent(usage: Usage) -> str:
     cost = "cost unknown" if usage.cost_usd is None else f"${usage.cost_usd:.4f}"
-    return f"{usage.total_tokens:,} tokens, {cost}"
+    cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
+    return f"{usage.total_tokens:,} tokens{cached}, {cost}"
 
 
 def approval_json(approval: Approval) -> JsonObject:

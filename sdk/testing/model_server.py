@@ -1,4 +1,4 @@
-"""Serve scripts over real HTTP on loopback, as an OpenAI-compatible endpoint."""
+"""Serve scripts over real HTTP on loopback, in OpenAI's and Anthropic's APIs."""
 
 import asyncio
 import json
@@ -14,6 +14,7 @@ from aiohttp import web
 
 from perdure.core.base import JsonObject
 from perdure.core.model import ModelFailure, ModelRequest
+from perdure.sdk.testing.anthropic_wire import MessagesWire
 from perdure.sdk.testing.openai_wire import ChatWire, ResponsesWire
 from perdure.sdk.testing.scripted_model import ScriptedModel, Step, Turn, fails, scripted
 
@@ -39,14 +40,14 @@ class Received:
     @property
     def request(self) -> ModelRequest:
         """The body, parsed as a `ModelRequest`."""
-        return _wire(self.path, self.body).request()
+        return _wire_at(self.path)(self.body).request()
 
 
 class ModelServer:
-    """A local OpenAI-compatible HTTP server that plays scripts. Use it as a context manager.
+    """A local HTTP server that plays scripts. Use it as a context manager.
 
-    It serves Chat Completions and Responses from a thread. A request does not name its agent, so its
-    position in the script is the number of all its assistant messages.
+    It serves Chat Completions, Responses and Messages from a thread. A request does not name its agent,
+    so its position in the script is the number of all its assistant messages.
 
     Args:
         script: A scripted model or a single turn, or a mapping from model ids to those.
@@ -115,7 +116,7 @@ class ModelServer:
 
     async def _serve(self, listener: socket.socket) -> None:
         app = web.Application(client_max_size=_MAX_BODY_BYTES)
-        app.router.add_post("/{prefix:(.*/)?}{api:chat/completions|responses}", self._handle)
+        app.router.add_post("/{prefix:(.*/)?}{api:chat/completions|responses|messages}", self._handle)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01)
         await runner.setup()
         await web.SockSite(runner, listener, backlog=4096).start()
@@ -123,25 +124,27 @@ class ModelServer:
         await runner.cleanup()
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
-        arrived = time.monotonic()
+        arrived, kind = time.monotonic(), _wire_at(request.path)
         try:
             body = json.loads(await request.read())
-            wire, model = _wire(request.path, body), body["model"]
+            wire, model = kind(body), body["model"]
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            return _refusal(fails(400, message=f"The body is not a model request: {error!r}"))
+            return _refusal(kind, fails(400, message=f"The body is not a model request: {error!r}"))
         if self._record:
             port = request.get_extra_info("peername", ("", 0))[1]
             self.received.append(Received(request.path, request.headers, body, arrived, port))
         script = self._script.get(model) if isinstance(self._script, dict) else self._script
         if script is None:
-            return _refusal(fails(404, code="model_not_found", message=f"No script has the id {model!r}."))
+            return _refusal(
+                kind, fails(404, code="model_not_found", message=f"No script has the id {model!r}.")
+            )
         self.open_streams += 1
         try:
             return await _answer(request, wire, await script.turn_at(wire.position, wire.request))
         except ModelFailure as failure:
             status = 503 if failure.retryable else 400
             return _refusal(
-                fails(status, code=failure.kind, message=str(failure), retry_after=failure.retry_after)
+                kind, fails(status, code=failure.kind, message=str(failure), retry_after=failure.retry_after)
             )
         except (asyncio.CancelledError, ConnectionError):
             self.disconnects += 1
@@ -154,26 +157,26 @@ def _model(script: Script) -> ScriptedModel:
     return script if isinstance(script, ScriptedModel) else scripted(script)
 
 
-def _wire(path: str, body: JsonObject) -> ChatWire:
-    return ResponsesWire(body) if path.endswith("/responses") else ChatWire(body)
+def _wire_at(path: str) -> type[ChatWire]:
+    return {"responses": ResponsesWire, "messages": MessagesWire}.get(path.rpartition("/")[2], ChatWire)
 
 
-def _refusal(turn: Turn) -> web.Response:
+def _refusal(kind: type[ChatWire], turn: Turn) -> web.Response:
     headers = {} if turn.retry_after is None else {"Retry-After": str(turn.retry_after)}
-    return web.json_response({"error": turn.error()}, status=turn.status, headers=headers)
+    return web.json_response(kind.refusal(turn), status=turn.status, headers=headers)
 
 
 async def _answer(request: web.Request, wire: ChatWire, turn: Turn) -> web.StreamResponse:
     if turn.delay:
         await asyncio.sleep(turn.delay)
     if turn.fault == "status":
-        return _refusal(turn)
+        return _refusal(type(wire), turn)
     if turn.chunks is not None:
         opening, pieces, ending = b"", list(turn.chunks), b""
     elif not wire.body.get("stream") and not turn.fault:
         return web.json_response(wire.whole(turn))
     else:
-        opening = wire.opening()
+        opening = wire.opening(turn)
         pieces = [wire.piece(turn, index, text) for index, text in turn.pieces()]
         ending = wire.error(turn) if turn.fault == "error" else b"" if turn.fault else wire.ending(turn)
     if not turn.piece_delay and turn.fault not in ("drop", "stall"):

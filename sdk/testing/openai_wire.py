@@ -44,7 +44,12 @@ class ChatWire:
         )
         return ModelRequest(config, tuple(_message(entry, names) for entry in entries))
 
-    def opening(self) -> bytes:
+    @staticmethod
+    def refusal(turn: Turn) -> JsonObject:
+        """The body of an HTTP error."""
+        return {"error": turn.error()}
+
+    def opening(self, turn: Turn) -> bytes:
         """The server-sent events that start a streamed reply."""
         return self._chunk({"role": "assistant", "content": ""})
 
@@ -99,7 +104,7 @@ class ResponsesWire(ChatWire):
 
     _sequence = 0
 
-    def opening(self) -> bytes:
+    def opening(self, turn: Turn) -> bytes:
         return self._event("response.created", response=self._response("in_progress", []))
 
     def piece(self, turn: Turn, index: int | None, text: str) -> bytes:

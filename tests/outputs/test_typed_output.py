@@ -57,7 +57,8 @@ def test_answers_come_back_as_their_type_however_the_model_wraps_them(runtime):
 def test_prose_is_repaired_with_what_was_wrong(runtime, server):
     server.script = scripted("Sure, I refunded it.", GOOD.replace("A7", "B7"), GOOD)
     assert runtime.run(Agent("typed", "anthropic/m", output_type=Refund), "Hi").output == REFUND
-    system, *messages = (message["content"] for message in server.requests[-1]["messages"])
+    request = server.received[-1].request
+    system, messages = request.frame.system, [message.content for message in request.messages]
     assert "orderId" in system and "not valid JSON" in messages[2] and "orders start with A" in messages[4]
 
 

@@ -4,6 +4,7 @@ from perdure.activities.providers import endpoint
 from perdure.activities.providers.config import API_VARIABLE
 from perdure.sdk.testing.model_server import ModelServer
 from support.models import point_at
+from support.web import Site
 
 
 @pytest.fixture
@@ -12,6 +13,12 @@ async def server(monkeypatch):
         point_at(server, monkeypatch)
         yield server
         await endpoint.close_clients()
+
+
+@pytest.fixture
+def site():
+    yield (started := Site())
+    started.close()
 
 
 @pytest.fixture(params=["chat", "responses"])

@@ -68,10 +68,15 @@ def test_a_known_host_given_as_base_url_is_spoken_to_and_priced_as_itself():
 
 
 @pytest.mark.parametrize("provider", PROFILES)
-async def test_each_provider_gets_its_own_key_and_nothing_of_openais(server, monkeypatch, provider):
+async def test_each_provider_gets_its_own_key_and_nothing_that_the_packages_read(
+    server, monkeypatch, provider
+):
     monkeypatch.setenv("OPENAI_ORG_ID", "org-private")
     monkeypatch.setenv("OPENAI_PROJECT_ID", "project-private")
-    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Extra: private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Extra: private\nauthorization: Bearer private")
+    monkeypatch.setenv("OPENAI_ADMIN_KEY", "admin-private")
+    monkeypatch.setenv("ANTHROPIC_AUTH_TOKEN", "token-private")
+    monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "x-api-key: private\nAnthropic-Version: private")
     assert (await ask(f"{provider}/test")).message.content == "OK"
     headers = server.received[0].headers
     key = f"key-for-{provider}-only"
@@ -82,9 +87,15 @@ async def test_each_provider_gets_its_own_key_and_nothing_of_openais(server, mon
 
 async def test_an_explicit_address_never_gets_the_key_from_the_environment(server):
     await ask(Endpoint("openai/test", base_url=server.url))
+    await ask(Endpoint("anthropic/test", base_url=server.url))
     own = Endpoint("groq/test", base_url=server.url, api_key="a-key-of-its-own")
     await ask(own)
-    assert [got.headers.get("authorization") for got in server.received] == [None, "Bearer a-key-of-its-own"]
+    assert [got.headers.get("authorization") for got in server.received] == [
+        None,
+        None,
+        "Bearer a-key-of-its-own",
+    ]
+    assert "key-for" not in str([got.headers for got in server.received])
     assert "a-key" not in repr(own)
 
 
@@ -179,10 +190,21 @@ async def test_a_password_in_the_address_is_sent_as_a_login_and_never_logged(ser
     assert "p%40ss" not in str(failure) + caplog.text
 
 
+@pytest.mark.parametrize("provider", ["openai", "anthropic"])
+async def test_a_proxy_carries_requests_to_other_machines_only(server, site, monkeypatch, provider):
+    for name in ("http_proxy", "NO_PROXY", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HTTP_PROXY", site.url.replace("//", "//me:p#ss-4821@"))
+    await ask(Endpoint(f"{provider}/test", base_url=server.url.replace("127.0.0.1", "localhost")))
+    await failure_of(Endpoint(f"{provider}/test", base_url="http://models.test/v1"))
+    [seen] = site.seen
+    assert seen.target.startswith("http://models.test/v1/") and seen.headers["Proxy-Authorization"]
+
+
 def test_checking_a_model_imports_no_client():
     code = (
         "import sys; from perdure.activities.providers.endpoint import Endpoint;"
         "Endpoint('openai/x', api_key='a-key').check();"
-        "assert not {'openai', 'aiohttp', 'httpx2', 'genai_prices'} & set(sys.modules)"
+        "assert not {'openai', 'anthropic', 'aiohttp', 'httpx2', 'genai_prices'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

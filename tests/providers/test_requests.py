@@ -38,7 +38,8 @@ async def test_an_output_cap_goes_under_the_one_name_that_the_server_honours(ser
 async def test_unset_options_are_not_sent_and_a_zero_is(server):
     for provider in PROFILES:
         await ask(f"{provider}/m")
-        assert server.requests[-1].keys() - {"stream_options"} == {"model", "stream", "messages"}
+        required = ["max_tokens"] if provider == "anthropic" else []
+        assert server.requests[-1].keys() - {"stream_options"} == {"model", "stream", "messages", *required}
     await ask("mistral/m", temperature=0)
     assert server.requests[-1]["temperature"] == 0
     assert "stream_options" not in server.requests[-1]
@@ -105,7 +106,7 @@ async def test_a_schema_is_sent_only_where_it_works_and_leaves_calls_possible(
 
 
 async def test_strict_mode_is_asked_for_only_when_the_schema_allows_it(server):
-    optional = {**SCHEMA, "required": []}
+    optional = {"type": "object", "properties": SCHEMA["properties"]}
     for schema in (SCHEMA, optional, {"type": "array", "items": SCHEMA}):
         await ask("azure/m", output_schema=schema)
     assert [body.get("response_format", {}).get("json_schema") for body in server.requests] == [
@@ -151,9 +152,13 @@ async def test_another_providers_transcript_is_put_in_a_form_that_mistral_accept
 async def test_earlier_calls_are_told_in_words_where_a_request_without_tools_may_hold_none(server):
     call = ToolCall(id="call_0", name="find", args={"id": "A7"})
     await ask("anthropic/m", answered(Message(role="assistant", calls=(call,))))
-    sent = server.requests[0]["messages"]
-    assert [message.keys() for message in sent] == [{"role", "content"}] * 3
-    assert '{"id": "A7"}' in sent[1]["content"] and "done" in sent[2]["content"]
+    sent = server.received[0].request.messages
+    assert [(message.role, message.calls) for message in sent] == [
+        ("user", ()),
+        ("assistant", ()),
+        ("user", ()),
+    ]
+    assert '{"id": "A7"}' in sent[1].content and "done" in sent[2].content
 
 
 async def test_images_and_files_arrive_whole_on_both_apis(server, api):
@@ -162,6 +167,29 @@ async def test_images_and_files_arrive_whole_on_both_apis(server, api):
     await ask(messages=[Message(role="user", content="Read:", attachments=(PNG, linked, PDF, note))])
     message = server.received[0].request.messages[0]
     assert (message.content, message.attachments) == ("Read:a.csv:\na,é", (PNG, linked, PDF))
+
+
+async def test_a_tools_files_stay_in_its_result_or_follow_it_with_its_name(server, api):
+    made = (ToolCall(id="c1", name="plot"), ToolCall(id="c2", name="find"))
+    *before, first, second = answered(Message(role="assistant", calls=made))
+    await ask(messages=[*before, first.replace(attachments=(PNG,)), second.replace(attachments=(PDF,))])
+    sent = server.received[0].request.messages[2:]
+    if api == "responses":
+        assert [(each.call_id, each.attachments) for each in sent] == [("c1", (PNG,)), ("c2", (PDF,))]
+    else:
+        assert [each.attachments for each in sent] == [(), (), (PNG, PDF)]
+        assert sent[2].content.endswith("1. file.png, from plot (call c1)\n2. bill.pdf, from find (call c2)")
+
+
+@pytest.mark.parametrize("model", ["gemini/m", "anthropic/m", "openai/gpt-5"])
+async def test_schemas_are_rewritten_for_the_provider_on_every_api(server, api, model):
+    pair = {"type": "array", "prefixItems": [{"type": "number"}] * 2, "maxItems": 2}
+    schema = {"type": "object", "properties": {"at": pair}, "required": ["at"]}
+    await ask(model, tools=(ToolSpec(name="go", input_schema=schema),))
+    await ask(model, output_schema=schema)
+    with_tool, with_output = (got.request.frame for got in server.received)
+    for sent in (with_tool.tools[0].input_schema, with_output.output_schema):
+        assert sent["properties"]["at"]["items"] == {"type": "number"}
 
 
 @pytest.mark.parametrize(("provider", "part"), [("mistral", "document_url"), ("gemini", "image_url")])
@@ -174,7 +202,7 @@ async def test_a_document_goes_in_the_part_that_the_provider_reads(server, provi
 @pytest.mark.parametrize(
     ("provider", "attachment", "cause"),
     [
-        ("anthropic", PDF, "cannot read 'bill.pdf'"),
+        ("ollama", PDF, "cannot read 'bill.pdf'"),
         ("anthropic", Attachment(media_type="audio/wav", data="CCCC", name="a.wav"), "cannot read 'a.wav'"),
         ("azure", Attachment(media_type="application/pdf", url="https://example.com/a.pdf"), "its path"),
     ],

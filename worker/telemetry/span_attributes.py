@@ -67,6 +67,8 @@ def of_reply(call: ModelCall, reply: Turn | Compacted, *, content: bool) -> Attr
     if isinstance(reply, Turn):
         finish = "tool_call" if reply.message.calls else reply.finish
         found["gen_ai.response.finish_reasons"] = (finish,)
+        named = {"gen_ai.response.model": reply.model, "gen_ai.response.id": reply.id}
+        found |= {name: value for name, value in named.items() if value}
         if content:
             said = reply.message.replace(blocked=call.withhold)
             found["gen_ai.output.messages"] = _messages([said], finish_reason=finish)
@@ -107,6 +109,7 @@ def _usage(usage: Usage) -> Attributes:
         "gen_ai.usage.input_tokens": usage.input_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+        "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
         "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
         "perdure.cost_usd": usage.cost_usd,
     }

@@ -1,6 +1,6 @@
 """Write a Chat Completions request."""
 
-from perdure.activities.providers.apis import encoding
+from perdure.activities.providers.apis import claude, encoding
 from perdure.activities.providers.apis.encoding import Writer, dump
 from perdure.activities.providers.apis.ordering import arrange
 from perdure.activities.providers.apis.output_format import output_format
@@ -10,7 +10,6 @@ from perdure.core.model import ModelFailure, ModelRequest, RequestConfig
 
 # Google's documented stand-in for a call that Gemini did not make itself.
 _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
-_THINKING_TOKENS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
 
 
 class ChatWriter(Writer):
@@ -22,14 +21,16 @@ class ChatWriter(Writer):
         opening, messages = arrange(request, self.dialect)
         config = request.frame
         parts = self.messages.each(messages, self._message)
+        for at in claude.breakpoints(messages) if self.cache_control else ():
+            parts[at] = dump(self._cached(self._entry(messages[at])))
         if opening:
-            parts.insert(0, _system(config, *opening))
+            parts.insert(0, self._system(config, *opening))
         elif config.system:
-            parts.insert(0, self.systems.of(config, _system))
+            parts.insert(0, self.systems.of(config, self._system))
         return encoding.joined(self.frames.of(config, self._options), b"messages", parts)
 
     def _options(self, config: RequestConfig) -> bytes:
-        dialect = self.dialect
+        config, dialect = self.portable(config), self.dialect
         options: JsonObject = {"model": self.model, "stream": True}
         if dialect.stream_options:
             options["stream_options"] = {"include_usage": True}
@@ -51,18 +52,27 @@ class ChatWriter(Writer):
             return {form: {"effort": effort}}
         if form == "reasoning_effort" or (form == "thinking_switch" and effort != "none"):
             return {"reasoning_effort": effort}
-        if effort == "none":
-            return {"thinking": {"type": "disabled"}}
-        if form == "thinking_adaptive":
-            return {"thinking": {"type": "adaptive"}, "output_config": {"effort": effort}}
-        # Thinking counts against the output cap, so half of that is left for the answer.
-        budget = _THINKING_TOKENS.get(effort, _THINKING_TOKENS["high"])
-        budget = max(_THINKING_TOKENS["minimal"], min(budget, cap // 2)) if cap else budget
-        return {"thinking": {"type": "enabled", "budget_tokens": budget}}
+        return claude.thinking(effort, cap, self.dialect)
+
+    def _system(self, config: RequestConfig, *opening: str) -> bytes:
+        text = "\n\n".join(filter(None, (config.system, *opening)))
+        return dump(self._cached({"role": "system", "content": text}))
+
+    def _cached(self, entry: JsonObject) -> JsonObject:
+        """The message, marked as a place up to which the prompt is cached if the server needs that."""
+        if not self.cache_control or not (content := entry["content"]):
+            return entry
+        *parts, last = [_text(content)] if isinstance(content, str) else content
+        return entry | {"content": [*parts, last | {"cache_control": self.cache_control}]}
 
     def _message(self, message: Message) -> bytes:
+        return dump(self._entry(message))
+
+    def _entry(self, message: Message) -> JsonObject:
         entry: JsonObject = {"role": message.role, "content": message.content}
         if message.role == "tool":
+            if self.cache_control and not message.content.strip():
+                entry["content"] = "(empty)"  # Blank text cannot be marked.
             entry["tool_call_id"] = encoding.call_id(message.call_id, self.dialect)
         elif message.role == "assistant":
             state = message.native.get(self.owner, {})
@@ -82,7 +92,7 @@ class ChatWriter(Writer):
             entry["content"] = parts = [*text, *map(self._attachment, message.attachments)]
             if all(part["type"] == "text" for part in parts):
                 entry["content"] = "\n\n".join(part["text"] for part in parts)
-        return dump(entry)
+        return entry
 
     def _call(self, call: ToolCall) -> JsonObject:
         return {
@@ -98,8 +108,7 @@ class ChatWriter(Writer):
         family, _, subtype = attachment.media_type.partition("/")
         source, name = encoding.source(attachment), encoding.file_name(attachment)
         if family != "image" and self.dialect.documents == "none":
-            # Sent anyway, it would be dropped in silence and the model would guess at its content.
-            raise ModelFailure("bad_request", f"This provider cannot read {name!r}. Attach text or images.")
+            raise encoding.unreadable(attachment, "text or images")
         if family == "audio" and attachment.data:
             audio_format = {"mpeg": "mp3", "x-wav": "wav", "wave": "wav"}.get(subtype, subtype)
             return {"type": "input_audio", "input_audio": {"data": attachment.data, "format": audio_format}}
@@ -114,7 +123,3 @@ class ChatWriter(Writer):
 
 def _text(text: str) -> JsonObject:
     return {"type": "text", "text": text}
-
-
-def _system(config: RequestConfig, *opening: str) -> bytes:
-    return dump({"role": "system", "content": "\n\n".join(filter(None, (config.system, *opening)))})

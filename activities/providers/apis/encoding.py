@@ -1,20 +1,23 @@
-"""What both APIs need to write a request, and the cache that lets a run encode each part once."""
+"""What every API needs to write a request, and the cache that lets a run encode each part once."""
 
 import json
 import re
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import ClassVar, TypeVar
 
 from pydantic_core import PydanticSerializationError, to_json
 
+from perdure.activities.providers.apis.tool_schemas import portable
 from perdure.core.base import Frozen, Json, JsonObject, digest, encodable, slug
 from perdure.core.messages import Attachment
-from perdure.core.model import ModelFailure, ModelRequest, ToolSpec
+from perdure.core.model import ModelFailure, ModelRequest, RequestConfig, ToolSpec
 from perdure.core.providers import Dialect
 
 _Record = TypeVar("_Record", bound=Frozen)
+_CACHED = {"type": "ephemeral"}
 
 
 class Encodings:
@@ -40,13 +43,18 @@ class Writer(ABC):
     """Writes requests for one model at one server."""
 
     path: ClassVar[str]
+    package: ClassVar[str] = "openai"
+    """The package whose client sends these requests."""
 
-    def __init__(self, model: str, owner: str, dialect: Dialect, extra: JsonObject) -> None:
+    def __init__(self, provider: str, model: str, owner: str, dialect: Dialect, extra: JsonObject) -> None:
+        self.provider = provider
         self.model = model
         self.owner = owner
         self.dialect = dialect
-        self.extra = extra
+        self.extra = dict(extra)
         """The user's own fields, which replace any of the same name."""
+        self.cache_control = self.extra.pop("cache_control", _CACHED) if dialect.caches else None
+        """What marks a place up to which the prompt is cached, or None to mark none."""
         self.frames = Encodings()
         self.systems = Encodings()
         self.messages = Encodings()
@@ -54,6 +62,14 @@ class Writer(ABC):
     @abstractmethod
     def body(self, request: ModelRequest) -> bytes:
         """The request as JSON."""
+
+    def portable(self, config: RequestConfig) -> RequestConfig:
+        """The config, with its schemas rewritten into ones that this provider takes."""
+        rewrite = partial(portable, provider=self.provider, model=self.model)
+        tools = tuple(tool.replace(input_schema=rewrite(tool.input_schema)) for tool in config.tools)
+        output = config.output_schema
+        is_sent = output and output.get("type") == "object"
+        return config.replace(tools=tools, output_schema=rewrite(output) if output and is_sent else None)
 
 
 def joined(options: bytes, name: bytes, items: list[bytes]) -> bytes:
@@ -82,7 +98,7 @@ def call_name(name: str) -> str:
 
 
 def function(tool: ToolSpec) -> JsonObject:
-    """A tool's name, description and parameters, as both APIs declare a function."""
+    """A tool's name, description and parameters, as OpenAI's APIs declare a function."""
     parameters = {"type": "object", "properties": {}, **tool.input_schema}
     described = {"description": tool.description} if tool.description else {}
     return {"name": tool.name, **described, "parameters": parameters}
@@ -95,6 +111,13 @@ def source(attachment: Attachment) -> str:
 
 def file_name(attachment: Attachment) -> str:
     return attachment.name or f"file.{attachment.media_type.rpartition('/')[2]}"
+
+
+def unreadable(attachment: Attachment, instead: str) -> ModelFailure:
+    """The failure for a file that the provider would refuse, or drop in silence."""
+    return ModelFailure(
+        "bad_request", f"This provider cannot read {file_name(attachment)!r}. Attach {instead}."
+    )
 
 
 def inline_text(attachment: Attachment) -> str | None:

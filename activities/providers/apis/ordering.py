@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 
+from perdure.activities.providers.apis.encoding import call_id, file_name
 from perdure.core.messages import Message
 from perdure.core.model import ModelRequest
 from perdure.core.providers import Dialect
@@ -23,8 +24,8 @@ def arrange(request: ModelRequest, dialect: Dialect) -> tuple[list[str], Sequenc
     messages = messages[start:]
     if dialect.calls_need_tools and not request.frame.tools:
         messages = [_narrated(message) for message in messages]
-    if any(message.attachments for message in messages):
-        messages = _with_attachments_moved(messages)
+    if dialect.api == "chat" and any(message.attachments for message in messages):
+        messages = _with_attachments_moved(messages, dialect)
     if dialect.order != "free":
         messages = _alternating(messages, is_strict=dialect.order == "strict")
     if not messages or (dialect.prefills and messages[-1].role == "assistant"):
@@ -45,23 +46,28 @@ def _narrated(message: Message) -> Message:
     return Message(role="assistant", content="\n".join((message.content, *told)).strip())
 
 
-def _with_attachments_moved(messages: Sequence[Message]) -> list[Message]:
+def _with_attachments_moved(messages: Sequence[Message], dialect: Dialect) -> list[Message]:
     moved: list[Message] = []
     results: list[Message] = []
     for message in messages:
         if results and message.role != "tool":
-            moved.append(_shown_by_user(results))
+            moved.append(_shown_by_user(results, dialect))
             results = []
         if message.role == "tool" and message.attachments:
             results.append(message)
         moved.append(message)
-    return [*moved, _shown_by_user(results)] if results else moved
+    return [*moved, _shown_by_user(results, dialect)] if results else moved
 
 
-def _shown_by_user(results: list[Message]) -> Message:
-    """A user message with the attachments of tool results, since only that role may carry them."""
-    attachments = tuple(attachment for result in results for attachment in result.attachments)
-    return Message(role="user", content="Attached to the tool results above:", attachments=attachments)
+def _shown_by_user(results: list[Message], dialect: Dialect) -> Message:
+    """A user message with the attachments of tool results, since in this API no other may carry them."""
+    files = [(result, attachment) for result in results for attachment in result.attachments]
+    labels = (
+        f"{n}. {file_name(file)}, from {result.name or 'a tool'} (call {call_id(result.call_id, dialect)})"
+        for n, (result, file) in enumerate(files, 1)
+    )
+    text = "\n".join(("The tool results above came with these attachments, in this order:", *labels))
+    return Message(role="user", content=text, attachments=tuple(file for _, file in files))
 
 
 def _alternating(messages: Sequence[Message], *, is_strict: bool) -> list[Message]:

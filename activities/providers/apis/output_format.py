@@ -27,6 +27,33 @@ def output_format(config: RequestConfig, dialect: Dialect) -> JsonObject | None:
         return {"name": "output", "schema": schema, "strict": False}
 
 
+def closed_for_claude(config: RequestConfig, dialect: Dialect) -> JsonObject | None:
+    """The schema for the Messages API, which has only a strict mode, or None if that cannot express it.
+
+    Limits that the API does not enforce move into descriptions.
+    """
+    from anthropic import transform_schema
+
+    if not (wanted := output_format(config, dialect)) or _has_free_keys(config.output_schema):
+        return None
+    try:
+        return transform_schema(wanted["schema"])
+    except (ValueError, TypeError, AttributeError):
+        return None
+
+
+def _has_free_keys(schema: Json) -> bool:
+    """Whether an object in the schema takes keys that it does not name, which strict mode would forbid."""
+    if isinstance(schema, list):
+        return any(map(_has_free_keys, schema))
+    if not isinstance(schema, dict):
+        return False
+    kind = schema.get("type")
+    is_object = kind == "object" or (isinstance(kind, list) and "object" in kind)
+    is_open = schema.get("additionalProperties", not schema.get("properties")) is not False
+    return (is_object and (is_open or "patternProperties" in schema)) or _has_free_keys([*schema.values()])
+
+
 def _closed(schema: Json) -> JsonObject:
     """Forbid unnamed properties throughout. What fits the result also fits the original."""
     if not isinstance(schema, dict) or schema.keys() - _STRICT_KEYWORDS:

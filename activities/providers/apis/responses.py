@@ -35,6 +35,7 @@ class ResponsesWriter(Writer):
         return encoding.joined(self.frames.of(request.frame, self._options), b"input", items)
 
     def _options(self, config: RequestConfig) -> bytes:
+        config = self.portable(config)
         options: JsonObject = {"model": self.model, "stream": True, "store": False}
         if self.dialect.encrypted_reasoning:
             options["include"] = ["reasoning.encrypted_content"]
@@ -58,13 +59,10 @@ class ResponsesWriter(Writer):
     def _message(self, message: Message) -> bytes:
         if message.role == "tool":
             call_id = encoding.call_id(message.call_id, self.dialect)
-            return dump({"type": "function_call_output", "call_id": call_id, "output": message.content})
+            return dump({"type": "function_call_output", "call_id": call_id, "output": _content(message)})
         if message.role == "assistant":
             return dump(self._assistant(message))[1:-1]
-        if not message.attachments:
-            return dump({"role": message.role, "content": message.content})
-        text = [{"type": "input_text", "text": message.content}] if message.content else []
-        return dump({"role": message.role, "content": [*text, *map(_attachment, message.attachments)]})
+        return dump({"role": message.role, "content": _content(message)})
 
     def _assistant(self, message: Message) -> list[JsonObject]:
         state = message.native.get(self.owner, {})
@@ -84,6 +82,13 @@ class ResponsesWriter(Writer):
                 }
             )
         return items
+
+
+def _content(message: Message) -> str | list[JsonObject]:
+    if not message.attachments:
+        return message.content
+    text = [{"type": "input_text", "text": message.content}] if message.content else []
+    return [*text, *map(_attachment, message.attachments)]
 
 
 def _attachment(attachment: Attachment) -> JsonObject:
@@ -134,7 +139,7 @@ class ResponsesParser(ReplyParser):
     def _end(self, response: JsonObject, status: str) -> None:
         builder = self.draft
         builder.usage = as_object(response.get("usage"))
-        builder.model = as_text(response.get("model"))
+        builder.model, builder.id = as_text(response.get("model")), as_text(response.get("id"))
         if response.get("error") or status not in ("completed", "incomplete"):
             raise errors.from_error(response.get("error") or f"The response is {status}.")
         was_streamed = self._has_spoken

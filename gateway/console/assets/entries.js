@@ -2,7 +2,7 @@
 
 import { address, runPath } from "./api.js";
 import { fill, h } from "./dom.js";
-import { clock, cost, count, duration, number, tokens, when, words } from "./format.js";
+import { cached, clock, cost, count, duration, number, tokens, when, words } from "./format.js";
 import { icon } from "./icons.js";
 import { inline, json, prose } from "./text.js";
 import { button, labelOf, outLink, pill, sentence, toneOf } from "./widgets.js";
@@ -104,7 +104,7 @@ function turn({ run, event, text, model, span, turn: position }, fork) {
     ? [
         `Turn ${number(position)}`,
         minor(inline(model)),
-        count(tokens(usage), "token"),
+        count(tokens(usage), "token") + cached(usage),
         cost(usage),
         minor(duration(span.end - span.start)),
       ]

@@ -1,7 +1,7 @@
 // The figures above a run's transcript, and the tree and details beside it.
 
 import { h } from "./dom.js";
-import { cost, count, dollars, duration, number, tokens, when } from "./format.js";
+import { cached, cost, count, dollars, duration, number, tokens, when } from "./format.js";
 import { inTreeOrder, stateOf } from "./story.js";
 import { inline, json } from "./text.js";
 import { labelOf, listLink, outLink, runLink, toneOf } from "./widgets.js";
@@ -21,7 +21,7 @@ export function figures(story, run, budget) {
     [
       "Tokens",
       number(tokens(usage)),
-      `${number(usage.input_tokens ?? 0)} in, ${number(usage.output_tokens ?? 0)} out`,
+      `${number(usage.input_tokens ?? 0)} in${cached(usage)}, ${number(usage.output_tokens ?? 0)} out`,
     ],
     ["Tool calls", number(calls.length), failed ? `${number(failed)} failed or not run` : "none failed"],
     [

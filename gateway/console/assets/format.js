@@ -10,6 +10,7 @@ export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "
 export const words = (name) => name.toLowerCase().replaceAll("_", " ");
 export const when = (time) => moment.format(new Date(time));
 export const clock = (time) => timeOfDay.format(new Date(time));
+export const cached = (usage) => (usage.cached_tokens ? ` (${number(usage.cached_tokens)} cached)` : "");
 export const tokens = (usage) => (usage.input_tokens ?? 0) + (usage.output_tokens ?? 0);
 export const dollars = (usd) => `$${usd.toFixed(usd >= 1 || usd === 0 ? 2 : 4)}`;
 
