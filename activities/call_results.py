@@ -1,16 +1,13 @@
 """Turn what a function returned or raised into a result that history may hold."""
 
 import asyncio
-import json
 import traceback
-from collections.abc import Sequence, Set, ValuesView
 from contextlib import suppress
 from contextvars import copy_context
 from typing import Any, Literal
 
-from pydantic_core import PydanticSerializationError, to_json
-
 from perdure.activities.attempts import safe_error_text
+from perdure.activities.plain_values import json_of
 from perdure.activities.redaction import scrub, scrub_error, scrub_result
 from perdure.activities.storage.background import in_background
 from perdure.activities.tools.function import (
@@ -22,6 +19,7 @@ from perdure.core.attachments import Attached, Attachment, as_attachment
 from perdure.core.base import Frozen, Json, encodable
 from perdure.core.call_log import MASK
 from perdure.core.json_values import map_leaves
+from perdure.core.long_integers import SMALLEST_LONG, loads
 from perdure.core.runs import Value
 
 _MASKED_ON_LOOP_CHARS = 200_000
@@ -30,25 +28,20 @@ _MASKED_ON_LOOP_CHARS = 200_000
 
 async def result_of(call: Call, result: Any) -> CallResult:
     """A returned value as text or JSON, with secrets masked. A tool's images and files are set beside it."""
-    ran, context = f"{call.function.name!r} ran, but its result", copy_context()
-    files = Attached() if call.role == "tool" else None
+    context, files = copy_context(), Attached() if call.role == "tool" else None
     try:
-        if isinstance(result, str | int | float | Frozen | None) and not isinstance(result, Attachment):
+        if _is_quick(result):
             text, is_json = _written(result, files)
         else:  # A user's serialisers and lazy rows must not run on the worker's loop.
             text, is_json = await asyncio.wrap_future(
                 in_background(lambda: context.run(_written, result, files))
             )
-    except (PydanticSerializationError, ValueError) as error:
-        return CallResult.of(
-            call, "error", safe_error_text(f"Error: {ran} cannot be written as JSON: {error}")
-        )
+    except Exception as error:
+        return _without_result(call, f"cannot be written as JSON: {described(error)}")
     if len(text) + sum(len(each.data) for each in files or ()) > limits.MAX_RESULT_BYTES:
-        return CallResult.of(
-            call, "error", f"Error: {ran} is over the limit of {limits.MAX_RESULT_BYTES >> 20} MB."
-        )
+        return _without_result(call, f"is over the limit of {limits.MAX_RESULT_BYTES >> 20} MB.")
     if files and len(files) > limits.MAX_ATTACHMENTS:
-        return CallResult.of(call, "error", f"Error: {ran} has over {limits.MAX_ATTACHMENTS} attachments.")
+        return _without_result(call, f"has over {limits.MAX_ATTACHMENTS} attachments.")
     text = encodable(str.__str__(text))
     mask = scrub_result if call.role in ("tool", "step") else scrub
     masked = mask(text) if len(text) < _MASKED_ON_LOOP_CHARS else await asyncio.to_thread(mask, text)
@@ -64,30 +57,34 @@ async def result_of(call: Call, result: Any) -> CallResult:
     return CallResult.of(call, "ok", value).replace(has_masks=has_masks)
 
 
+def _is_quick(result: Any) -> bool:
+    if isinstance(result, int):
+        return abs(result) < SMALLEST_LONG
+    return isinstance(result, str | float | Frozen | None) and not isinstance(result, Attachment)
+
+
+def _without_result(call: Call, why: str) -> CallResult:
+    """A tool has still succeeded, and must not be called again for that. Other callers need the value."""
+    text = safe_error_text(f"{call.function.name!r} ran, but its result {why}")
+    return (
+        CallResult.of(call, "ok", text)
+        if call.role == "tool"
+        else CallResult.of(call, "error", f"Error: {text}")
+    )
+
+
 def _written(result: Any, files: Attached | None) -> tuple[str, bool]:
     """A result as text, and whether that is JSON. With `files`, its attachments are moved there."""
     if isinstance(result, str):
         return result, False
     if files is None:
-        return _json_of(result), True
+        return json_of(result), True
     parts = [as_attachment(part) or part for part in (result if type(result) in (list, tuple) else [result])]
     if {type(part) is str or isinstance(part, Attachment) for part in parts} == {True} and set(
         map(type, parts)
     ) != {str}:
         return "\n".join(part if isinstance(part, str) else files.mention(part) for part in parts), False
-    try:
-        return _json_of(result, files), True
-    except PydanticSerializationError:  # It may hold bytes that are not text, or a picture.
-        files.clear()
-        return _json_of(_with_attachments(result), files), True
-
-
-def _with_attachments(value: Any, depth: int = limits.MAX_JSON_DEPTH) -> Any:
-    if depth and isinstance(value, dict):
-        return {key: _with_attachments(item, depth - 1) for key, item in value.items()}
-    if depth and isinstance(value, list | tuple):
-        return [_with_attachments(item, depth - 1) for item in value]
-    return as_attachment(value) or value
+    return json_of(result, files, with_gaps=True), True
 
 
 def _masked_file(attachment: Attachment) -> Attachment:
@@ -108,21 +105,6 @@ def _masked_file(attachment: Attachment) -> Attachment:
     )
 
 
-def _json_of(result: Any, files: Attached | None = None) -> str:
-    return to_json(result, inf_nan_mode="null", fallback=_plain, context=files).decode()
-
-
-def _plain(value: Any) -> Any:
-    """Convert database rows, arrays and other containers that pydantic cannot serialise."""
-    if hasattr(value, "keys") and hasattr(value, "__getitem__"):
-        return dict(value)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, Sequence | Set | ValuesView):
-        return list(value)
-    raise ValueError(f"it holds a {type(value).__name__}. Return text, JSON types, dataclasses or models.")
-
-
 def _as_json(masked: str, original: str) -> str:
     """Masked JSON that still parses. If a secret was a number, each value is masked by itself."""
 
@@ -130,9 +112,9 @@ def _as_json(masked: str, original: str) -> str:
         return value if (hidden := scrub_error(str(value), in_paths=False)) == str(value) else hidden
 
     try:
-        json.loads(masked)
+        loads(masked)
     except ValueError:
-        return _json_of(map_leaves(json.loads(original), leaf))
+        return json_of(map_leaves(loads(original), leaf))
     return masked
 
 

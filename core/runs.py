@@ -1,6 +1,5 @@
 """What a run starts with, carries through continue-as-new, and ends with."""
 
-import json
 from datetime import datetime
 from enum import StrEnum
 from typing import Literal
@@ -8,6 +7,7 @@ from typing import Literal
 from perdure.core.base import Frozen, Json, JsonObject, digest
 from perdure.core.call_log import CallLog
 from perdure.core.definitions import AgentDef, FunctionDef, ToolDef
+from perdure.core.long_integers import dumps, loads
 from perdure.core.messages import Attachment, BlobRef, Message, Sent, Summary, Transcript
 from perdure.core.repetition import Repetition
 from perdure.core.usage import Budget, Usage
@@ -118,12 +118,12 @@ class Value(Frozen):
     def of(cls, value: Json) -> "Value":
         if isinstance(value, str):
             return cls(text=value)
-        return cls(text=json.dumps(value, ensure_ascii=False), is_json=True)
+        return cls(text=dumps(value), is_json=True)
 
     @property
     def parsed(self) -> Json:
         """The Python value. For a `stored` one this is only the beginning of its text."""
-        return json.loads(self.text) if self.is_json and not self.stored else self.text
+        return loads(self.text) if self.is_json and not self.stored else self.text
 
 
 class Lineage(Frozen):

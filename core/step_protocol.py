@@ -4,12 +4,12 @@ The transcript stays in its neutral form. This module rewrites a request on the 
 reads a step on the way back, so the loop, approvals and events work as they always do.
 """
 
-import json
 from collections.abc import Sequence
 
 from perdure.core.activity_io import Turn
 from perdure.core.base import Json
 from perdure.core.json_in_text import json_in
+from perdure.core.long_integers import dumps
 from perdure.core.messages import Message, ToolCall, user
 from perdure.core.model import ModelReply, RequestConfig, ToolSpec
 
@@ -35,14 +35,10 @@ def _only_parameter(tool: ToolSpec) -> str | None:
     return str(name) if isinstance(schema, dict) and schema.get("type") == "string" else None
 
 
-def _json(value: Json) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
 def system_prompt(config: RequestConfig) -> str:
     """The protocol's rules, then the agent's own instructions, then its tools."""
     lines = (
-        _json(
+        dumps(
             {
                 "functionName": tool.name,
                 "functionDescription": tool.description,
@@ -73,13 +69,13 @@ def step_text(message: Message) -> str:
     steps = [
         {"step": "TOOL_REQUEST", "functionName": call.name, "input": call.args} for call in message.calls
     ]
-    return "\n".join(map(_json, steps or [{"step": "OUTPUT", "text": message.content}]))
+    return "\n".join(map(dumps, steps or [{"step": "OUTPUT", "text": message.content}]))
 
 
 def result_text(call: ToolCall, result: str) -> str:
     """A tool result as the JSON that the model is shown."""
     given = next(iter(call.args.values())) if len(call.args) == 1 else call.args
-    return _json({"functionName": call.name, "input": given, "toolResult": result})
+    return dumps({"functionName": call.name, "input": given, "toolResult": result})
 
 
 def plain_messages(messages: Sequence[Message]) -> list[Message]:
@@ -120,7 +116,7 @@ def read_step(reply: ModelReply, config: RequestConfig) -> Turn:
         mend = f"That reply could not be read: {error}. Reply with exactly one JSON step."
         return turn.replace(message=message.replace(content=written), mistake=mend)
     text = step.get("text", "")
-    content = text if isinstance(text, str) else _json(text)
+    content = text if isinstance(text, str) else dumps(text)
     return turn.replace(message=message.replace(content=content), unfinished=kind != "OUTPUT")
 
 
@@ -130,7 +126,7 @@ def _call(step: dict[str, Json], config: RequestConfig) -> ToolCall:
         raise ValueError('a TOOL_REQUEST needs a "functionName"')
     parameter = next((_only_parameter(tool) for tool in config.tools if tool.name == name), None)
     if parameter and not (isinstance(given, dict) and parameter in given):
-        text = given if isinstance(given, str) else _json(given)
+        text = given if isinstance(given, str) else dumps(given)
         return ToolCall(id="", name=name, args={} if given is None else {parameter: text})
     if isinstance(given, str) and given.lstrip().startswith("{"):
         given = json_in(given)

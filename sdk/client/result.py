@@ -7,16 +7,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, cast
 
 from pydantic import ValidationError
-from pydantic_core import to_jsonable_python
 from typing_extensions import TypeVar
 
 from perdure.activities.registry import Compiled
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.activities.tools.python.callback import Callback
 from perdure.activities.tools.python.checks import OutputCheck
+from perdure.activities.tools.python.validation import validated
 from perdure.core.base import Json, JsonObject, printable
 from perdure.core.definitions import AgentDef, FunctionDef
 from perdure.core.errors import PerdureError
+from perdure.core.long_integers import jsonable
 from perdure.core.messages import Attachment, Message, as_message
 from perdure.core.runs import Problem, Route, RunOutcome, Status, StopReason, Value
 from perdure.core.usage import Usage
@@ -119,7 +120,7 @@ class Result(Generic[Answer]):
         del plain["_has_output"]
         plain["messages"] = [message.model_dump(exclude_defaults=True) for message in self.messages]
         plain["children"] = [child.to_dict() for child in self.children]
-        return dict(to_jsonable_python(plain))
+        return dict(jsonable(plain))
 
     def print_result(self) -> None:
         """Print the answer, the tool calls and the totals."""
@@ -153,11 +154,7 @@ class RunFailedError(PerdureError):
 
 
 def _shown(value: Any, indent: int | None = None) -> str:
-    return (
-        value
-        if isinstance(value, str)
-        else json.dumps(to_jsonable_python(value), ensure_ascii=False, indent=indent)
-    )
+    return value if isinstance(value, str) else json.dumps(jsonable(value), ensure_ascii=False, indent=indent)
 
 
 class ResultBuilder:
@@ -236,7 +233,7 @@ class ResultBuilder:
             return runnable.typed(value.parsed)
         if isinstance(runnable, OutputCheck) and value.is_json:
             with suppress(ValidationError):  # The type has changed since the run ended.
-                return runnable.adapter.validate_json(value.text)
+                return validated(runnable.adapter, value.parsed)
         made = (
             child.output for child, own in zip(children, outcome.children, strict=True) if own.output == value
         )

@@ -157,3 +157,12 @@ def test_a_runs_problems_are_printed_and_listed(cli, write, name, perdure_env):
     assert told in " ".join(cli("run", "app.py", "Go", "--quiet").stderr.split())
     eventually(lambda: "completed with problems" in cli("runs").stdout)
     assert told in " ".join(cli("show").stdout.split())
+
+
+def test_a_huge_integer_is_printed_and_is_a_string_of_digits_in_json(cli, write):
+    model = 'scripted(calls("power"), "Done.")'
+    write("app.py", f'{HEAD}agent = Agent("NAME", {model}, tools=[tool(lambda: 10**5000, name="power")])')
+    result, digits = json.loads(cli("run", "app", "Go", "--json").stdout), "1" + "0" * 5000
+    assert result["tool_calls"][0]["result"] == digits
+    assert digits[:40] in cli("show", result["workflow_id"]).output
+    assert digits in cli("show", result["workflow_id"], "--json").stdout

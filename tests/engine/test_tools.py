@@ -143,12 +143,6 @@ def test_a_slow_read_tool_runs_once_for_each_call(runtime):
     assert [call.result for call in result.tool_calls] == ran == [1, 2]
 
 
-def _circular():
-    loop = []
-    loop.append(loop)
-    return loop
-
-
 def _raise(error):
     raise error
 
@@ -163,8 +157,6 @@ def _raise(error):
         (lambda: _raise(StopIteration()), "StopIteration"),
         (lambda: _raise(asyncio.CancelledError()), "CancelledError"),
         (lambda: _raise(ValueError("\ud800" + "x" * 3_000_000)), "ValueError"),
-        (object, "cannot be written as JSON"),
-        (_circular, "cannot be written as JSON"),
         (lambda: (1 / 0 for _ in "a"), "ZeroDivisionError"),
     ],
 )

@@ -235,3 +235,12 @@ def test_gateways_of_two_applications_share_no_queue_and_no_list(perdure_env, mo
                 queues.add(runtime.handle(run).get_status().task_queue)
             run_on(runtime, server.__aexit__(None, None, None))
     assert len(queues) == 2
+
+
+def test_a_huge_integer_is_a_string_of_digits_in_every_report(wire, runtime, model_server):
+    model_server.script, name = scripted(calls("power"), "Done."), unique("maths")
+    runtime.register(Agent(name, "openai/test", tools=[python_tool(lambda: [10**5000], name="power")]))
+    run, digits = wire.start(None, name=name), "1" + "0" * 5000
+    assert wire.ended(run)["toolCalls"][0]["result"] == [digits]
+    assert f'["{digits}"]' in json.dumps(wire.ok("GET", f"/workflow/{run}")["tasks"])
+    assert [event["result"] for event in wire.events(run) if event["type"] == "tool_result"] == [[digits]]

@@ -1,6 +1,5 @@
 """Python functions that the engine calls itself, as opposed to tools, which a model calls."""
 
-import json
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from perdure.activities.tools.function import Function, InvalidArguments, ToolCo
 from perdure.activities.tools.python.fingerprints import origin_of, variant_of
 from perdure.activities.tools.python.holdings import holdings_of
 from perdure.activities.tools.python.signatures import UNTYPED, caller_names, signature_of
+from perdure.activities.tools.python.validation import validated
 from perdure.core.base import JsonObject
 from perdure.core.definitions import FunctionDef
 from perdure.core.errors import DefinitionError
@@ -60,7 +60,7 @@ class Callback(Function):
         if self._signature.returns is UNTYPED:
             return returned
         try:
-            return TypeAdapter(self._signature.returns).validate_json(json.dumps(returned))
+            return validated(TypeAdapter(self._signature.returns), returned)
         except (PydanticUserError, ValidationError):
             return returned
 
@@ -94,7 +94,7 @@ def converted(annotation: Any, value: Any) -> Any:
         return value
     adapter, _ = _adapter(annotation)
     try:
-        return adapter.validate_json(json.dumps(value))
+        return validated(adapter, value)
     except ValidationError as error:
         problem = problems_in(error)
     try:

@@ -11,12 +11,14 @@ from perdure.activities.tools.executor import run_user
 from perdure.activities.tools.function import Function, ToolContext, ToolError
 from perdure.activities.tools.python.callback import Callback
 from perdure.activities.tools.python.fingerprints import PLAIN
+from perdure.activities.tools.python.validation import validated
 from perdure.core.activity_io import GuardrailResult
 from perdure.core.base import Json, JsonObject, digest, encodable
 from perdure.core.definitions import FunctionDef, OutputDef
 from perdure.core.errors import DefinitionError
 from perdure.core.json_in_text import json_in
 from perdure.core.json_values import map_leaves
+from perdure.core.long_integers import dumps, loads
 from perdure.core.problems import problems_in
 
 _PATTERN_SECONDS = 2
@@ -63,7 +65,7 @@ class OutputCheck(Function):
 
     def _problems(self, value: Any) -> str:
         try:
-            self.adapter.validate_json(json.dumps(value))
+            validated(self.adapter, value)
         except ValidationError as error:
             return problems_in(error)
         return ""
@@ -78,7 +80,7 @@ def typed_verdict(text: str, problems: Callable[[Any], str]) -> GuardrailResult:
     # An enum, a literal or a date is often given without its quotes.
     if problem and problems(value := text.strip()):
         return GuardrailResult(passed=False, message=problem)
-    return GuardrailResult(passed=True, fixed_output=encodable(json.dumps(value, ensure_ascii=False)))
+    return GuardrailResult(passed=True, fixed_output=encodable(dumps(value)))
 
 
 def pattern_verdict(config: JsonObject, subject: Json) -> GuardrailResult:
@@ -89,7 +91,7 @@ def pattern_verdict(config: JsonObject, subject: Json) -> GuardrailResult:
     import regex
 
     patterns = [regex.compile(pattern) for pattern in config["patterns"]]
-    text = subject if isinstance(subject, str) else json.dumps(subject, ensure_ascii=False)
+    text = subject if isinstance(subject, str) else dumps(subject)
     found = False
 
     def cleaned(value: Json) -> Json:
@@ -106,8 +108,8 @@ def pattern_verdict(config: JsonObject, subject: Json) -> GuardrailResult:
             return GuardrailResult(passed=found, message=message)
         with suppress(ValueError, RecursionError):
             if text.lstrip().startswith(("{", "[", '"')):
-                value = map_leaves(json.loads(text), cleaned)
-                text = encodable(json.dumps(value, ensure_ascii=False)) if found else text
+                value = map_leaves(loads(text), cleaned)
+                text = encodable(dumps(value)) if found else text
         text = cleaned(text)
     except TimeoutError:
         message = f"A pattern took over {_PATTERN_SECONDS} s. Simplify it."

@@ -16,7 +16,6 @@ from typing import (
 )
 
 from pydantic import ValidationError
-from pydantic_core import to_json
 
 from perdure.activities.tools.executor import run_user
 from perdure.activities.tools.function import AnyGuardrail, InvalidArguments, Tool, ToolContext, UnboundTool
@@ -34,6 +33,7 @@ from perdure.activities.tools.python.signatures import (
     signature_of,
     values_of,
 )
+from perdure.activities.tools.python.validation import validated
 from perdure.activities.tools.schemas import schema_checker
 from perdure.core.base import JsonObject, flatten
 from perdure.core.definitions import Effect, FunctionDef, ToolDef, default_effect
@@ -131,7 +131,7 @@ class FunctionTool(Tool, Generic[P, R]):
             unset = [p.name for p in self.signature.parameters if p.default is None]
             args = {name: value for name, value in args.items() if value is not None or name not in unset}
             try:
-                arguments = self._model.model_validate_json(to_json(args))
+                arguments = validated(self._model, args)
             except ValidationError as error:
                 doubts = doubts_about(self.tool.input_schema, args)
                 raise InvalidArguments("; ".join([problems_in(error), *doubts])) from None
