@@ -33,6 +33,7 @@ from perdure.core.errors import StoreError
 from perdure.core.json_in_text import json_in
 from perdure.core.messages import Message, notice
 from perdure.core.model import Model, ModelFailure, ModelReply, ModelRequest
+from perdure.core.near_arguments import as_meant
 from perdure.core.runs import StopReason
 from perdure.core.usage import Usage
 
@@ -100,9 +101,8 @@ class ModelCalls:
                     view.try_without("filtered_reply", "The content filter stopped the answer.", turn.usage)
             turn = view.noted(turn)
             seed = f"{attempt.info.workflow_run_id}:{attempt.info.activity_id}"
-            calls = turns.with_unique_ids(
-                turn.message.calls, known.call_ids, seed, knows_all=not call.view.summary
-            )
+            calls = as_meant(turn.message.calls, config.tools)
+            calls = turns.with_unique_ids(calls, known.call_ids, seed, knows_all=not call.view.summary)
             return turn.replace(
                 message=turn.message.replace(agent=call.agent, calls=calls), attempt=attempt.info.attempt
             )

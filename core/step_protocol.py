@@ -12,8 +12,10 @@ from perdure.core.json_in_text import json_in
 from perdure.core.long_integers import dumps
 from perdure.core.messages import Message, ToolCall, user
 from perdure.core.model import ModelReply, RequestConfig, ToolSpec
+from perdure.core.written_values import structure_in
 
 _NATIVE = "steps"
+_INPUT_KEYS = ("input", "arguments", "args", "parameters")
 _REASONING_STEPS = ("INITAL", "INITIAL", "THINK", "ANALYSE", "ANALYZE")
 _RULES = """You work in steps. Each reply is exactly one JSON object, with nothing around it:
 
@@ -121,17 +123,20 @@ def read_step(reply: ModelReply, config: RequestConfig) -> Turn:
 
 
 def _call(step: dict[str, Json], config: RequestConfig) -> ToolCall:
-    name, given = step.get("functionName"), step.get("input")
+    name = step.get("functionName")
     if not isinstance(name, str):
         raise ValueError('a TOOL_REQUEST needs a "functionName"')
-    parameter = next((_only_parameter(tool) for tool in config.tools if tool.name == name), None)
+    given = next((step[key] for key in _INPUT_KEYS if key in step), None)
+    tool = next((tool for tool in config.tools if tool.name == name), None)
+    parameter = tool and _only_parameter(tool)
     if parameter and not (isinstance(given, dict) and parameter in given):
         text = given if isinstance(given, str) else dumps(given)
         return ToolCall(id="", name=name, args={} if given is None else {parameter: text})
     if isinstance(given, str) and given.lstrip().startswith("{"):
-        given = json_in(given)
-    if given and not isinstance(given, dict) and any(tool.name == name for tool in config.tools):
-        return ToolCall(
-            id="", name=name, problem="the input must be a JSON object that fits the tool's schema."
-        )
-    return ToolCall(id="", name=name, args=given if isinstance(given, dict) else {})
+        given = next(structure_in(given), None) or json_in(given)
+    if isinstance(given, dict):
+        return ToolCall(id="", name=name, args=given)
+    if tool and given not in (None, "") and len(properties := tool.input_schema.get("properties", {})) == 1:
+        return ToolCall(id="", name=name, args=dict.fromkeys(properties, given))
+    problem = "the input must be a JSON object that fits the tool's schema."
+    return ToolCall(id="", name=name, problem=problem if tool and given else "")

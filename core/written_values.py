@@ -16,7 +16,7 @@ NO_VALUE = frozenset(("", "null", "none", "undefined"))
 
 _TRUTH = dict.fromkeys(("true", "yes", "on", "t", "y", "1"), True)
 _TRUTH |= dict.fromkeys(("false", "no", "off", "f", "n", "0"), False)
-_NUMBER = re.compile(r"[+-]?(\d+(_\d+)*(\.\d*)?|\.\d+)(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)
+_NUMBER = re.compile(r"[+-]?(\d[\d_]*+(\.[\d_]*+)?|\.\d[\d_]*+)(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)
 _NUMBER_CHARS, _LITERAL_CHARS = 3_000, 100_000
 _FENCED = re.compile(r"```\w*\n(.*)```", re.DOTALL)
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.DOTALL)

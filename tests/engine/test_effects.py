@@ -62,7 +62,7 @@ def test_effects_run_in_order_and_reads_and_sub_agents_wait_for_them(runtime, ed
     turn = (
         calls("read")
         + a
-        + calls("append", text=1)
+        + calls("append", text=1.5)
         + b
         + calls("read")
         + c

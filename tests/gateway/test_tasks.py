@@ -210,3 +210,11 @@ def test_an_outage_of_the_store_costs_a_client_neither_its_approved_task_nor_its
 
         assert task["inputData"]["order"] == large
         assert wire.ended(run)["toolCalls"][0]["result"] == {"receipt": large}
+
+
+def test_a_client_gets_arguments_in_the_form_that_it_declared(wire, model_server):
+    model_server.script = scripted(calls("pay", orders="[7]"), echo)
+    schema = {"type": "object", "properties": {"orders": {"type": "array", "items": {"type": "string"}}}}
+    run = wire.start(agent("desk", tool("pay", inputSchema=schema)))
+    wire.finish(task := wire.take("pay"))
+    assert task["inputData"]["orders"] == ["7"] and wire.ended(run)["status"] == "COMPLETED"
