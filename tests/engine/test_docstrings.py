@@ -53,8 +53,8 @@ UNTITLED = """Args:
         cents: How much,
             at most: 500.
         memo: Shown to the payee.
-        renamed: HIDDEN
         Note: It cannot be undone.
+        renamed: HIDDEN
 
     Move money. The receipt. If the account is empty. >>> move(5) Ask first.
     """

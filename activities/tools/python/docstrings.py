@@ -12,6 +12,9 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
+_Entries = list[tuple[str, str]]
+"""The names and the text of each entry."""
+
 _HEADING = re.compile(r"((keyword|other|optional|required) )?(arg(ument)?s?|param(eter)?s?) ?:?", re.I)
 _UNDERLINE = re.compile(r"-{3,}|={3,}")
 _NAMES = r"(?:[-*] +)?(?P<names>[\\*`]*[^\W\d][\w.\[\]'\"*`]*(?:, *[\\*`]*\w+`*)*)"
@@ -30,7 +33,8 @@ def split(docstring: str, known: tuple[str, ...]) -> tuple[str, dict[str, str]]:
     notes: dict[str, str] = {}
     at = 0
     while at < len(lines):
-        entries, end = _entries_at(lines, at, known)
+        entries, remarks, end = _entries_at(lines, at, known)
+        kept += remarks
         for names, text in entries:
             for path in re.sub(r"[\\*` ]", "", names).split(","):
                 name = re.split(r"[.\[]", path)[0]  # `filters.city` describes a part of `filters`.
@@ -44,35 +48,38 @@ def split(docstring: str, known: tuple[str, ...]) -> tuple[str, dict[str, str]]:
     return "\n".join(kept).strip(), notes
 
 
-def _entries_at(lines: list[str], at: int, known: tuple[str, ...]) -> tuple[list[tuple[str, str]], int]:
-    """The names and texts of the parameters that are listed from a line on, and the line after them."""
+def _entries_at(lines: list[str], at: int, known: tuple[str, ...]) -> tuple[_Entries, list[str], int]:
+    """The parameters that are listed from a line on, any other lines among them, and the line after."""
     line, margin = lines[at].strip(), _indent(lines[at])
     if field := _SPHINX.fullmatch(line):
         text, end = _block(lines, at, field["text"])
-        return [] if field["is_type"] else [(field["names"], text)], end
+        return [] if field["is_type"] else [(field["names"], text)], [], end
     if not _HEADING.fullmatch(line):
-        return [], at
+        return [], [], at
     is_numpy = _is_underlined(lines, at)
-    entries: list[tuple[str, str]] = []
+    entries: _Entries = []
+    remarks: list[str] = []
     end = at + 1 + is_numpy
     while (start := _next_text(lines, end)) < len(lines) and not _is_underlined(lines, start):
         line, depth = lines[start].strip(), _indent(lines[start])
         entry = (_NUMPY.fullmatch(line) if is_numpy else None) or _GOOGLE.fullmatch(line)
-        if not entry:
-            break
-        text, after = _block(lines, start, entry.groupdict().get("text", ""))
+        text, after = _block(lines, start, entry.groupdict().get("text", "") if entry else "")
         # A name that is no parameter is an entry only if it cannot be a heading or a remark.
-        name = entry["names"].strip("\\*`")
+        name = entry["names"].strip("\\*`") if entry else ""
         is_placed = depth > margin or (is_numpy and bool(text))
-        if name not in known and (name[:1].isupper() or not is_placed):
-            break
+        if not entry or (name not in known and (name[:1].isupper() or not is_placed)):
+            if depth <= margin:
+                break
+            remarks += lines[end:after]
+            end = after
+            continue
         # NumPy's place for a type often holds the choices, or the whole note.
         kind = (entry.groupdict().get("type") or "").strip()
         if " " in re.sub(r", *\S+| (or|of|\|) ", "", kind) or "{" in kind:
             text = f"{text} ({kind})" if text else kind
         entries.append((entry["names"], text))
         end = after
-    return entries, end if entries else at
+    return (entries, remarks, end) if entries else ([], [], at)
 
 
 def _block(lines: list[str], at: int, first: str) -> tuple[str, int]:
