@@ -17,6 +17,7 @@ from perdure.activities import backoff
 from perdure.activities.ancestors import HELD, must_wait
 from perdure.activities.attempts import Attempt, current_attempt, logger, safe_error_text
 from perdure.activities.call_results import described, masked_error, place_of, result_of, text_of
+from perdure.activities.questions import Dialogue, InputRequired, current_dialogue
 from perdure.activities.registry import Missing, Registry
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.activities.tools import executor
@@ -84,6 +85,7 @@ class FunctionCalls:
             if call.transcript:
                 args["messages"] = await self._transcripts.messages(call.transcript)
             outputs = await self._loaded(call.outputs)
+            dialogue = await Dialogue.of(call, self._transcripts.blobs, _scope(call, attempt))
         except (Missing, StoreError, RPCError) as reason:
             raise attempt.decline(str(reason)) from None
         context = context_for(
@@ -93,13 +95,16 @@ class FunctionCalls:
             services=execution.services,
             outputs=outputs,
         )
+        current_dialogue.set(dialogue)
         executor.current_execution.set(execution)
         executor.interruptible.set(call.function.effect != "once")
         may_retry = call.function.effect != "once" and attempt.details.raised < call.function.retries
         was_unsure = bool(attempt.details.lost) or attempt.details.is_unsure
         await attempt.begin()
         try:
-            outcome = await _outcome_of(call, _execute(call, found, args, context, may_retry), attempt)
+            outcome = await _outcome_of(
+                call, _execute(call, found, args, context, dialogue, may_retry), attempt
+            )
         except RetryCall as again:
             attempt.update(is_unsure=again.is_unsure or attempt.details.is_unsure)
             raise attempt.retry(
@@ -208,7 +213,7 @@ def _is_small(outcome: CallResult) -> bool:
 
 
 async def _execute(
-    call: Call, found: object, given: JsonObject, context: ToolContext, may_retry: bool
+    call: Call, found: object, given: JsonObject, context: ToolContext, dialogue: Dialogue, may_retry: bool
 ) -> CallResult:
     definition, started = call.function, False
     owner = (definition.origin, definition.name, call.lineage.tenant)
@@ -227,7 +232,8 @@ async def _execute(
                 raise ToolError(f"{definition.name!r} is a model, not a function.")
             function = found.select(definition.config)
             args = await executor.checked(function, given)
-            if call.gated or (call.approved_by is None and await function.needs_approval(args, context)):
+            is_allowed = call.approved_by is not None or call.continuation
+            if call.gated or (not is_allowed and await function.needs_approval(args, context)):
                 return CallResult(status="needs_approval")
             if call.role == "probe":
                 return CallResult()
@@ -238,7 +244,11 @@ async def _execute(
     except InvalidArguments as error:
         return failed(f"Not run: invalid arguments. {error}")
     except ToolError as error:
-        return failed(text_of(error))
+        outcome = failed(text_of(error))
+        if error.attachments and call.role == "tool":
+            shown = await result_of(call, [outcome.value.text, *error.attachments])
+            return outcome.replace(value=shown.value, has_masks=outcome.has_masks or shown.has_masks)
+        return outcome
     except executor.TooManyStuck as error:
         return masked_error(call, "error", f"Not run: {error}").replace(not_run="refused")
     except asyncio.CancelledError:
@@ -264,6 +274,8 @@ async def _execute(
         if unsure and started and definition.effect != "read":
             return masked_error(call, "unknown", unknown_outcome(cause.rstrip(".")))
         return failed(f"Error: {cause}")
+    if isinstance(result, InputRequired):
+        return await dialogue.suspend(result)
     if call.role == "toolset":
         result = [_listed_by(call, tool) for tool in result]
     return await result_of(call, result)

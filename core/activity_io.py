@@ -6,6 +6,7 @@ from perdure.core.base import Frozen, Json, JsonObject
 from perdure.core.definitions import FunctionDef, ModelDef
 from perdure.core.messages import Message, NotRun, SegmentRef, Summary, Transcript
 from perdure.core.model import ModelReply, RequestConfig
+from perdure.core.questions import Continuation, Question, SavedState
 from perdure.core.runs import Lineage, Value
 from perdure.core.usage import Usage
 
@@ -157,6 +158,8 @@ class Call(Frozen):
     """For a local activity: its workflow task may be the retry of one that made the same call."""
     resumes: str = ""
     """The activity that timed out with this call. Its worker says what became of it, and starts nothing."""
+    continuation: Continuation | None = None
+    """Set when the call has begun, and goes on now that a person has answered its questions."""
 
     @property
     def has_effects(self) -> bool:
@@ -167,14 +170,15 @@ class CallResult(Frozen):
     """The result of the call activity.
 
     `ok`, `error` and `unknown` are final. The other statuses ask the workflow to dispatch the call
-    again: `needs_approval` after a person approves it, `stricter` with a stricter `effect`, `held` once
-    no run above is paused or ending, and `slow` or `elsewhere` as a regular activity. `slow` also keeps
-    the function out of local activities for the rest of the run.
+    again: `needs_approval` after a person approves it, `needs_input` with the answers to its `questions`,
+    `stricter` with a stricter `effect`, `held` once no run above is paused or ending, and `slow` or
+    `elsewhere` as a regular activity. `slow` also keeps the function out of local activities for the rest
+    of the run.
     """
 
-    status: Literal["ok", "error", "unknown", "needs_approval", "stricter", "held", "slow", "elsewhere"] = (
-        "ok"
-    )
+    status: Literal[
+        "ok", "error", "unknown", "needs_approval", "needs_input", "stricter", "held", "slow", "elsewhere"
+    ] = "ok"
     value: Value = Value()
     call_id: str = ""
     tool_name: str = ""
@@ -187,6 +191,9 @@ class CallResult(Frozen):
     activity_id: str = ""
     """With `slow` or `elsewhere`: the id for the regular activity, by which a worker that still has the
     call finds it."""
+    questions: tuple[Question, ...] = ()
+    saved: SavedState | None = None
+    """With `needs_input`: what the call needs in order to go on."""
 
     @property
     def is_final(self) -> bool:

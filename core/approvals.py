@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import AwareDatetime, ConfigDict, StrictBool
 
-from perdure.core import names
+from perdure.core import forms, names
 from perdure.core.base import Frozen, JsonObject
 from perdure.core.errors import ApprovalError
 from perdure.core.messages import ToolCall
@@ -36,6 +36,8 @@ class Approval(Frozen):
     """Why the latest edit of the arguments was refused. The request stays open."""
     options: tuple[str, ...] = ()
     """The answers to choose from, for a question or a speaker."""
+    form: JsonObject | None = None
+    """For an MCP server's question: the JSON Schema that the answer must fit."""
     expires_at: datetime | None = None
     """When the request counts as rejected if nobody has decided it. None means never."""
     deadline: datetime | None = None
@@ -58,7 +60,7 @@ class Decision(Frozen):
     """Who decided, by their own word."""
     reason: str = ""
     args: JsonObject | None = None
-    """Arguments that replace the model's."""
+    """Arguments that replace the model's, or the values of a question's `form`."""
     answer: str | None = None
     """The answer to a question, the next speaker, or text that replaces what a guardrail stopped."""
     at: AwareDatetime | None = None
@@ -87,6 +89,12 @@ def decision_error(approval: Approval, decision: Decision, now: datetime) -> str
     if approval.expires_at and (decision.at or now) >= approval.expires_at:
         return f"it expired at {approval.expires_at:%Y-%m-%d %H:%M:%S} UTC"
     if not decision.approved:
+        return ""
+    if approval.form is not None:
+        try:
+            forms.filled(approval.form, decision.answer, decision.args)
+        except ValueError as error:
+            return str(error)
         return ""
     if decision.answer is not None and approval.kind == "tool":
         return "it is a tool call, not a question, so approve or reject it"

@@ -124,6 +124,8 @@ class ToolDef(ToolSpec):
     """For an `agent`: how many more times to run it after a failure. An approved call is never rerun."""
     is_vital: bool = False
     """For an `agent`: its failure ends this run too, instead of being told to the model."""
+    instructions: str = ""
+    """On the first tool that a toolset lists: what its server tells a model about using them all."""
 
     @property
     def spec(self) -> ToolSpec:

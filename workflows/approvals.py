@@ -46,11 +46,17 @@ class PendingApprovals:
             self._decided[decision.id] = decision
 
     async def ask(
-        self, timeout_seconds: float | None = None, *, check_edit: EditCheck | None = None, **request: Any
+        self,
+        timeout_seconds: float | None = None,
+        *,
+        check_edit: EditCheck | None = None,
+        is_moot: Callable[[], bool] = lambda: False,
+        **request: Any,
     ) -> Decision:
         """Post an approval with the fields in `request`, and wait. Expiry is returned as a rejection.
 
-        If `check_edit` finds fault with an approver's arguments, the same approval is posted again.
+        If `check_edit` finds fault with an approver's arguments, the same approval is posted again. Once
+        `is_moot` holds, the request expires.
         """
         run = self._run
         approval_id = names.approval_id(run.id, workflow.uuid4().hex[:10])
@@ -65,7 +71,7 @@ class PendingApprovals:
             run.check()
             if timeout_seconds:
                 approval = approval.replace(expires_at=workflow.now() + timedelta(seconds=timeout_seconds))
-            decision = await self._decision_on(approval)
+            decision = await self._decision_on(approval, is_moot)
             while check_edit and run.input.is_strict and decision and decision.approved:
                 if decision.args in (None, approval.args) or not (
                     problem := (await check_edit(decision.args or {}))[:_PROBLEM_CHARS]
@@ -73,7 +79,7 @@ class PendingApprovals:
                     break
                 note = f"An edit by {decision.by[:100] or 'an approver'} was refused: {problem}"
                 again = approval.replace(edit_error=problem, prompt=f"{approval.prompt} {note}".strip())
-                decision = await self._decision_on(again)
+                decision = await self._decision_on(again, is_moot)
         run.follows_decision = True
         about = {"approval_id": approval_id, "tool_name": approval.tool_name, "call_id": approval.call_id}
         if decision:
@@ -86,7 +92,7 @@ class PendingApprovals:
             id=approval_id, approved=False, reason="The request expired before anyone decided it."
         )
 
-    async def _decision_on(self, approval: Approval) -> Decision | None:
+    async def _decision_on(self, approval: Approval, is_moot: Callable[[], bool]) -> Decision | None:
         """Post an approval, wait, and withdraw it. Returns None if it expired."""
         expiry = approval.expires_at
         left = max((expiry - workflow.now()).total_seconds(), 0.001) if expiry else None
@@ -94,7 +100,7 @@ class PendingApprovals:
         # Not `finally`: that also runs when a stopped worker's copy of the run is collected,
         # and its commands would go to whichever workflow the collecting thread is running.
         with suppress(TimeoutError, Halted):
-            await self._run.until(lambda: approval.id in self._decided, left)
+            await self._run.until(lambda: approval.id in self._decided or is_moot(), left)
         self._withdraw(approval.id)
         self._run.check()
         return self._decided.pop(approval.id, None)

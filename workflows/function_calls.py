@@ -50,7 +50,7 @@ def new_call(run: Run, function: FunctionDef, role: Role, *, key: str = "", **fi
 
 
 async def dispatch(run: Run, call: Call) -> CallResult:
-    """Run a call until its result is final or `needs_approval`.
+    """Run a call until its result is final, or it needs a person.
 
     A `read` call is first tried as a local activity, where possible.
     """
@@ -68,7 +68,7 @@ async def dispatch(run: Run, call: Call) -> CallResult:
         if outcome.status == "unknown" and function.effect != "read":
             what = call.tool_name or function.name
             run.note_problem("unknown_outcome", f"A call of {what} may or may not have taken effect.")
-        if outcome.is_final or outcome.status == "needs_approval":
+        if outcome.is_final or outcome.status in ("needs_approval", "needs_input"):
             return outcome
         local, activity_id = False, outcome.activity_id
         if outcome.status == "stricter":

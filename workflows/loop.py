@@ -11,6 +11,7 @@ from perdure.core.definitions import FunctionDef, ToolDef
 from perdure.core.messages import Message, notice
 from perdure.core.repetition import Repetition
 from perdure.core.runs import StopReason, Value
+from perdure.core.server_instructions import with_server_instructions
 from perdure.core.task_tools import task_tools
 from perdure.core.turns import Stop, Transfer
 from perdure.workflows.approvals import PendingApprovals
@@ -18,6 +19,7 @@ from perdure.workflows.children import failure_of, run_child
 from perdure.workflows.function_calls import call_required, condition_holds, run_callbacks
 from perdure.workflows.guardrails import RetryFeedback, check_output
 from perdure.workflows.model_calls import take_turn
+from perdure.workflows.questions import Questions
 from perdure.workflows.run_state import Run, together
 from perdure.workflows.supervisor import Supervisor
 from perdure.workflows.tool_calls import ToolTurn
@@ -29,7 +31,7 @@ class Loop:
     """Runs one agent's model turns and tool calls."""
 
     def __init__(self, run: Run, approvals: PendingApprovals) -> None:
-        self._run, self._approvals = run, approvals
+        self._run, self._approvals, self._questions = run, approvals, Questions(run, approvals)
         self._supervisor = Supervisor(run) if run.agent.traits.manages_tasks else None
         self._targets = turns.transfer_targets(run.agent, run.input.peers)
         self._tools: dict[str, ToolDef] = {}
@@ -70,8 +72,9 @@ class Loop:
             taken = (*(tool.name for tool in own), *self._targets, turns.READ_RESULT.name)
             run.update(discovered=turns.with_legal_names(listed, taken))
         self._tools = {tool.name: tool for tool in (*own, *run.state.discovered)}
+        instructions = with_server_instructions(await instructions_of(run), run.state.discovered)
         run.request_config = turns.request_config(
-            agent, await instructions_of(run), self._tools.values(), self._targets.values()
+            agent, instructions, self._tools.values(), self._targets.values()
         )
 
     async def _listed(self, toolset: ToolDef) -> list[ToolDef]:
@@ -82,7 +85,7 @@ class Loop:
     async def _act(self, reply: Message) -> Stop | None:
         """Run a reply's tool calls and handoff, and add the whole turn to the transcript."""
         run = self._run
-        turn = ToolTurn(run, self._approvals, self._supervisor)
+        turn = ToolTurn(run, self._approvals, self._questions, self._supervisor)
         try:
             # Results that no further turn could read are not worth their side effects.
             await run.check_budget()

@@ -26,12 +26,12 @@ from perdure.workflows.function_calls import (
     argument_problem,
     builtin,
     call_required,
-    dispatch,
     log_call,
     new_call,
     probe,
 )
 from perdure.workflows.guardrails import RetryFeedback, check_call
+from perdure.workflows.questions import Questions
 from perdure.workflows.run_state import Run, together
 from perdure.workflows.supervisor import Supervisor
 
@@ -39,7 +39,10 @@ from perdure.workflows.supervisor import Supervisor
 class ToolTurn:
     """The tool calls of one model reply, and their results."""
 
-    def __init__(self, run: Run, approvals: PendingApprovals, supervisor: Supervisor | None) -> None:
+    def __init__(
+        self, run: Run, approvals: PendingApprovals, questions: Questions, supervisor: Supervisor | None
+    ) -> None:
+        self._questions = questions
         self._run, self._approvals, self._supervisor = run, approvals, supervisor
         self._launches = 0
         self._uses: list[Use] = []
@@ -260,7 +263,7 @@ class ToolTurn:
             approved_by=approved_by,
             state=run.state.tool_state if function.kind == "remote" else {},
         )
-        outcome = await dispatch(run, work)
+        outcome = await self._questions.carry_out(work, self.notes)
         if outcome.state:
             run.update(tool_state=merged(run.state.tool_state, outcome.state))
         if outcome.is_final:

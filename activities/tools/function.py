@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol
@@ -11,6 +11,7 @@ from typing_extensions import TypeVar
 
 from perdure.activities import redaction
 from perdure.core import names
+from perdure.core.attachments import Attachment
 from perdure.core.base import JsonObject
 from perdure.core.definitions import FunctionDef, GuardrailDef, ToolDef
 from perdure.core.runs import Lineage
@@ -90,7 +91,16 @@ class InvalidArguments(Exception):
 
 
 class ToolError(Exception):
-    """Raise this from a tool to give the model exactly this message, with no retry."""
+    """Raise this from a tool to give the model exactly this message, with no retry.
+
+    It also sees any `attachments`, such as a screenshot of what went wrong.
+    """
+
+    attachments: Sequence[Attachment] = ()
+
+    def __init__(self, *args: object, attachments: Sequence[Attachment] = ()) -> None:
+        super().__init__(*args)
+        self.attachments = attachments
 
 
 class OutcomeUnknown(Exception):

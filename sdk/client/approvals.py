@@ -90,6 +90,8 @@ def _not_pending(approval_id: str, state: ApprovalState | None) -> ApprovalError
         why = f"it expired at {expiry:%Y-%m-%d %H:%M:%S} UTC"
     elif state and (deadline := state.approval.deadline) and deadline <= now:
         why = f"its run ran out of time at {deadline:%Y-%m-%d %H:%M:%S} UTC"
+    elif state and state.is_closed and state.approval.form is not None:
+        why = "the call that asked no longer waits for it"
     elif state:
         why = "its run has been cancelled or has ended"
     return ApprovalError(
@@ -107,7 +109,7 @@ async def _args_error(reader: HistoryReader, approval: Approval, decision: Decis
 
     A worker checks them further, but none may be up.
     """
-    if decision.args is None or not decision.approved:
+    if decision.args is None or not decision.approved or approval.kind != "tool":
         return ""
     tools = (await reader.definition(approval.run_id)).tools
     tool = next((tool for tool in tools if tool.name == approval.tool_name), None)

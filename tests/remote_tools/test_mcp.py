@@ -11,11 +11,11 @@ import pytest
 from mcp import types
 
 from perdure.activities.tools.function import InvalidArguments, OutcomeUnknown, ToolError
-from perdure.activities.tools.mcp.results import result_value
 from perdure.activities.tools.mcp.toolset import mcp_tool
+from perdure.core.attachments import Attachment
 from perdure.core.errors import DefinitionError
 from support import mcp_desk
-from support.mcp_desk import PAGES, text
+from support.mcp_desk import PAGES
 from support.web import CONTEXT, call
 
 KEY = "k3y-8f2a91c47b06d35e77aa"
@@ -44,7 +44,8 @@ async def test_every_page_is_listed_and_another_worker_calls_without_listing(des
     elsewhere = kept(mcp_tool(desk.url)).select(listed[0].function.config)
     with pytest.raises(InvalidArguments, match="'title' is a required property"):
         await call(elsewhere)
-    assert await call(elsewhere, title="Jam") == 'desk ran create_ticket {"title": "Jam"}'
+    made = await call(elsewhere, title="Jam", due=None)
+    assert made == 'desk ran create_ticket {"title": "Jam", "due": null}'
     assert (desk.count("tools/list"), len(desk.calls)) == (2, 1)
 
 
@@ -88,7 +89,7 @@ async def test_results_and_errors_reach_the_model_over_one_session(desk, kept):
     server = kept(mcp_tool(desk.url, name="helpdesk"))
     totals = await asyncio.gather(*(call(member(server, "totals")) for _ in range(8)))
     assert totals == [{"open": 3}] * 8
-    assert await call(member(server, "picture")) == "[image: image/png, 3 bytes]"
+    assert await call(member(server, "picture")) == [Attachment(media_type="image/png", data="AAAA")]
     with pytest.raises(ToolError, match=r"'helpdesk'.*no such queue") as raised:
         await call(member(server, "fail"))
     assert len(str(raised.value)) < 2_100
@@ -98,22 +99,112 @@ async def test_results_and_errors_reach_the_model_over_one_session(desk, kept):
     assert (desk.count("server/discover"), len(desk.calls)) == (1, 12)
 
 
+def listing(pages):
+    """A reply to `tools/list`, from each cursor's tool names and next cursor."""
+
+    def reply(params):
+        if params.get("cursor") not in pages:
+            return {"error": {"code": types.INVALID_PARAMS, "message": "Invalid cursor"}}
+        names, cursor = pages[params.get("cursor")]
+        tools = [{"name": name, "inputSchema": {"type": "object"}} for name in names]
+        return {"result": {"tools": tools, "nextCursor": cursor}}
+
+    return reply
+
+
+@pytest.mark.parametrize(
+    "pages",
+    [
+        {None: ("a", ""), "": ("bc", None)},
+        {None: ("a", "1"), "1": ("", ""), "": ("", "2"), "2": ("bc", None)},
+        {None: ("abc", ""), "": ("abc", "")},
+        {None: ("ab", "1"), "1": ("c", ""), "": ("ab", "1")},
+        {None: ("abc", ""), "": ("", "")},
+        {None: ("abc", "")},
+    ],
+    ids=["a cursor", "empty pages", "the end", "the end, then page one", "then nothing", "then refused"],
+)
+async def test_an_empty_cursor_loses_no_page_and_never_loops(desk, kept, pages):
+    desk.replies["tools/list"] = listing(pages)
+    assert [tool.name for tool in await call(kept(mcp_tool(desk.url)))] == ["a", "b", "c"]
+
+
+async def test_a_cursor_may_repeat_while_it_brings_new_tools(desk, kept):
+    pages = iter([("a", "next"), ("b", "next"), ("c", None)])
+    desk.replies["tools/list"] = lambda params: listing({None: next(pages)})({})
+    assert [tool.name for tool in await call(kept(mcp_tool(desk.url)))] == ["a", "b", "c"]
+
+
+async def test_one_malformed_tool_hides_no_other(desk, kept, caplog):
+    text = {"type": "string"}
+    tools = [
+        {"name": "bare"},
+        {"name": "nulls", "description": None, "inputSchema": {"properties": None, "required": None}},
+        {"name": "nested", "inputSchema": {"type": "object", "properties": {"a": text, "required": ["a"]}}},
+        {"name": "extras", "inputSchema": {}, "outputSchema": {"type": "array"}, "icons": "none"},
+        {"name": "scalar", "inputSchema": text},
+        {"description": "It has no name."},
+    ]
+    desk.replies["tools/list"] = lambda params: {"result": {"tools": tools}}
+    assert {tool.name: tool.input_schema for tool in await call(kept(mcp_tool(desk.url)))} == {
+        **{name: {"type": "object"} for name in ("bare", "nulls", "extras")},
+        "nested": {"type": "object", "properties": {"a": text}},
+    }
+    assert "'scalar' is left out" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("result", "value"),
     [
-        (text("5", structured_content={"result": 5}), "5"),
-        (text('{ "a": 1 }', structured_content={"a": 1}), '{ "a": 1 }'),
-        (text("Found one.", structured_content={"a": 1}), 'Found one.\n{"a": 1}'),
-        (text("", structured_content={"a": 1}), {"a": 1}),
-        (text("a", structured_content={"result": ["a"]}), ["a"]),
-        (
-            types.CallToolResult(content=[types.ResourceLink(name="log", uri="file:///a")]),
-            "[link: log, file:///a]",
-        ),
+        ({"structuredContent": {"a": 1}}, {"a": 1}),
+        ({"content": None, "isError": None, "structuredContent": [1, 2]}, [1, 2]),
+        ({"content": "Done."}, "Done."),
+        ({"content": [{"type": "text", "text": "Done.", "annotations": {"priority": 7}}]}, "Done."),
+        ({"content": [{"type": "text", "text": "Done."}, {"type": "video"}]}, 'Done.\n{"type": "video"}'),
     ],
 )
-def test_structured_content_is_never_lost_or_doubled(result, value):
-    assert result_value(result) == value
+async def test_a_result_with_a_fault_is_not_lost(desk, kept, result, value):
+    desk.replies["tools/call"] = lambda params: {"result": result}
+    assert await call(member(kept(mcp_tool(desk.url)), "totals")) == value
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "hang",
+        400,
+        503,
+        {"error": {"code": -32000, "message": "Upstream failed"}},
+        {"error": {"code": types.INVALID_REQUEST, "message": "No"}},
+        {"result": {"resultType": "unheard of"}},
+        {"result": {"resultType": "input_required", "inputRequests": {"a": {"method": "roots/list"}}}},
+        {"neither": 1},
+    ],
+    ids=str,
+)
+async def test_one_calls_failure_leaves_the_session_to_the_others(desk, kept, fault):
+    server, hurried = kept(mcp_tool(desk.url)), fault == "hang"
+    await call(member(server, "totals"))
+    usual = server.definition
+    if isinstance(fault, dict):
+        desk.replies["tools/call"] = lambda params: fault
+    else:
+        desk.faults["tools/call"] = fault
+    if hurried:
+        hurry(server)
+    with pytest.raises((ToolError, OutcomeUnknown)):
+        await call(member(server, "totals"))
+    server.definition, desk.faults, desk.replies = usual, {}, {}
+    assert await call(member(server, "totals")) == {"open": 3}
+    assert (desk.count("server/discover"), desk.count("tools/call")) == (1, 3)
+
+
+async def test_an_argument_goes_in_its_header_on_a_worker_that_never_listed(kept, monkeypatch):
+    monkeypatch.setitem(mcp_desk.TICKET["properties"], "title", {"type": "string", "x-mcp-header": "Title"})
+    desk = await mcp_desk.HttpDesk().start()
+    await call(member(kept(mcp_tool(desk.url)), "create_ticket"), title="Jam")
+    await desk.stop()
+    assert (desk.requests[-1][1]["mcp-param-title"], len(desk.calls)) == ("Jam", 1)
 
 
 @pytest.mark.parametrize("status", [404, 400])
@@ -171,7 +262,7 @@ async def test_a_server_that_hangs_times_out_by_name(desk, kept):
         desk.faults = dict.fromkeys(methods, "hang")
         with pytest.raises(ToolError, match=r"'helpdesk'.*timed out"):
             await call(server)
-    await server.close()
+        await server.close()
     assert server.connections.are_closed
 
 
@@ -226,6 +317,27 @@ async def test_a_child_is_kept_replaced_when_it_dies_and_ended_on_close(kept, mo
     assert is_running(last)
     await server.close()
     assert not is_running(last)
+
+
+@pytest.mark.soak
+async def test_a_child_that_stops_answering_is_replaced(kept):
+    server = kept(mcp_tool(command=sys.executable, args=[mcp_desk.__file__]))
+    usual, whoami = server.definition, member(server, "whoami")
+    frozen = json.loads(await call(whoami))["pid"]
+    hurry(server)
+    with pytest.raises(OutcomeUnknown, match="timed out"):
+        await call(member(server, "hang"))
+    server.definition = usual
+    assert json.loads(await call(whoami))["pid"] == frozen
+
+    os.kill(frozen, signal.SIGSTOP)
+    hurry(server)
+    for _ in range(2):
+        with pytest.raises((ToolError, OutcomeUnknown), match="timed out"):
+            await call(whoami)
+    os.kill(frozen, signal.SIGCONT)
+    server.definition = usual
+    assert json.loads(await call(whoami))["pid"] != frozen
 
 
 async def test_a_child_that_cannot_start_says_why(kept):

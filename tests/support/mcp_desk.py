@@ -4,8 +4,10 @@ import asyncio
 import json
 import os
 import socket
+from contextlib import contextmanager
 
 import uvicorn
+from anyio.from_thread import start_blocking_portal
 from mcp import MCPError, types
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
@@ -22,11 +24,16 @@ def text(value, **more):
 class Desk:
     def __init__(self, label="desk"):
         self.label, self.calls, self.pages_served = label, [], 0
-        self.endless = False
+        self.endless, self.instructions = False, None
         self.hanging = asyncio.Event()
 
     def server(self):
-        return Server(self.label, on_list_tools=self.list_tools, on_call_tool=self.call_tool)
+        return Server(
+            self.label,
+            instructions=self.instructions,
+            on_list_tools=self.list_tools,
+            on_call_tool=self.call_tool,
+        )
 
     async def list_tools(self, context, params):
         # The server lists for itself too, when it checks a call's headers.
@@ -71,6 +78,8 @@ class HttpDesk(Desk):
         """The JSON-RPC method and the headers of each POST."""
         self.faults = {}
         """From a method to an HTTP status to answer with, or to `hang`."""
+        self.replies = {}
+        """From a method to a function of its params. It gives the `result` or `error` to send as it is."""
         self.unknown_session_status = 404
 
     @property
@@ -115,10 +124,17 @@ class HttpDesk(Desk):
         self.requests.append((method, {name.decode(): value.decode() for name, value in scope["headers"]}))
         fault = 400 if self.sessions and method == "server/discover" else self.faults.get(method)
         if fault == "hang":
-            return await receive()
+            await receive()
+            return None
         if fault:
             await send({"type": "http.response.start", "status": fault, "headers": []})
             return await send({"type": "http.response.body", "body": b"fault"})
+        if method in self.replies:
+            asked = json.loads(body)
+            reply = {"jsonrpc": "2.0", "id": asked["id"], **self.replies[method](asked.get("params", {}))}
+            headers = [(b"content-type", b"application/json")]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            return await send({"type": "http.response.body", "body": json.dumps(reply).encode()})
         unread = [{"type": "http.request", "body": body}]
 
         async def replay():
@@ -132,11 +148,20 @@ class HttpDesk(Desk):
         await self._app(scope, replay, restated)
 
 
-async def serve_stdio():
-    server = Desk("child").server()
+@contextmanager
+def serving(desk):
+    """Serve an `HttpDesk` from a thread, for a test that has no event loop."""
+    with start_blocking_portal() as portal:
+        try:
+            yield portal.call(desk.start)
+        finally:
+            portal.call(desk.stop)
+
+
+async def serve_stdio(server):
     async with stdio_server() as (reading, writing):
         await server.run(reading, writing, server.create_initialization_options())
 
 
 if __name__ == "__main__":
-    asyncio.run(serve_stdio())
+    asyncio.run(serve_stdio(Desk("child").server()))

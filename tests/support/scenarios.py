@@ -1,5 +1,6 @@
 """The replay corpus's registry: by name, a function of a runtime that returns a finished run's id."""
 
+import json
 from contextlib import suppress
 from datetime import date
 from functools import partial
@@ -7,12 +8,14 @@ from functools import partial
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import PollActivityTaskQueueRequest
 
-from perdure import Agent, AgentRuntime, ApprovalError, Budget, RegexGuardrail, ask_person, tool
+from perdure import Agent, AgentRuntime, ApprovalError, Budget, RegexGuardrail, ask_person, mcp_tool, tool
 from perdure.core import names
 from perdure.sdk.client.internals import connection_of, run_on
 from perdure.testing import calls, fails, says, scripted
 from support import shape_scenarios
 from support.durable import Gate, client_of, counting, recorded, unique
+from support.mcp_asker import Asker, form, relay
+from support.mcp_desk import serving
 from support.processes import eventually, pending
 from support.shape_scenarios import find_order, refund
 
@@ -221,6 +224,42 @@ def held_call(runtime):
     eventually(lambda: recorded(member.history(), "timer_started"))
     handle.resume()
     return handle
+
+
+def questioned(runtime, *, sessions, then):
+    """An MCP server asks twice in one call. The first question is answered, and `then` gets the second."""
+    with serving(Asker(sessions=sessions)) as server:
+        agent = Agent("desk", scripted(relay), tools=[mcp_tool(server.url)])
+        handle = runtime.start(agent, json.dumps([form(seats={"type": "integer"}), form("Sure?")]))
+        handle.answer("2", pending(handle)[0].id, by="desk")
+        eventually(lambda: "Sure?" in pending(handle)[0].prompt)
+        then(handle)
+        handle.wait()
+    return handle
+
+
+def decline(handle):
+    handle.reject("No.", pending(handle)[0].id, by="desk")
+
+
+@scenario("end_turn")
+def server_question(runtime):
+    return questioned(runtime, sessions=False, then=decline)
+
+
+@scenario("cancelled")
+def server_question_cancelled(runtime):
+    return questioned(runtime, sessions=False, then=lambda handle: handle.cancel())
+
+
+@scenario("end_turn")
+def live_server_question(runtime):
+    return questioned(runtime, sessions=True, then=decline)
+
+
+@scenario("cancelled")
+def live_server_question_cancelled(runtime):
+    return questioned(runtime, sessions=True, then=lambda handle: handle.cancel())
 
 
 def lost_in_delivery(runtime, *, is_known=True, then=None):

@@ -34,11 +34,14 @@ from perdure.core.problems import checking
 from perdure.core.remote_tools import McpSpec
 
 if TYPE_CHECKING:
+    from mcp import types
+
     from perdure.activities.tools.mcp.client import Operation
 
-MEMBER_KEYS = ("tool", "input_schema")
+MEMBER_KEYS = ("tool", "input_schema", "as_task")
 """What a listed tool's config adds to its server's."""
 DEFAULT_NAME = "mcp_tools"
+_INSTRUCTION_CHARS = 20_000
 _SESSIONS = 100
 """The most sessions kept with a server whose headers differ from run to run."""
 
@@ -100,7 +103,7 @@ class McpServer(Toolset):
     def select(self, config: JsonObject) -> Function:
         if "tool" not in config:
             return self
-        return McpTool(self, str(config["tool"]), config.get("input_schema") or {})
+        return McpTool(self, str(config["tool"]), config.get("input_schema") or {}, "as_task" in config)
 
     def offers(self, tool: str) -> bool:
         """Whether a tool passes `tool_names` and `exclude`."""
@@ -121,7 +124,7 @@ class McpServer(Toolset):
 
     async def run(self, args: Any, context: ToolContext) -> list[ToolDef]:
         """List the tools that pass the filters."""
-        listed = await (await self.operation(context)).list_tools()
+        listed, instructions = await (await self.operation(context)).list_tools()
         self._refuse_unknown_names([tool.name for tool in listed])
         offered = [tool for tool in listed if self.offers(tool.name)]
         if self._gate:
@@ -131,20 +134,24 @@ class McpServer(Toolset):
                 f"{self._owner} offers {len(offered):,} tools, and max_tools allows {limit:,}. "
                 "Choose among them with tool_names or exclude."
             )
-        return [
-            ToolDef(
-                name=tool.name,
-                description=tool.description or tool.title or "",
-                input_schema=tool.input_schema,
-                approval_required=self.gates(tool.name),
-                has_approval_function=bool(self._gate),
-                concurrent=self._concurrent,
-                function=self.definition.replace(
-                    config={**self.definition.config, "tool": tool.name, "input_schema": tool.input_schema}
-                ),
-            )
-            for tool in offered
-        ]
+        tools = [self._tool_def(tool) for tool in offered]
+        if len(instructions) > _INSTRUCTION_CHARS:
+            instructions = f"{instructions[:_INSTRUCTION_CHARS]}… [shortened]"
+        return [*(first.replace(instructions=instructions) for first in tools[:1]), *tools[1:]]
+
+    def _tool_def(self, tool: "types.Tool") -> ToolDef:
+        config = {**self.definition.config, "tool": tool.name, "input_schema": tool.input_schema}
+        if tool.execution and tool.execution.task_support == "required":
+            config["as_task"] = True
+        return ToolDef(
+            name=tool.name,
+            description=tool.description or tool.title or "",
+            input_schema=tool.input_schema,
+            approval_required=self.gates(tool.name),
+            has_approval_function=bool(self._gate),
+            concurrent=self._concurrent,
+            function=self.definition.replace(config=config),
+        )
 
     async def operation(self, context: ToolContext) -> "Operation":
         """Start the clock for a listing or a call, with the secrets as they are now."""
@@ -182,8 +189,8 @@ class McpServer(Toolset):
 class McpTool(Function):
     """One tool of a server, under the name that the server gave it."""
 
-    def __init__(self, server: McpServer, name: str, schema: JsonObject) -> None:
-        self.definition = server.definition
+    def __init__(self, server: McpServer, name: str, schema: JsonObject, as_task: bool) -> None:
+        self.definition, self._as_task = server.definition, as_task
         self._server, self._name, self._schema = server, name, schema
 
     def check(self, args: JsonObject) -> JsonObject:
@@ -201,7 +208,9 @@ class McpTool(Function):
             raise ToolError(self._not_offered)
         operation = await self._server.operation(context)
         writes = self.definition.effect != "read"
-        return await operation.call(self._name, args, context.idempotency_key, writes=writes)
+        return await operation.call(
+            self._name, args, context.idempotency_key, writes=writes, as_task=self._as_task
+        )
 
     @property
     def _not_offered(self) -> str:
@@ -243,7 +252,10 @@ def mcp_tool(
 ) -> McpServer:
     """Give an agent the tools of an MCP server: one at `server_url`, or one that `command` starts.
 
-    The tools are listed once per run. `${NAME}` in the URL, a header or `env` is read from the
+    The tools are listed once per run, and the server's instructions join the agent's. A question that the
+    server asks during a call waits for a person.
+
+    `${NAME}` in the URL, a header or `env` is read from the
     worker's environment at each call. The command and all literal values stay on the worker.
 
     Args:
@@ -256,7 +268,7 @@ def mcp_tool(
             function that decides from arguments by name, from `args` or from `tool_name`.
         effect: For all of its tools, `once` by default. The server's own hints are not trusted.
         concurrent: Let its calls overlap with the others of their turn.
-        timeout_seconds: For the listing and for each call, connecting included.
+        timeout_seconds: For the listing and for each call, connecting included. A wait for a person is not.
         max_tools: Fail the listing if more tools than this pass the filters.
     """
     owner = f"MCP server {name or DEFAULT_NAME!r}"

@@ -3,26 +3,46 @@
 import asyncio
 import logging
 import os
+import re
 import threading
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from importlib.metadata import version
 
 import httpx2
-from mcp import Client, StdioServerParameters, stdio_client
+from mcp import Client, StdioServerParameters, stdio_client, types
 from mcp.client import Transport
+from mcp.client.extension import advertise
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 
+from perdure.activities.tools.mcp import tasks
+from perdure.activities.tools.mcp.callers import Callers
 from perdure.activities.tools.mcp.command import Launch
+from perdure.activities.tools.mcp.mending import mend_reply
 from perdure.activities.tools.network import transport
 from perdure.activities.tools.network.addresses import HostPatterns
 from perdure.activities.tools.network.connections import root_cause
 from perdure.activities.tools.network.url_template import ResolvedUrl
+from perdure.core.call_log import MASK
 from perdure.core.remote_tools import MAX_RESPONSE_BYTES
 
 logger = logging.getLogger("perdure.mcp")
+
+_CLIENT = types.Implementation(name="perdure", version=version("perdure"))
+_STATE = re.compile(r"""((?:requestState|taskId)\\?['"]: ?)(\\?['"]).*?(?<!\\)\2""")
+
+
+@dataclass
+class Session:
+    """A client, and what the calls that share it know of each other."""
+
+    client: Client
+    callers: Callers
+    is_in_doubt: bool = False
+    """A call got no answer, so the next one first checks that the session is alive."""
 
 
 @dataclass
@@ -39,9 +59,9 @@ answers: ContextVar[Answers | None] = ContextVar("answers", default=None)
 
 
 @asynccontextmanager
-async def open_http(target: ResolvedUrl, allowed: HostPatterns | None) -> AsyncIterator[Client]:
+async def open_http(target: ResolvedUrl, allowed: HostPatterns | None) -> AsyncIterator[Session]:
     """Connect to a server over streamable HTTP."""
-    transport.log_mask.set(target.mask)
+    transport.log_mask.set(log_mask(target))
     answers.set(handshake := Answers())
     async with await transport.new_client(MAX_RESPONSE_BYTES, allowed) as http:
         http.headers.update(target.headers)
@@ -50,8 +70,8 @@ async def open_http(target: ResolvedUrl, allowed: HostPatterns | None) -> AsyncI
             target.url, http_client=http, max_sse_event_size=None, keep_open_on_network_error=True
         )
         try:
-            async with _client(streams) as client:
-                yield client
+            async with _session(streams) as session:
+                yield session
         except Exception as error:
             if handshake.status < 400:
                 raise
@@ -59,11 +79,15 @@ async def open_http(target: ResolvedUrl, allowed: HostPatterns | None) -> AsyncI
 
 
 @asynccontextmanager
-async def open_stdio(launch: Launch, owner: str) -> AsyncIterator[Client]:
+async def open_stdio(launch: Launch, owner: str) -> AsyncIterator[Session]:
     """Start a server as a child process and connect to it. Its stderr is logged with secrets masked."""
-    transport.log_mask.set(launch.mask)
+    transport.log_mask.set(log_mask(launch))
     parameters = StdioServerParameters(
-        command=launch.program, args=list(launch.args), env=dict(launch.env), cwd=launch.cwd
+        command=launch.program,
+        args=list(launch.args),
+        env=dict(launch.env),
+        cwd=launch.cwd,
+        encoding_error_handler="replace",  # Or one stray byte would end the session.
     )
     last_lines: deque[str] = deque(maxlen=8)
     reading, writing = os.pipe()
@@ -72,15 +96,15 @@ async def open_stdio(launch: Launch, owner: str) -> AsyncIterator[Client]:
         # The child's own stderr would put its secrets in the worker's log.
         with open(reading, errors="replace") as stderr:
             while line := stderr.readline(64 * 1024):
-                last_lines.append(text := launch.mask(line).rstrip()[:1000])
+                last_lines.append(text := log_mask(launch)(line).rstrip()[:1000])
                 logger.info("%s: %s", owner, text)
 
     reader = threading.Thread(target=relay, name="perdure-mcp-stderr", daemon=True)
     reader.start()
     try:
         with open(writing, "w") as errlog:
-            async with _client(stdio_client(parameters, errlog)) as client:
-                yield client
+            async with _session(stdio_client(parameters, errlog)) as session:
+                yield session
     except OSError as error:
         raise ConnectionError(
             f"its command could not be started ({error.strerror}). Check `command` and `cwd`, "
@@ -92,9 +116,23 @@ async def open_stdio(launch: Launch, owner: str) -> AsyncIterator[Client]:
         raise ConnectionError(f"{root_cause(error)}{said and '. It wrote: ' + said}") from None
 
 
-def _client(streams: Transport) -> Client:
-    # Validating a result would list the tools again, and could fail a call that has taken effect.
-    return Client(streams, cache=None, validate_tool_results=False)
+def log_mask(settings: ResolvedUrl | Launch) -> Callable[[str], str]:
+    """Masks a server's secrets, and the state of its calls in the messages that the package logs."""
+    return lambda text: settings.mask(_STATE.sub(rf"\1\2{MASK}\2", text))
+
+
+@asynccontextmanager
+async def _session(streams: Transport) -> AsyncIterator[Session]:
+    callers = Callers()
+    async with Client(
+        streams,
+        cache=None,
+        client_info=_CLIENT,
+        elicitation_callback=callers.elicit,
+        extensions=[advertise(tasks.EXTENSION)],
+        middleware=[mend_reply],
+    ) as client:
+        yield Session(client, callers)
 
 
 async def _note(response: httpx2.Response) -> None:
