@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from pydantic import ConfigDict, Field
 
-from perdure.activities.providers import dialect_fallback, errors, transport
+from perdure.activities.providers import dialect_fallback, errors, transport, truncation
 from perdure.activities.providers.apis.encoding import Writer
 from perdure.activities.providers.apis.registry import APIS
 from perdure.activities.providers.config import ModelTarget, resolve, resolve_client
@@ -168,7 +168,9 @@ class Endpoint:
             pacer = pacer_for((target.address.base, target.model, keys))
             try:
                 async with pacer.turn(target.name, limits.requests_per_minute, limits.max_concurrency):
-                    return await _send(target, self._extra, request, on_text)
+                    reply = await _send(target, self._extra, request, on_text)
+                truncation.check(target, request, reply)
+                return reply
             except Deferred:
                 raise
             except ModelFailure as error:
