@@ -46,8 +46,8 @@ def check(target: ModelTarget, request: ModelRequest, reply: ModelReply) -> None
         )
         raise ModelFailure(
             "context_overflow",
-            f"The server read {tokens} tokens of a prompt of {sum(sizes)} words or more, so it has cut the prompt to "
-            f"fit its context. Shorten the prompt, or {advice}.",
+            f"The server read {tokens} tokens of a prompt of {sum(sizes)} words or more, so it has cut the "
+            f"prompt to fit its context. Shorten the prompt, or {advice}.",
             usage=reply.usage,
         )
     _counted[_key(target, request, sizes)] = tokens
