@@ -115,7 +115,7 @@ async def test_a_guardrail_holds_only_the_large_calls_of_an_http_tool_for_approv
     pay = http_tool("pay", "Pay.", f"{site.url}/pay/{{cents}}", method="POST", guardrails=[small])
     model = scripted(calls("pay", cents=5), calls("pay", cents=500), "Done")
     handle = await runtime.start(Agent("a", model, tools=[pay]), "Hi")
-    assert ((await until_waiting(handle)).args, len(site.seen)) == ({"cents": 500}, 1)
+    assert ((await until_waiting(handle)).args, len(site.seen)) == ({"cents": "500"}, 1)
     await handle.approve()
     assert (await handle.wait()).is_success
     assert [seen.target for seen in site.seen] == ["/pay/5", "/pay/500"]
