@@ -17,6 +17,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -105,11 +106,18 @@ def portable(schema: JsonObject, provider: str, model: str) -> JsonObject:
     """The schema of a tool's arguments as this provider takes it. `provider` is a profile's name."""
     by_model = (limits for names, limits in _MODELS if re.search(names, model, re.IGNORECASE))
     limits = _SERVERS.get(provider) or next(by_model, _OPENAI if provider == "azure" else _GRAMMAR)
-    budget = 2_000 + len(_json(schema)) // 4
+    result: JsonObject = json.loads(_rewritten(_json(schema), limits))
+    return result
+
+
+@lru_cache(maxsize=1_024)
+def _rewritten(text: str, limits: _Limits) -> str:
+    """Cached, since every run of an agent sends the same tools."""
+    schema = json.loads(text)
     for depth in _DEPTHS:
         with suppress(_TooLarge):
-            return _Rewrite(schema, limits, depth, budget).result()
-    return _told({"type": "object", "properties": {}}, "schema", schema)
+            return _json(_Rewrite(schema, limits, depth, 2_000 + len(text) // 4).result())
+    return _json(_told({"type": "object", "properties": {}}, "schema", schema))
 
 
 class _TooLarge(Exception):
