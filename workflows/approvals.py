@@ -28,6 +28,10 @@ EditCheck = Callable[[JsonObject], Awaitable[str]]
 """Says what is wrong with edited arguments, or gives an empty string."""
 
 
+class Expiry(Decision):
+    """The rejection that stands for a request which nobody decided."""
+
+
 class PendingApprovals:
     """The approvals that one run is waiting for."""
 
@@ -88,9 +92,7 @@ class PendingApprovals:
             run.emit_event(kind, by=decision.by, content=decision.reason, args=edit, **about)
             return decision
         run.emit_event(EventType.EXPIRED, **about)
-        return Decision(
-            id=approval_id, approved=False, reason="The request expired before anyone decided it."
-        )
+        return Expiry(id=approval_id, approved=False, reason="The request expired before anyone decided it.")
 
     async def _decision_on(self, approval: Approval, is_moot: Callable[[], bool]) -> Decision | None:
         """Post an approval, wait, and withdraw it. Returns None if it expired."""

@@ -10,7 +10,7 @@ from perdure.core.activity_io import Call, CallResult
 from perdure.core.events import EventType
 from perdure.core.messages import Message, notice
 from perdure.core.questions import ASK_UPDATE, MAX_ROUNDS, Answer, Continuation, LiveQuestion, Question
-from perdure.workflows.approvals import PendingApprovals
+from perdure.workflows.approvals import Expiry, PendingApprovals
 from perdure.workflows.function_calls import dispatch
 from perdure.workflows.run_state import Halted, Run, together
 
@@ -18,6 +18,7 @@ from perdure.workflows.run_state import Halted, Run, together
 @dataclass
 class _OpenCall:
     call: Call
+    timeout_seconds: float | None
     notes: list[Message]
     latest: LiveQuestion | None = None
     """Its question that counts. An earlier one is from a lost worker, or was given up by its server."""
@@ -33,9 +34,9 @@ class Questions:
         """By call id."""
         workflow.set_update_handler(ASK_UPDATE, self._ask_live)
 
-    async def carry_out(self, call: Call, notes: list[Message]) -> CallResult:
+    async def carry_out(self, call: Call, timeout_seconds: float | None, notes: list[Message]) -> CallResult:
         """As `dispatch`, but continue a call that needs input. A person's remarks are added to `notes`."""
-        self._open[call.call_id] = current = _OpenCall(call, notes)
+        self._open[call.call_id] = current = _OpenCall(call, timeout_seconds, notes)
         try:
             outcome = await self._rounds(current)
         finally:
@@ -87,6 +88,7 @@ class Questions:
 
         call = current.call
         decision = await self._approvals.ask(
+            current.timeout_seconds,
             is_moot=is_moot,
             kind="question",
             tool_name=call.tool_name,
@@ -96,7 +98,7 @@ class Questions:
             options=forms.options(question.form),
             form=question.form,
         )
-        if is_moot():
+        if is_moot() or isinstance(decision, Expiry):
             return Answer(action="cancel")
         values = forms.filled(question.form, decision.answer, decision.args) if decision.approved else None
         if values is not None:

@@ -263,7 +263,7 @@ class ToolTurn:
             approved_by=approved_by,
             state=run.state.tool_state if function.kind == "remote" else {},
         )
-        outcome = await self._questions.carry_out(work, self.notes)
+        outcome = await self._questions.carry_out(work, use.tool.approval_timeout_seconds, self.notes)
         if outcome.state:
             run.update(tool_state=merged(run.state.tool_state, outcome.state))
         if outcome.is_final:

@@ -369,6 +369,7 @@ async def test_a_child_that_never_answers_is_ended(kept, tmp_path):
         ({"command": "desk", "headers": {"A": "b"}}, "Use env"),
         ({"command": "desk", "env": {"A": "${no good}"}}, "opens no reference"),
         ({"command": "desk", "max_tools": 0}, "max_tools"),
+        ({"command": "desk", "approval_timeout_seconds": -1}, "approval_timeout_seconds"),
     ],
 )
 def test_a_wrong_setting_is_named_at_once(options, cause):

@@ -73,7 +73,7 @@ class HttpDesk(Desk):
 
     def __init__(self, label="desk", *, sessions=False):
         super().__init__(label)
-        self.sessions, self.port = sessions, 0
+        self.sessions, self.port, self.gets = sessions, 0, 0
         self.requests = []
         """The JSON-RPC method and the headers of each POST."""
         self.faults = {}
@@ -115,6 +115,7 @@ class HttpDesk(Desk):
 
     async def _serve(self, scope, receive, send):
         if scope.get("method") != "POST":
+            self.gets += scope.get("method") == "GET"
             return await self._app(scope, receive, send)
         body, more = b"", True
         while more:

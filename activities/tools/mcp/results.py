@@ -20,6 +20,8 @@ from perdure.core.json_values import map_leaves, too_deep
 
 _LONG_CHARS = 80
 """A shorter string may well occur twice by chance, and costs little if it does."""
+_SEARCHED_CHARS = 10**9
+"""Looking for each of many strings in a long text takes about a second for this many."""
 
 
 def result_value(result: types.CallToolResult) -> Any:
@@ -37,10 +39,10 @@ def result_value(result: types.CallToolResult) -> Any:
         and inner in (said, [*map(_parsed, said)])
     ):
         blocks, structured = [], inner  # Servers give a list one block an item.
-    elif _repeats(structured, blocks, said):
+    elif structured is not None and _repeats(structured, blocks, said):
         structured = None
     elif structured is not None:
-        held = list(_within(structured))
+        held = {_spelled(value) for value in _within(structured)}
         blocks = [block for block in blocks if block["type"] != "text" or not _is_among(block["text"], held)]
     files: dict[str, Attachment] = {}
     parts = [part for block in blocks if (part := _part(block, files))]
@@ -52,7 +54,8 @@ def result_value(result: types.CallToolResult) -> Any:
     if not parts:
         return structured
     texts = [part for part in parts if isinstance(part, str)]
-    structured = map_leaves(structured, lambda leaf: "[as above]" if _is_quoted(leaf, texts) else leaf)
+    if sum(map(_is_long, _within(structured))) * sum(map(len, texts)) < _SEARCHED_CHARS:
+        structured = map_leaves(structured, lambda leaf: "[as above]" if _is_quoted(leaf, texts) else leaf)
     return [*parts, structured] if files else "\n".join((*texts, json.dumps(structured, ensure_ascii=False)))
 
 
@@ -151,12 +154,23 @@ def _within(value: Json) -> Iterator[Json]:
         yield from _within(item)
 
 
-def _is_among(text: str, values: list[Json]) -> bool:
-    return text in values or (isinstance(parsed := _parsed(text), dict | list) and parsed in values)
+def _spelled(value: Json) -> str:
+    """A string as it is, and a list or an object as JSON that is the same for equal ones."""
+    if isinstance(value, dict | list):
+        return json.dumps(value, sort_keys=True)
+    return value if isinstance(value, str) else ""
+
+
+def _is_among(text: str, spellings: set[str]) -> bool:
+    return text in spellings or (_spelled(_parsed(text)) or text) in spellings
+
+
+def _is_long(value: Json) -> bool:
+    return isinstance(value, str) and len(value) >= _LONG_CHARS
 
 
 def _is_quoted(leaf: Json, texts: list[str]) -> bool:
-    return isinstance(leaf, str) and len(leaf) >= _LONG_CHARS and any(leaf in text for text in texts)
+    return _is_long(leaf) and any(leaf in text for text in texts)
 
 
 def _parsed(text: str) -> Json:

@@ -32,6 +32,7 @@ from perdure.core.errors import DefinitionError, how_to_install
 from perdure.core.limits import MAX_TOOLS
 from perdure.core.problems import checking
 from perdure.core.remote_tools import McpSpec
+from perdure.core.validation import duration_faults
 
 if TYPE_CHECKING:
     from mcp import types
@@ -64,6 +65,7 @@ class McpServer(Toolset):
         guardrails: Sequence[AnyGuardrail] = (),
         allowed_hosts: HostPatterns | None = None,
         gate: Callable[..., Any] | None = None,
+        approval_timeout_seconds: float | None = None,
     ) -> None:
         """Pass `allowed_hosts` for a server from a submitted definition. Every connection is then checked."""
         self.name, self.description, self.guardrails = name, description, guardrails
@@ -74,7 +76,9 @@ class McpServer(Toolset):
         self._allowed_hosts = allowed_hosts
         self._owner = f"MCP server {name!r}"
 
-        self.gate = gate
+        for fault in duration_faults("approval_timeout_seconds", approval_timeout_seconds):
+            raise DefinitionError(f"{self._owner}: {fault}")
+        self.gate, self._expiry = gate, approval_timeout_seconds
         self._gate = ApprovalPredicate(gate, self._owner) if gate else None
 
         self._source: Command | UrlTemplate
@@ -149,6 +153,7 @@ class McpServer(Toolset):
             input_schema=tool.input_schema,
             approval_required=self.gates(tool.name),
             has_approval_function=bool(self._gate),
+            approval_timeout_seconds=self._expiry,
             concurrent=self._concurrent,
             function=self.definition.replace(config=config),
         )
@@ -243,6 +248,7 @@ def mcp_tool(
     tool_names: Collection[str] | None = None,
     exclude: Collection[str] | None = None,
     approval_required: bool | Collection[str] | Callable[..., Any] = False,
+    approval_timeout_seconds: float | None = None,
     effect: Effect | None = None,
     concurrent: bool = False,
     timeout_seconds: float = 120,
@@ -266,6 +272,7 @@ def mcp_tool(
         exclude: Offer all but these.
         approval_required: Whether every call waits for a person, the names of the tools that do, or a
             function that decides from arguments by name, from `args` or from `tool_name`.
+        approval_timeout_seconds: When an approval, or a question of the server's, expires unanswered.
         effect: For all of its tools, `once` by default. The server's own hints are not trusted.
         concurrent: Let its calls overlap with the others of their turn.
         timeout_seconds: For the listing and for each call, connecting included. A wait for a person is not.
@@ -309,4 +316,5 @@ def mcp_tool(
         task_queue=task_queue,
         guardrails=guardrails,
         gate=approval_required if callable(approval_required) else None,
+        approval_timeout_seconds=approval_timeout_seconds,
     )

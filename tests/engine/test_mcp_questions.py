@@ -118,6 +118,14 @@ def test_the_wait_for_a_person_does_not_count_against_the_timeout(runtime, asker
     assert len(asker.calls) == 1
 
 
+def test_a_sub_agents_question_shows_in_the_root_and_may_expire(runtime, asker):
+    tool = mcp_tool(asker.url, approval_timeout_seconds=0.2)
+    team = Agent("team", agents=[Agent("booker", scripted(relay), tools=[tool])], strategy="sequential")
+    handle = runtime.start(team, json.dumps([SEAT]))
+    assert json.loads(handle.wait().output) == [{"action": "cancel"}]
+    assert {"waiting", "expired"} <= {event.type for event in handle.events()}
+
+
 def test_a_cancelled_run_withdraws_its_question_and_sends_no_answer(runtime, asker):
     handle = start(runtime, asker, SEAT)
     [question] = pending(handle)
@@ -146,8 +154,8 @@ def test_a_link_that_is_no_plain_web_address_is_never_shown(runtime, asker, url)
     assert "waiting" not in [event.type for event in handle.events()]
 
 
-def test_a_link_is_shown_with_its_real_host_and_never_fetched(runtime, stateless, site):
-    address = site.url.replace("//", "//bank.example@")
+def test_a_link_is_shown_with_its_real_host_and_never_fetched(runtime, stateless):
+    address = stateless.url.replace("//", "//bank.example@")
     handle = start(runtime, stateless, link(address), link("https://bаnk.example/"))  # noqa: RUF001
     [first] = pending(handle)
     assert "a page on 127.0.0.1:" in first.prompt and "before the @" in first.prompt
@@ -156,7 +164,7 @@ def test_a_link_is_shown_with_its_real_host_and_never_fetched(runtime, stateless
     assert "a page on xn--" in second.prompt and "imitate" in second.prompt
     handle.answer("no", second.id)
     assert json.loads(handle.wait().output) == [{"action": "accept"}, {"action": "decline"}]
-    assert site.seen == []
+    assert stateless.gets == 0
 
 
 @pytest.mark.parametrize(("effect", "began"), [("once", 1), ("write", 2)])
@@ -198,6 +206,20 @@ def test_runs_that_share_a_child_each_get_their_own_question(runtime):
             handle.answer(name, question.id)
     for name, handle in handles.items():
         assert json.loads(handle.wait().output) == [accepted(word=name)] * 2
+
+
+@pytest.mark.soak
+def test_two_first_questions_at_once_on_a_child_never_reach_the_wrong_run(runtime):
+    server = mcp_tool(command=sys.executable, args=[mcp_asker.__file__], env={"PYTHONPATH": str(TESTS)})
+    start(runtime, server).wait()
+    handles = {name: start(runtime, server, {**form(f"For {name}?"), "after": 2}) for name in "ab"}
+    for name, handle in handles.items():
+        for event in handle.events():
+            if event.type == "waiting":
+                assert f"For {name}?" in event.approval.prompt
+                handle.answer("yes", event.approval_id)
+    refused, answered = sorted(handle.wait().output for handle in handles.values())
+    assert "cannot tell which" in refused and json.loads(answered) == [accepted()]
 
 
 def test_a_question_outlives_its_worker_and_is_answered_from_the_cli(runtime, stateless, processes):
