@@ -80,9 +80,8 @@ def _written(result: Any, files: Attached | None) -> tuple[str, bool]:
     if files is None:
         return json_of(result), True
     parts = [as_attachment(part) or part for part in (result if type(result) in (list, tuple) else [result])]
-    if {type(part) is str or isinstance(part, Attachment) for part in parts} == {True} and set(
-        map(type, parts)
-    ) != {str}:
+    kinds = {Attachment if isinstance(part, Attachment) else type(part) for part in parts}
+    if Attachment in kinds and kinds <= {Attachment, str}:
         return "\n".join(part if isinstance(part, str) else files.mention(part) for part in parts), False
     return json_of(result, files, with_gaps=True), True
 

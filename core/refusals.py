@@ -49,7 +49,7 @@ def suspects(
     unanswered = [i for i in earlier if i > answered]
     # A team's transcript does not hold its members' replies, which remember what was left out.
     ever_unanswered = [i for i in earlier if i > answered or _went_unanswered(messages, i)]
-    allowed = others if is_last_model else earlier
+    last_resort = others if is_last_model else []
 
     def keys(indexes: Iterable[int], part: Part) -> set[str]:
         applies = {
@@ -62,14 +62,17 @@ def suspects(
     too_long = sum(weight(messages[i]) for i in ever_unanswered if messages[i].role == "user")
     is_mostly_unanswered = 2 * too_long > sum(map(weight, messages))
     by_any_model = {key for message in messages for each in message.left_out.values() for key in each}
-    reasoning, all_files = keys(earlier, "reasoning"), keys(allowed if is_last_model else (), "files")
+    reasoning, all_files = keys(earlier, "reasoning"), keys(last_resort, "files")
     return [
         by_any_model if cause != "context_overflow" else set(),
-        keys((i for i in allowed if i > answered), "files"),
+        keys(unanswered, "files"),
         keys(unanswered, "whole"),
         keys(ever_unanswered, "files"),
         keys(ever_unanswered, "whole"),
         reasoning,
+        # At a limit on images, leaving out the newest would succeed too, and blind the model from then on.
+        keys((i for i in last_resort if i < answered), "files"),
+        keys((i for i in last_resort if i > answered), "files"),
         all_files,
         all_files | reasoning | keys(ever_unanswered, "whole"),
     ]

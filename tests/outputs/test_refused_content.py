@@ -95,6 +95,21 @@ def test_a_broken_image_from_a_tool_or_a_sent_message_does_not_end_the_run(perdu
     assert "broken.png" in str(result.problems[0])
 
 
+def test_at_a_limit_on_images_the_model_goes_on_seeing_the_newest(runtime):
+    @tool
+    def screenshot(n: int) -> bytes:
+        return GOOD.content + bytes([n])
+
+    def look(request):
+        if len(seen := files_in(request)) > 3:
+            return fails(400)
+        newest = seen[-1][-1] if seen else 0
+        return calls("screenshot", n=newest + 1) if newest < 8 else "Done"
+
+    result = runtime.run(Agent("desk", scripted(look), tools=[screenshot]), "Go")
+    assert (result.output, len(result.tool_calls)) == ("Done", 8)
+
+
 def test_a_fallback_that_can_see_an_image_is_preferred_to_leaving_it_out(runtime):
     @tool
     def photo() -> Attachment:

@@ -212,6 +212,35 @@ def checked_attachment(runtime):
 
 
 @scenario("end_turn")
+def refused_files(runtime):
+    """A tool's image and a sent one are refused. A guardrail reads a sent file; a router, prose."""
+    image = b"\x89PNG\r\n"
+
+    @tool
+    def photo() -> bytes:
+        return image
+
+    def blind(turn):
+        return lambda request: fails(400) if any(m.attachments for m in request.messages) else turn
+
+    rails = [RegexGuardrail(r"\d{4}", position="input", on_fail="fix")]
+    clerk = desk(
+        *map(blind, (calls("photo"), calls("refund", order_id="A7"), "Done.")),
+        tools=[photo],
+        guardrails=rails,
+    )
+    router = scripted('See [1]: {"agent": "desk", "reasoning": "```"}')
+    handle = runtime.start(
+        Agent("front", router, agents=[clerk, Agent("other", router)], strategy="router"), "Go"
+    )
+    pending(handle)
+    handle.send("Here.", attachments=[image, b"pin 4711"])
+    next(e for e in handle.events() if e.type == "user_message" and e.agent == "desk")
+    handle.approve(by="tests")
+    return handle
+
+
+@scenario("end_turn")
 def held_call(runtime):
     """A member is resumed while its root stays paused, so the worker holds its approved call back."""
     team = Agent("team", agents=[desk(calls("refund", order_id="A7"), "Done.")], strategy="sequential")
