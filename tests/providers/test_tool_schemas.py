@@ -138,6 +138,12 @@ def test_behind_a_router_the_models_name_says_whose_rules_apply(provider, model,
     assert portable(schema, provider, model) == rewritten(schema, server)
 
 
+@pytest.mark.parametrize("server", RULES)
+def test_an_answer_that_is_a_mapping_keeps_its_open_keys(server):
+    schema = {"type": "object", "additionalProperties": NUMBER}
+    assert portable(schema, server, "any", is_output=True)["additionalProperties"] == NUMBER
+
+
 def test_references_that_multiply_do_not_blow_the_schema_up():
     levels = {
         str(n): {"type": "object", "properties": {k: {"$ref": f"#/$defs/{n + 1}"} for k in "abcd"}}

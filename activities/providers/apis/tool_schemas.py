@@ -102,10 +102,15 @@ _MODELS = (
 """Behind a router or a proxy, the model's name says whose rules apply."""
 
 
-def portable(schema: JsonObject, provider: str, model: str) -> JsonObject:
-    """The schema of a tool's arguments as this provider takes it. `provider` is a profile's name."""
+def portable(schema: JsonObject, provider: str, model: str, *, is_output: bool = False) -> JsonObject:
+    """The schema of a tool's arguments as this provider takes it. `provider` is a profile's name.
+
+    With `is_output` it is the schema of an answer. Servers know more keywords there, and enforce them:
+    without its `additionalProperties`, a mapping could only be empty.
+    """
     by_model = (limits for names, limits in _MODELS if re.search(names, model, re.IGNORECASE))
     limits = _SERVERS.get(provider) or next(by_model, _OPENAI if provider == "azure" else _GRAMMAR)
+    limits = _GRAMMAR if is_output and limits.typed else limits
     result: JsonObject = json.loads(_rewritten(_json(schema), limits))
     return result
 
