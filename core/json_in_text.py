@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from perdure.core.base import Json
 from perdure.core.json_values import storable
+from perdure.core.long_integers import jsonable, read_integer
 
-_DECODER = json.JSONDecoder(strict=False)
+_DECODER = json.JSONDecoder(strict=False, parse_int=read_integer)
 """It takes a line break inside a string, which can mean only one thing."""
 _FENCE = r"(?P<fence>`{3,}+|~{3,}+)[ \t]*+(?P<language>[A-Za-z][\w+-]*+)?\s*+"
 _START = re.compile(_FENCE + r"|[{\[]")
@@ -43,7 +44,7 @@ def json_in(text: str) -> Json:
         best = [each for each in found if each.rank == rank]
         if problem := next((each.problem for each in best if each.problem), ""):
             raise ValueError(problem)
-        if len({json.dumps(each.value, sort_keys=True) for each in best}) > 1:
+        if len({json.dumps(jsonable(each.value), sort_keys=True) for each in best}) > 1:
             raise ValueError("the reply holds more than one JSON value")
         return storable(best[0].value)
     except RecursionError:

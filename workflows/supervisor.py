@@ -1,7 +1,6 @@
 """A supervisor's tasks: child runs that its model creates, waits for, messages and cancels."""
 
 import asyncio
-import json
 
 from pydantic import ValidationError
 from temporalio import workflow
@@ -73,9 +72,7 @@ class Supervisor:
         """Messages for the model about background tasks that have ended, or that an answer would cancel."""
         unreported = [task for task in self._run.state.tasks if not task.reported]
         notices = [
-            notice(f"A background task ended: {json.dumps(self._report(task), ensure_ascii=False)}").replace(
-                child=task.run_id
-            )
+            notice(f"A background task ended: {Value.of(self._report(task)).text}").replace(child=task.run_id)
             for task in unreported
             if self._outcome(task)
         ]

@@ -8,9 +8,11 @@ from typing import Literal
 from perdure.core.base import Json, JsonObject, encodable
 from perdure.core.json_values import storable
 from perdure.core.limits import MAX_JSON_DEPTH
+from perdure.core.long_integers import PLAIN_DIGITS
 from perdure.core.messages import Message, ToolCall
 from perdure.core.model import ModelFailure, ModelReply
 from perdure.core.usage import Usage
+from perdure.core.written_values import structure_in
 
 MAX_REPLY_CHARS = 16 * 1024 * 1024
 """Text, reasoning and arguments together: about four million tokens."""
@@ -175,15 +177,27 @@ def token_count(usage: JsonObject, *names: str) -> int:
     return 0
 
 
+def _decoded(text: str) -> object:
+    """JSON, or else a Python literal or a code block. An integer too long for history is its digits."""
+    try:
+        # Models often put a real line break inside a string, which can mean only one thing.
+        return json.loads(text, strict=False, parse_int=lambda n: int(n) if len(n) <= PLAIN_DIGITS else n)
+    except json.JSONDecodeError:
+        if isinstance(value := next(structure_in(text), None), dict):
+            return value
+        raise
+
+
 def _parse_arguments(text: str, was_stopped: bool) -> tuple[JsonObject, str]:
     cut_off = "The call was cut off before its arguments were complete."
     if text.strip() in ("", "null"):
         return {}, cut_off if was_stopped else ""
     try:
-        # Models often put a real line break inside a string, which can mean only one thing.
-        value = json.loads(text, strict=False)
+        value = _decoded(text)
         if isinstance(value, str) and value.startswith("{"):  # A proxy encoded them twice.
-            value = json.loads(value, strict=False)
+            value = _decoded(value)
+        if isinstance(value, list) and len(value) == 1:
+            value = value[0]
         value = storable(value)
     except RecursionError:
         return {}, f"The arguments are not usable: it is nested more than {MAX_JSON_DEPTH} levels deep."

@@ -39,9 +39,9 @@ def write(text: str, style: str, *, aside: bool) -> None:
 
 def print_json(value: Any, *, indent: int | None = 2) -> None:
     """Write a value to standard output as ASCII JSON. With `indent=None`, it takes one line."""
-    from pydantic_core import to_jsonable_python
+    from perdure.core.long_integers import jsonable
 
-    plain = to_jsonable_python(value, inf_nan_mode="null")
+    plain = jsonable(value)
     print(json.dumps(plain, indent=indent), file=_stream(False), flush=True)
 
 
@@ -81,11 +81,11 @@ def count(number: int, noun: str) -> str:
 
 def shown(value: Any, indent: int | None = None) -> str:
     """Text as it is, and any other value as JSON."""
-    from pydantic_core import to_jsonable_python
+    from perdure.core.long_integers import jsonable
 
     if isinstance(value, str):
         return value
-    return json.dumps(to_jsonable_python(value), ensure_ascii=False, indent=indent)
+    return json.dumps(jsonable(value), ensure_ascii=False, indent=indent)
 
 
 def when(moment: datetime | None) -> str:

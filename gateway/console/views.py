@@ -4,13 +4,13 @@ Values from users, models and tools are sent as strings of JSON, never as nested
 round their big integers and reorder their keys, and a person must approve exactly what will run.
 """
 
-import json
 from typing import Literal
 
 from perdure.core import names
 from perdure.core.approvals import Approval
 from perdure.core.base import Json, JsonObject, encodable
 from perdure.core.events import Event
+from perdure.core.long_integers import dumps
 from perdure.core.messages import Message
 
 Part = Literal["content", "args", "result", "output", "error"]
@@ -29,7 +29,7 @@ def as_text(value: Json) -> str:
 
 
 def as_json_text(value: Json) -> str:
-    return encodable(json.dumps(value, ensure_ascii=False, indent=2))
+    return encodable(dumps(value, indent=2))
 
 
 def approval(asked: Approval) -> JsonObject:

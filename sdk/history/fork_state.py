@@ -4,7 +4,6 @@ A turn is a model call of an agent with a loop, a member of a sequential team, a
 speaker in a group chat. Any other shape has only one turn.
 """
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -15,6 +14,7 @@ from perdure.core.activity_io import Call, TranscriptDelta
 from perdure.core.call_log import MASK, CallLog
 from perdure.core.conversations import ConversationSnapshot
 from perdure.core.errors import DefinitionError
+from perdure.core.long_integers import loads
 from perdure.core.messages import Message, Summary, Transcript
 from perdure.core.runs import Fork, RunInput, RunOutcome, RunState, StepResult, Task
 from perdure.sdk.history import records
@@ -116,7 +116,7 @@ class PastRun:
         for message in kept:
             if message.role != "tool" or message.name != "create_task" or not message.is_json:
                 continue
-            about = json.loads(message.content)
+            about = loads(message.content)
             task = Task(id=about["task_id"], agent=about["agent"], run_id=message.child)
             if not task.run_id:
                 child = next((child for child in background if child.agent == task.agent), None)

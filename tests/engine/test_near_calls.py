@@ -104,3 +104,12 @@ def test_a_step_of_the_text_protocol_takes_them_too(runtime, given):
     assert [(call.args, call.result) for call in runtime.run(agent, "Go").tool_calls] == [
         ({"ids": [1, 2]}, 3)
     ]
+
+
+@pytest.mark.parametrize("raw", ["{'ids': [1, 2]}", '```json\n{"ids": [1, 2]}\n```', '[{"ids": [1, 2]}]'])
+def test_the_arguments_as_a_whole_may_be_a_literal_a_code_block_or_in_a_list(runtime, raw):
+    def total(ids: list[int]) -> int:
+        return sum(ids)
+
+    agent = Agent("clerk", scripted(calls("total").but(raw=raw), "Done."), tools=[total])
+    assert runtime.run(agent, "Go").tool_calls[0].result == 3

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+import time
 from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
@@ -175,3 +176,25 @@ def test_a_tool_that_returns_has_succeeded(runtime, returned):
     give = tool(lambda: returned, name="give")
     (call,) = runtime.run(Agent("clerk", scripted(calls("give"), "Done."), tools=[give]), "Go").tool_calls
     assert (call.is_error, call.result) == (False, read(returned))
+
+
+def test_a_model_may_write_a_huge_integer_bare_in_a_call_and_in_its_answer(runtime):
+    def halve(n: int) -> int:
+        return n // 2
+
+    model = scripted(calls("halve").but(raw=f'{{"n": {DIGITS}}}'), f'It is {{"held": [{DIGITS}]}}.')
+    result = runtime.run(Agent("maths", model, tools=[halve], output_type=dict[str, list[int]]), "Go")
+    assert (result.tool_calls[0].result, result.output) == (HUGE // 2, {"held": [HUGE]})
+
+
+def test_a_background_task_may_answer_with_a_huge_integer(runtime):
+    member = Pipeline("sums", steps=[Step(lambda request: HUGE, name="big")])
+    nap = tool(lambda: time.sleep(0.05), name="nap", effect="read")
+
+    def until_told(request):
+        return "Done." if DIGITS in request.messages[-1].content else calls("nap")
+
+    model = scripted(calls("create_task", agent="sums", prompt="Go", background=True), until_told)
+    options = {"strategy": "supervisor", "max_repeats": None, "max_turns": 500}
+    lead = Agent("lead", model, tools=[nap], agents=[member], **options)
+    assert runtime.run(lead, "Go").output == "Done."

@@ -9,6 +9,7 @@ from itertools import zip_longest
 from perdure.activities.storage.transcripts import TranscriptStore
 from perdure.core.base import printable
 from perdure.core.errors import DefinitionError
+from perdure.core.long_integers import jsonable
 from perdure.core.messages import Message, Transcript
 from perdure.core.runs import Value
 from perdure.sdk.testing.rerun.tape import Request
@@ -110,5 +111,7 @@ def _shown(message: Message | None) -> str:
 
 def _value(value: object) -> str:
     return (
-        value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=1, sort_keys=True)
+        value
+        if isinstance(value, str)
+        else json.dumps(jsonable(value), ensure_ascii=False, indent=1, sort_keys=True)
     )
