@@ -91,11 +91,20 @@ def lacks_messages(failure: ModelFailure) -> bool:
         return isinstance(failure, OtherProtocol)
     if failure.is_anthropics:
         return failure.is_unknown_path
-    return failure.kind in ("bad_request", "authentication")
+    return failure.kind in ("bad_request", "authentication") or failure.status == 500
+
+
+def lacks_chat(failure: ModelFailure, earlier: ModelFailure) -> bool:
+    """Whether Chat Completions was a wrong guess, so that the `earlier` failure of Messages stands."""
+    if isinstance(failure, Rejection):
+        return failure.is_unknown_path
+    return earlier.retryable and failure.kind == "bad_request"  # Such as a PDF, which only Messages takes.
 
 
 def lasting(used: Dialect, before: Dialect, refusals: list[ModelFailure]) -> Dialect:
     """The dialect to remember for later calls: `used`, less changes that only this request needed."""
+    if before.api == "messages" and any(isinstance(each, Rejection) and each.retryable for each in refusals):
+        return before  # That may have been a passing fault, and no reason to give up caching for good.
     words = " ".join(map(str, refusals)).lower()
     is_this_schema = re.search(r"invalid.(json.)?schema|grammar|format\.schema|circular|recursive", words)
     if is_this_schema or not _UNKNOWN.search(words):

@@ -14,7 +14,7 @@ from perdure.activities.providers import dialect_fallback, errors, transport, tr
 from perdure.activities.providers.apis.encoding import Writer
 from perdure.activities.providers.apis.registry import APIS
 from perdure.activities.providers.config import ModelTarget, resolve, resolve_client
-from perdure.activities.providers.dialect_fallback import lacks_messages
+from perdure.activities.providers.dialect_fallback import lacks_chat, lacks_messages
 from perdure.activities.providers.http_errors import Rejection
 from perdure.activities.providers.pacing import Deferred, pacer_for
 from perdure.activities.providers.reply_builder import ReplyBuilder, as_object
@@ -284,8 +284,8 @@ async def _send(
             if dialect.api == "messages":
                 if not other and may_switch and not history.has_messages and lacks_messages(failure):
                     other = over_chat(dialect)
-            elif tried[0].api == "messages" and isinstance(failure, Rejection) and failure.is_unknown_path:
-                raise refusals[0] from None  # Chat Completions was a wrong guess.
+            elif tried[0].api == "messages" and lacks_chat(failure, refusals[0]):
+                raise refusals[0] from None
             if other is None or other in tried:
                 raise
             tried.append(other)

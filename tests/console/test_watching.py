@@ -7,7 +7,7 @@ import threading
 from playwright.sync_api import expect
 
 from perdure import Agent, Pipeline, tool
-from perdure.testing import calls, fails, says, scripted
+from perdure.testing import calls, fails, raw, says, scripted
 from support.console import figure, open_run, press, refunder, tab
 from support.processes import pending
 from support.shape_scenarios import SCENARIOS
@@ -100,6 +100,15 @@ def test_markup_from_users_models_and_tools_stays_text(site, page):
         page.evaluate("() => { try { document.body.innerHTML = '<b>' } catch (e) { return e.name } }")
         == "TypeError"
     )
+
+
+def test_cached_tokens_are_shown(site, page):
+    usage = {"prompt_tokens": 2000, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 1500}}
+    answer = raw({"choices": [{"delta": {"content": "Hello."}, "finish_reason": "stop"}], "usage": usage})
+    open_run(page, site.runtime.run(Agent("thrifty", scripted(answer)), "Go"))
+
+    expect(page.get_by_text("2,000 in (1,500 cached), 5 out")).to_be_visible()
+    expect(page.get_by_text("2,005 tokens (1,500 cached)")).to_be_visible()
 
 
 def test_sub_agents_have_their_own_branch_lane_and_cost(site, page):

@@ -4,10 +4,12 @@ import pytest
 
 from perdure import Agent, Endpoint, tool
 from perdure.cli.terminal.wording import spent
+from perdure.core.activity_io import Turn
 from perdure.core.messages import Message, ToolCall, user
 from perdure.core.model import ToolSpec
 from perdure.core.usage import Usage
 from perdure.testing import raw
+from perdure.worker.telemetry.span_attributes import of_reply
 from support.claude import PromptCache, claude, streamed, text, use
 from support.models import answered, ask, delta
 
@@ -108,6 +110,17 @@ async def test_writes_are_priced_over_chat_completions_too(server, written):
 async def test_openrouter_costs_its_fee_and_what_the_users_own_key_was_billed(server, stated, cost):
     server.script = raw(delta("stop", content="OK") | {"usage": {"prompt_tokens": 1000, **stated}})
     assert (await ask("openrouter/anthropic/claude-sonnet-4.5")).usage.cost_usd == pytest.approx(cost)
+
+
+async def test_a_span_names_the_response_and_counts_its_cache(server):
+    server.script = streamed(text("OK"), cache_read_input_tokens=70, cache_creation_input_tokens=20)
+    found = of_reply(None, Turn(**dict(await ask(SONNET))), content=False)
+    assert (found["gen_ai.response.model"], found["gen_ai.response.id"]) == (
+        "claude-sonnet-4-5-20250929",
+        "msg_01",
+    )
+    parts = ("", "cache_read.", "cache_creation.")
+    assert [found[f"gen_ai.usage.{part}input_tokens"] for part in parts] == [100, 70, 20]
 
 
 def test_the_command_line_shows_cached_tokens():

@@ -264,6 +264,18 @@ async def test_a_proxy_with_only_chat_completions_is_found_out_once(server, site
     assert {seen.headers["Authorization"] for seen in site.seen} == {"Bearer key-for-anthropic-only"}
 
 
+async def test_a_bare_server_error_is_got_round_but_teaches_nothing(server, site):
+    site.routes |= {
+        "/v1/messages": reply(b"not implemented", 500),
+        "/v1/chat/completions": reply(CHAT_ANSWER),
+    }
+    model = Endpoint(BUDGETED, base_url=site.url)
+    assert (await ask(model)).message.content == "Over chat."
+    assert (await failure_of(model, [Message(role="user", attachments=(PDF,))])).retryable
+    site.routes["/v1/messages"] = reply(b"".join(streamed(text("Over Messages.")).chunks))
+    assert (await ask(model)).message.content == "Over Messages."
+
+
 async def test_a_proxy_with_only_messages_keeps_its_own_error(server, site):
     site.routes |= {
         "/anthropic/v1/messages": reply({"error": "Invalid API key"}, 401),
