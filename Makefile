@@ -4,10 +4,12 @@ PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11 p
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 WORKERS ?= 4
 CONDITION ?= all
+LIVE ?= $(HOME)/.cache/perdure-live
+LIVE_MODEL := HuggingFaceTB/SmolLM2-1.7B-Instruct
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: help demo test conditions soak chaos histories reference bench lint format wheel-check constraints
+.PHONY: help demo test conditions soak live chaos histories reference bench lint format wheel-check constraints
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -25,6 +27,9 @@ conditions: .venv/.installed-dev ## Run the behaviour tests under every producti
 
 soak: .venv/.installed-dev ## Run the tests that are too long for CI
 	$(BIN)/pytest -m soak --timeout 3600 $(ARGS)
+
+live: .venv/.installed-dev $(LIVE)/llama/bin/llama-server $(LIVE)/model.gguf ## Test with a real model on llama.cpp, a 3.4 GB download
+	PATH="$$PATH:$(LIVE)/llama/bin" LLAMA_TEST_MODEL=$(LIVE)/model.gguf $(BIN)/pytest tests/outputs/test_live.py --timeout 900 $(ARGS)
 
 chaos: .venv/.installed-dev ## Break workers, server, network, store and provider at random, and check every run
 	$(BIN)/python chaos run $(ARGS)
@@ -68,3 +73,13 @@ $(BIN)/pip:
 	@echo "Installing Perdure and its development tools into .venv..."
 	@$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.installed
+
+$(LIVE)/llama/bin/llama-server:
+	@command -v micromamba >/dev/null || { echo "make live installs llama.cpp with micromamba. Install that first." >&2; exit 1; }
+	micromamba create --yes --quiet --prefix $(LIVE)/llama --channel conda-forge 'llama.cpp=*=cpu*'
+
+$(LIVE)/model.gguf:
+	$(PYTHON) -m venv $(LIVE)/convert
+	$(LIVE)/convert/bin/pip install --quiet --disable-pip-version-check gguf numpy 'huggingface_hub<2'
+	HF_HUB_DISABLE_TELEMETRY=1 $(LIVE)/convert/bin/python tests/support/to_gguf.py $(LIVE_MODEL) $@.part
+	mv $@.part $@

@@ -1,23 +1,25 @@
-"""A real model on a real llama.cpp server. `docs/models.md` says how to get both.
-
-Set LLAMA_TEST_MODEL to a GGUF file, and have `llama-server` on PATH.
-"""
+"""A real model on a real llama.cpp server. `make live` gets both, and runs these tests."""
 
 import os
 import socket
 import subprocess
 import urllib.request
 from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
+import anthropic
+import openai
 import pytest
 from pydantic import BaseModel, Field
 
 from perdure import Agent, Endpoint
+from perdure.activities.providers import endpoint
 from support.answers import of_type, shown
 from support.processes import eventually
 
 MODEL, KEY = os.environ.get("LLAMA_TEST_MODEL"), "a-key-for-this-test"
+TEMPLATE = Path(__file__).parents[1] / "support/smollm-tools.jinja"
 QUESTION = "What is the capital of France?"
 
 pytestmark = pytest.mark.skipif(not MODEL, reason="LLAMA_TEST_MODEL names no GGUF file")
@@ -28,7 +30,9 @@ def address():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = f"--jinja --offline --host 127.0.0.1 --port {port} -c 2048 -t 1 -np 1 --api-key {KEY}"
-    with subprocess.Popen(["llama-server", "-m", MODEL, *options.split()]) as process:
+    with subprocess.Popen(
+        ["llama-server", "-m", MODEL, "--chat-template-file", TEMPLATE, *options.split()]
+    ) as process:
 
         def is_ready():
             with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
@@ -73,28 +77,35 @@ def test_an_answer_is_typed(runtime, agent):
     assert runtime.run(agent(output_type=Capital), QUESTION).output.city == "Paris"
 
 
-def test_tools_and_earlier_calls_are_accepted(runtime, agent):
-    def capital_of(country: str) -> str:
-        """Look up a capital."""
-        return "Paris"
+@pytest.mark.parametrize("way", ["chat", "responses", "messages", "openai client", "anthropic client"])
+def test_a_tool_is_called_and_its_result_is_used(runtime, agent, address, monkeypatch, way):
+    def find_order(order_id: str) -> str:
+        """Look up an order."""
+        return f"Order {order_id} is in Lisbon."
 
-    call = {"id": "call_1", "name": "capital_of", "args": {"country": "France"}}
-    prompt = [
-        QUESTION,
-        {"role": "assistant", "content": "", "calls": [call]},
-        {"role": "tool", "call_id": "call_1", "content": "Paris"},
-    ]
-    assert "Paris" in runtime.run(agent(tools=[capital_of]), prompt).output
+    if way == "responses":
+        monkeypatch.setenv("PERDURE_OPENAI_API", way)
+    settings = {"base_url": address if "anthropic" in way else f"{address}/v1", "api_key": KEY}
+    if "client" in way:
+        settings = {"client": (anthropic.Anthropic if "anthropic" in way else openai.AsyncOpenAI)(**settings)}
+    provider = "anthropic" if way in ("messages", "anthropic client") else "openai"
+    desk = agent(
+        Endpoint(f"{provider}/small", **settings), tools=[find_order], instructions="You help customers."
+    )
+    events = list(runtime.stream(desk, "Where is order A7?"))
+    result = runtime.handle(events[-1].workflow_id).wait()
+
+    assert [(call.name, call.args) for call in result.tool_calls] == [("find_order", {"order_id": "A7"})]
+    assert "Lisbon" in result.output and shown(events).endswith(result.output)
+    if provider == "anthropic":
+        assert endpoint._history_of(f"{address}/v1" if way == "messages" else address).has_messages
+    assert result.usage.requests == 2 and 0 < result.usage.cached_tokens < result.usage.input_tokens
 
 
-def test_the_servers_own_limits_and_refusals_get_their_names(runtime, agent, address):
-    assert runtime.run(agent(max_tokens=3), "Tell a long story.").stop_reason == "max_tokens"
-    assert runtime.run(agent(compaction=False), "word " * 3000).stop_reason == "context_overflow"
-    locked_out = Endpoint("llamacpp/small", base_url=address, api_key="not-the-right-key")
+@pytest.mark.parametrize("name", ["llamacpp/small", "anthropic/small"])
+def test_the_servers_own_limits_and_refusals_get_their_names(runtime, agent, address, name):
+    model = Endpoint(name, base_url=address, api_key=KEY)
+    assert runtime.run(agent(model, max_tokens=3), "Tell a long story.").stop_reason == "max_tokens"
+    assert runtime.run(agent(model, compaction=False), "word " * 3000).stop_reason == "context_overflow"
+    locked_out = Endpoint(name, base_url=address, api_key="not-the-right-key")
     assert runtime.run(agent(locked_out), QUESTION).stop_reason == "authentication"
-
-
-def test_the_responses_api_gives_the_same_answer(runtime, agent, address, monkeypatch):
-    monkeypatch.setenv("PERDURE_OPENAI_API", "responses")
-    events = list(runtime.stream(agent(Endpoint("openai/small", base_url=address, api_key=KEY)), QUESTION))
-    assert "Paris" in shown(events) == events[-1].output and events[-1].usage.output_tokens > 3
