@@ -20,9 +20,10 @@ from perdure.activities.attempts import current_attempt
 from perdure.activities.redaction import scrub
 from perdure.activities.rpc_errors import is_not_found
 from perdure.activities.storage.blobs import Blobs
+from perdure.core import names
 from perdure.core.activity_io import Call, CallResult
 from perdure.core.json_values import map_leaves, mended
-from perdure.core.questions import ASK_UPDATE, Answer, LiveQuestion, Question, SavedState
+from perdure.core.questions import Answer, LiveQuestion, Question, SavedState
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,7 +70,9 @@ class Dialogue:
         update_id, pauses = secrets.token_hex(8), backoff.delays(0.25, 10)
         while True:
             try:
-                answer: Answer = await run.execute_update(ASK_UPDATE, asked, id=update_id, result_type=Answer)
+                answer: Answer = await run.execute_update(
+                    names.ASK_UPDATE, asked, id=update_id, result_type=Answer
+                )
                 return answer
             except (RPCError, WorkflowUpdateRPCTimeoutOrCancelledError) as error:
                 if (task := asyncio.current_task()) and task.cancelling():

@@ -33,6 +33,9 @@ TURN_SIGNAL = "turn"
 ENQUEUE_SIGNAL = "enqueue"
 LEAVE_SIGNAL = "leave"
 
+ASK_UPDATE = "ask"
+"""By this a running call puts a question to its run."""
+
 REQUEST_CONFIG_QUERY = "frame"
 MESSAGES_QUERY = "messages"
 

@@ -5,8 +5,6 @@ from typing import Literal
 from perdure.core.base import Frozen, JsonObject
 from perdure.core.messages import BlobRef
 
-ASK_UPDATE = "ask"
-"""The update by which a running call puts a `LiveQuestion` to its run. Histories hold this name."""
 MAX_ROUNDS = 10
 """How often one call may come back with questions."""
 

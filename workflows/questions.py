@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from temporalio import workflow
 
-from perdure.core import forms
+from perdure.core import forms, names
 from perdure.core.activity_io import Call, CallResult
 from perdure.core.events import EventType
 from perdure.core.messages import Message, notice
-from perdure.core.questions import ASK_UPDATE, MAX_ROUNDS, Answer, Continuation, LiveQuestion, Question
+from perdure.core.questions import MAX_ROUNDS, Answer, Continuation, LiveQuestion, Question
 from perdure.workflows.approvals import Expiry, PendingApprovals
 from perdure.workflows.function_calls import dispatch
 from perdure.workflows.run_state import Halted, Run, together
@@ -32,7 +32,7 @@ class Questions:
         self._run, self._approvals = run, approvals
         self._open: dict[str, _OpenCall] = {}
         """By call id."""
-        workflow.set_update_handler(ASK_UPDATE, self._ask_live)
+        workflow.set_update_handler(names.ASK_UPDATE, self._ask_live)
 
     async def carry_out(self, call: Call, timeout_seconds: float | None, notes: list[Message]) -> CallResult:
         """As `dispatch`, but continue a call that needs input. A person's remarks are added to `notes`."""

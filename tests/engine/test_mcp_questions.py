@@ -222,6 +222,15 @@ def test_two_first_questions_at_once_on_a_child_never_reach_the_wrong_run(runtim
     assert "cannot tell which" in refused and json.loads(answered) == [accepted()]
 
 
+def test_a_question_that_could_be_another_tenants_is_not_shown(runtime):
+    server = mcp_tool(command=sys.executable, args=[mcp_asker.__file__], env={"PYTHONPATH": str(TESTS)})
+    agent, prompt = Agent("booker", scripted(relay), tools=[server]), json.dumps([form("Go on?")])
+    pending(north := runtime.start(agent, prompt, context={"tenant": "north"}))
+    assert "cannot tell which" in runtime.run(agent, prompt, context={"tenant": "south"}).output
+    north.answer("yes")
+    assert json.loads(north.wait().output) == [accepted()]
+
+
 def test_a_question_outlives_its_worker_and_is_answered_from_the_cli(runtime, stateless, processes):
     processes.write("booker.py", WORKER)
     name, queue = unique("booker"), unique("booking")

@@ -3,7 +3,8 @@
 Before protocol 2026-07-28, a server asks while its call stays open. Runs share a session, so a question
 must never reach another call's run. Over HTTP it usually arrives on its call's own stream. Over stdio
 nothing says whose it is, and the call is found by elimination. A tool that has asked in that way then has
-one call at work at a time, while any number may wait for a person.
+one call at work at a time, while any number may wait for a person. Elimination errs if a call asks twice
+at once, or after it was abandoned, so it is not used where that call could be another tenant's.
 """
 
 import asyncio
@@ -11,14 +12,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar, copy_context
 
+from cachetools import TTLCache
 from mcp import types
 from mcp.client.session import ClientRequestContext
 
-from perdure.activities.tools.function import ToolError
+from perdure.activities.tools.function import ToolError, current_context
 from perdure.activities.tools.time_limit import current_limit
 from perdure.core.base import JsonObject
 
 _RELATED_TASK = "io.modelcontextprotocol/related-task"
+_ABANDONED_SECONDS = 600
 _UNPLACED = "The client cannot tell which of its calls this request belongs to. Call the tool again."
 
 
@@ -27,6 +30,7 @@ class Caller:
 
     def __init__(self, tool: str, ask: Callable[[JsonObject], Awaitable[JsonObject]], timer: asyncio.Timeout):
         self.tool, self.task_id = tool, ""
+        self.tenant = context.tenant if (context := current_context.get(None)) else ""
         self.is_abandoned = False
         """It ended with no reply, so the server may still be at work on it."""
         self.asking = asyncio.Lock()
@@ -69,6 +73,8 @@ class Callers:
         self._working: set[Caller] = set()
         """Those that wait for the server, and not for a person or for their turn."""
         self._asking_tools: set[str] = set()
+        self._abandoned: TTLCache[str, bool] = TTLCache(1_000, _ABANDONED_SECONDS)
+        """The tenants of calls that the server may still be at work on."""
         self._unplaced = 0
         self._changed = asyncio.Event()
 
@@ -84,7 +90,7 @@ class Callers:
         try:
             yield
         except asyncio.CancelledError:
-            caller.is_abandoned = True
+            caller.is_abandoned = self._abandoned[caller.tenant] = True
             raise
         finally:
             _current.reset(token)
@@ -130,7 +136,10 @@ class Callers:
             self._unplaced -= 1
         left = suspects & among
         self._asking_tools.update(each.tool for each in left)
-        return left.pop() if len(left) == 1 and not any(each.is_abandoned for each in suspects) else None
+        tenants = {*self._abandoned, *(each.tenant for each in suspects & self._open)}
+        tenants.update(each.tenant for each in self._open if each.asking.locked())
+        is_sure = len(left) == len(tenants) == 1 and not any(each.is_abandoned for each in suspects)
+        return left.pop() if is_sure else None
 
     def _has_turn(self, caller: Caller) -> bool:
         asking = self._asking_tools

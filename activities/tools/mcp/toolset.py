@@ -78,7 +78,7 @@ class McpServer(Toolset):
 
         for fault in duration_faults("approval_timeout_seconds", approval_timeout_seconds):
             raise DefinitionError(f"{self._owner}: {fault}")
-        self.gate, self._expiry = gate, approval_timeout_seconds
+        self.gate, self.approval_timeout_seconds = gate, approval_timeout_seconds
         self._gate = ApprovalPredicate(gate, self._owner) if gate else None
 
         self._source: Command | UrlTemplate
@@ -153,7 +153,7 @@ class McpServer(Toolset):
             input_schema=tool.input_schema,
             approval_required=self.gates(tool.name),
             has_approval_function=bool(self._gate),
-            approval_timeout_seconds=self._expiry,
+            approval_timeout_seconds=self.approval_timeout_seconds,
             concurrent=self._concurrent,
             function=self.definition.replace(config=config),
         )

@@ -35,7 +35,9 @@ class ToolWriter:
     """Whether to write out credentials that the user wrote literally in a header or a URL."""
 
     def write(self, tool: ToolDef) -> JsonObject:
-        if tool.approval_timeout_seconds and not tool.asks_person:
+        behind = tool.function and self.compiled.behind(tool.function)
+        expiring = behind if isinstance(behind, McpServer) else tool
+        if expiring.approval_timeout_seconds and not tool.asks_person:
             raise NotCarried(f"`approval_timeout_seconds` of tool {tool.name!r}")
         common = {"name": tool.name, "description": tool.description, "inputSchema": tool.input_schema}
         common |= present(

@@ -197,7 +197,7 @@ class Player(Interceptor):
                 *(
                     f"the approval of {a.tool_name or a.kind}"
                     for a in track.approvals.values()
-                    if self._skipped(a)
+                    if a.form is None and self._skipped(a)
                 ),
             ]
             if left:
@@ -212,7 +212,7 @@ class Player(Interceptor):
 
 
 def _tool_result(call: Call, track: Track) -> tuple[CallResult | None, str]:
-    was_gated = any(asked.call_id == call.call_id for asked in track.approvals.values())
+    was_gated = any(a.call_id == call.call_id and a.form is None for a in track.approvals.values())
     if was_gated and call.approved_by is None:
         return None, "it needed approval, and now does not wait for one."
     if not (said := track.results.get(call.call_id)):
