@@ -77,6 +77,8 @@ def _written(result: Any, files: Attached | None) -> tuple[str, bool]:
     """A result as text, and whether that is JSON. With `files`, its attachments are moved there."""
     if isinstance(result, str):
         return result, False
+    if isinstance(result, Value):
+        return result.text, result.is_json
     if files is None:
         return json_of(result), True
     parts = [as_attachment(part) or part for part in (result if type(result) in (list, tuple) else [result])]

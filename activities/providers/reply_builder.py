@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from perdure.activities.providers.thinking import ThinkingFilter
 from perdure.core.base import Json, JsonObject, encodable
 from perdure.core.json_values import storable
 from perdure.core.limits import MAX_JSON_DEPTH
@@ -75,6 +76,7 @@ class ReplyBuilder:
         self._owner = owner
         self._text: list[str] = []
         self._half = ""
+        self._inline = ThinkingFilter()
 
     @property
     def is_whole(self) -> bool:
@@ -88,8 +90,11 @@ class ReplyBuilder:
             raise too_large()
 
     def say(self, piece: str) -> None:
-        """Append a piece of answer text, and pass it to `on_text`."""
+        """Append a piece of text, and pass what is not reasoning to `on_text`."""
         self.grow(len(piece))
+        self._pass_on(self._inline.answer_in(piece))
+
+    def _pass_on(self, piece: str) -> None:
         if self._half or not piece.isascii():
             # A server that escapes its JSON may split a surrogate pair between two pieces.
             piece, self._half = self._half + piece, ""
@@ -133,18 +138,21 @@ class ReplyBuilder:
 
     def reply(self, usage: Usage) -> ModelReply:
         """The finished reply. Raises `ModelFailure` if the stream stopped short of one."""
+        if self.finish in (None, "stop") and not self.calls:
+            self._pass_on(self._inline.unclosed())
         if not self.is_whole:
             raise ModelFailure("unavailable", "The stream ended before the reply was complete.")
         if self._half:
             self._half = ""
-            self.say("\ufffd")
+            self._pass_on("\ufffd")
+        answer = self._inline.corrected(has_calls=bool(self.calls))
         finish = "content_filter" if self.refused else self.finish or "stop"
         # Calls in a filtered reply are dropped, even if they look complete.
         made = () if finish == "content_filter" else self.calls
         calls = (call for call in made if call.id or call.name or any(call.arguments))
         message = Message(
             role="assistant",
-            content="".join(self._text),
+            content="".join(self._text) if answer is None else encodable(answer),
             calls=tuple(self._call(call, was_stopped=finish != "stop") for call in calls),
             native=self._owned(self.native),
         )

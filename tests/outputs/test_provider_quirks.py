@@ -116,3 +116,11 @@ def test_a_picture_from_an_http_tool_reaches_the_model_as_one(runtime, site):
     model = scripted(calls("chart"), "Done")
     runtime.run(Agent("viewer", model, tools=[http_tool("chart", url=site.url)]), "Look").unwrap()
     assert [each.content for each in model.requests[-1].messages[-1].attachments] == [picture]
+
+
+def test_large_json_stays_a_value_and_its_secrets_are_masked_however_escaped(runtime, site, monkeypatch):
+    monkeypatch.setenv("SHOP_TOKEN", "tide/4417+quay")
+    row = r'{"key": "tide\/4417\u002Bquay", "note": "\\u00e9 \u00e9 \ud83d\udce6 \u0022\n"}'
+    site.routes["/"] = reply(f"[{','.join([row] * 5_000)}]".encode(), content_type="application/json")
+    agent = Agent("viewer", scripted(calls("rows"), "Done"), tools=[http_tool("rows", url=site.url)])
+    assert runtime.run(agent, "Look").tool_calls[0].result == [json.loads(row) | {"key": "[secret]"}] * 5_000

@@ -5,9 +5,9 @@ import json
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from perdure.activities.providers.apis.thinking import ThinkingFilter
 from perdure.activities.providers.config import API_VARIABLE
 from perdure.activities.providers.endpoint import Endpoint
+from perdure.activities.providers.thinking import ThinkingFilter
 from perdure.core.messages import Message, ToolCall
 from perdure.core.model import ToolSpec
 from perdure.testing import fails, raw, says, scripted
@@ -123,9 +123,9 @@ async def test_a_forced_api_is_not_left_and_the_refusal_is_shown(server, monkeyp
         ("<think>Add.</think>It ends at\n</think>\nThat is all.", "It ends at\n</think>\nThat is all."),
     ],
 )
-async def test_thinking_that_opens_the_text_is_neither_streamed_nor_the_answer(server, text, answer):
+async def test_thinking_that_opens_the_text_is_neither_streamed_nor_the_answer(server, api, text, answer):
     server.script, pieces = says(text, piece_chars=3), []
-    assert (await ask("groq/m", on_text=pieces.append)).message.content == "".join(pieces) == answer
+    assert (await ask(on_text=pieces.append)).message.content == "".join(pieces) == answer
 
 
 @pytest.mark.parametrize(
@@ -139,9 +139,9 @@ async def test_thinking_that_opens_the_text_is_neither_streamed_nor_the_answer(s
         ("They ask what `</think>` is.\n</think>\nIt is `</think>`.", "It is `</think>`."),
     ],
 )
-async def test_thinking_that_the_servers_template_opened_is_cut_from_the_answer(server, text, answer):
+async def test_thinking_that_the_servers_template_opened_is_cut_from_the_answer(server, api, text, answer):
     server.script = says(text, piece_chars=3)
-    assert (await ask("vllm/m")).message.content == answer
+    assert (await ask()).message.content == answer
 
 
 async def test_thinking_that_the_template_opened_is_cut_before_a_call_too(server):

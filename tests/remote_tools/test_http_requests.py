@@ -196,15 +196,15 @@ async def test_an_image_or_a_pdf_comes_back_as_an_attachment(site, kept, body, c
 
 
 async def test_the_event_loop_goes_on_while_a_large_body_is_parsed(site, kept, monkeypatch):
-    rows, loop, parse = [{"id": n} for n in range(20_000)], asyncio.get_running_loop(), content._parsed
+    rows, loop, parse = [{"id": n} for n in range(30_000)], asyncio.get_running_loop(), content._checked
 
     def parse_once_the_loop_has_answered(text):
         asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result(10)
         return parse(text)
 
-    monkeypatch.setattr(content, "_parsed", parse_once_the_loop_has_answered)
+    monkeypatch.setattr(content, "_checked", parse_once_the_loop_has_answered)
     site.routes["/"] = reply(rows)
-    assert await call(kept(http_tool("get", url=site.url))) == rows
+    assert (await call(kept(http_tool("get", url=site.url)))).parsed == rows
 
 
 async def test_a_stall_of_the_worker_does_not_time_a_request_out(site, kept):

@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 from perdure.activities.providers import errors
-from perdure.activities.providers.apis.thinking import ThinkingFilter
 from perdure.activities.providers.reply_builder import (
     Finish,
     PartialCall,
@@ -15,7 +14,7 @@ from perdure.activities.providers.reply_builder import (
     as_text,
 )
 from perdure.activities.providers.sse import ReplyParser
-from perdure.core.base import Json, JsonObject, encodable
+from perdure.core.base import Json, JsonObject
 from perdure.core.model import ModelFailure
 
 _STOPPED: dict[str, Finish] = {
@@ -39,7 +38,6 @@ class ChatParser(ReplyParser):
         self._by_id: dict[tuple[int | None, str], PartialCall] = {}
         self._by_index: dict[int | None, PartialCall] = {}
         self._has_deltas = False
-        self._inline = ThinkingFilter()
         self._named_again: PartialCall | None = None
 
     def take(self, event: JsonObject) -> None:
@@ -71,11 +69,6 @@ class ChatParser(ReplyParser):
         if self.draft.finish is None and any(map(self._lacks_arguments, self.draft.calls)):
             # With only an end marker to go by, the call would run on its defaults.
             self.draft.ended = False
-        if self.draft.finish in (None, "stop") and not self.draft.calls:
-            self.draft.say(self._inline.unclosed())
-        answer = self._inline.corrected(has_calls=bool(self.draft.calls))
-        if answer is not None and not self.draft.refused:
-            self.draft._text[:] = [encodable(answer)]
         state = {name: "".join(pieces) for name, pieces in self._reasoning.items()}
         self.draft.native |= state | ({"reasoning_details": self._details} if self._details else {})
 
@@ -120,8 +113,7 @@ class ChatParser(ReplyParser):
 
     def _content(self, content: Json) -> None:
         if isinstance(content, str):
-            self.draft.say(answer := self._inline.answer_in(content))
-            self.draft.grow(max(0, len(content) - len(answer)))
+            self.draft.say(content)
             return
         for part in as_objects(content):
             if part.get("type", "text") in ("text", "output_text"):

@@ -69,7 +69,9 @@ class Writer(ABC):
         tools = tuple(tool.replace(input_schema=rewrite(tool.input_schema)) for tool in config.tools)
         output = config.output_schema
         is_sent = output and output.get("type") == "object"
-        return config.replace(tools=tools, output_schema=rewrite(output) if output and is_sent else None)
+        return config.replace(
+            tools=tools, output_schema=rewrite(output, is_output=True) if output and is_sent else None
+        )
 
 
 def joined(options: bytes, name: bytes, items: list[bytes]) -> bytes:

@@ -6,11 +6,15 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from email.message import Message
+from functools import cache
 from typing import Any, NoReturn
 
 from perdure.activities.tools.http.arguments import is_json
 from perdure.core.attachments import Attachment
+from perdure.core.runs import Value
 
+_PARSED_CHARS = 256 * 1024
+_ESCAPE = re.compile(r"\\u[dD][89abAB]..\\u....|\\u....|\\.")
 _SHOWN = ("image/", "application/pdf")
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _DECLARATION = re.compile(
@@ -35,7 +39,7 @@ def result_of(body: bytes, headers: Mapping[str, str], mask: Callable[[str], str
         return f"[{media or 'binary'}, {len(body):,} bytes]"
     if is_json(media) and not fault:
         with suppress(ValueError, RecursionError):
-            return _parsed(text)
+            return _checked(text) if len(text) > _PARSED_CHARS else json.loads(text, parse_constant=_not_json)
     return f"{text}\n[{fault}]" if fault else text
 
 
@@ -66,15 +70,17 @@ def _charset(label: str) -> str:
     return "utf-8"
 
 
-def _parsed(text: str) -> Any:
-    # The parser gives other threads a turn only while it calls Python code, and heartbeats need one.
-    return json.loads(
-        text,
-        object_hook=lambda value: value,
-        parse_float=lambda digits: float(digits),
-        parse_int=lambda digits: int(digits),
-        parse_constant=_not_json,
-    )
+def _checked(text: str) -> Value:
+    """Large JSON as text, since building its objects and writing them again would hold up heartbeats."""
+    # The parser gives other threads a turn only while it calls Python code.
+    json.loads(text, object_hook=_drop, parse_float=_drop, parse_int=_drop, parse_constant=_not_json)
+    # A secret is masked only in the spellings that Python would give it.
+    respelled = cache(lambda escape: json.dumps(json.loads(f'"{escape}"'), ensure_ascii=False)[1:-1])
+    return Value(text=_ESCAPE.sub(lambda found: respelled(found[0]), text), is_json=True)
+
+
+def _drop(_: object) -> None:
+    pass
 
 
 def _not_json(constant: str) -> NoReturn:
