@@ -55,6 +55,38 @@ def agent(address, monkeypatch):
     )
 
 
+def find_order(order_id: str) -> dict:
+    """Look up an order."""
+    return {"id": order_id, "state": "arrived broken", "cents": 4200}
+
+
+def refund(order_id: str, cents: int) -> str:
+    """Pay an order back."""
+    return f"Refunded {cents} cents for {order_id}."
+
+
+@pytest.mark.parametrize("way", ["chat", "messages", "responses", "openai client", "anthropic client"])
+def test_a_tool_is_called_and_its_result_is_used(runtime, agent, address, monkeypatch, way):
+    """The model is small enough to go round in circles if these words change."""
+    provider = "anthropic" if way in ("messages", "anthropic client") else "openai"
+    url = address if way == "anthropic client" else f"{address}/v1"
+    settings = {"base_url": url, "api_key": KEY}
+    if "client" in way:
+        settings = {"client": (anthropic.Anthropic if "anthropic" in way else openai.AsyncOpenAI)(**settings)}
+    if way == "responses":
+        monkeypatch.setenv("PERDURE_OPENAI_API", way)
+    endpoint._history_of.cache_clear()
+    model = Endpoint(f"{provider}/small", **settings)
+    desk = agent(model, tools=[find_order, refund], instructions="Help with orders.", max_turns=2)
+    events = list(runtime.stream(desk, "What happened to order A7?"))
+    result = runtime.handle(events[-1].workflow_id).wait()
+
+    assert [(call.name, call.args) for call in result.tool_calls] == [("find_order", {"order_id": "A7"})]
+    assert "broken" in result.output and shown(events).endswith(result.output)
+    assert result.usage.requests == 2 and 0 < result.usage.cached_tokens < result.usage.input_tokens
+    assert endpoint._history_of(url).has_messages == (provider == "anthropic")
+
+
 def test_an_answer_streams_and_is_counted(runtime, agent):
     events = list(runtime.stream(agent(), QUESTION))
     done = events[-1]
@@ -75,31 +107,6 @@ def test_an_answer_is_typed(runtime, agent):
         rank: int = Field(ge=1, le=9)
 
     assert runtime.run(agent(output_type=Capital), QUESTION).output.city == "Paris"
-
-
-@pytest.mark.parametrize("way", ["chat", "responses", "messages", "openai client", "anthropic client"])
-def test_a_tool_is_called_and_its_result_is_used(runtime, agent, address, monkeypatch, way):
-    def find_order(order_id: str) -> str:
-        """Look up an order."""
-        return f"Order {order_id} is in Lisbon."
-
-    if way == "responses":
-        monkeypatch.setenv("PERDURE_OPENAI_API", way)
-    settings = {"base_url": address if "anthropic" in way else f"{address}/v1", "api_key": KEY}
-    if "client" in way:
-        settings = {"client": (anthropic.Anthropic if "anthropic" in way else openai.AsyncOpenAI)(**settings)}
-    provider = "anthropic" if way in ("messages", "anthropic client") else "openai"
-    desk = agent(
-        Endpoint(f"{provider}/small", **settings), tools=[find_order], instructions="You help customers."
-    )
-    events = list(runtime.stream(desk, "Where is order A7?"))
-    result = runtime.handle(events[-1].workflow_id).wait()
-
-    assert [(call.name, call.args) for call in result.tool_calls] == [("find_order", {"order_id": "A7"})]
-    assert "Lisbon" in result.output and shown(events).endswith(result.output)
-    if provider == "anthropic":
-        assert endpoint._history_of(f"{address}/v1" if way == "messages" else address).has_messages
-    assert result.usage.requests == 2 and 0 < result.usage.cached_tokens < result.usage.input_tokens
 
 
 @pytest.mark.parametrize("name", ["llamacpp/small", "anthropic/small"])

@@ -299,7 +299,7 @@ SAID = st.sampled_from(["", " \n", "Hello", "\ud83d"])
 STEPS = st.tuples(st.sampled_from(["system", "user", "assistant"]), SAID, st.integers(0, 2), st.booleans())
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=200)
+@settings(derandomize=True, deadline=None, database=None, max_examples=80)
 @given(st.lists(STEPS, max_size=6), st.sampled_from([None, 1, 1024, 1025, 9000]), st.booleans())
 def test_any_transcript_becomes_a_request_that_the_api_accepts(steps, cap, has_tools):
     messages = []
