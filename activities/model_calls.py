@@ -200,7 +200,7 @@ async def _reply(
         with suppress(ValueError):
             bare = encodable(json.dumps(json_in(reply.message.content), ensure_ascii=False))
             reply = reply.replace(message=reply.message.replace(content=bare))
-    return Turn(message=reply.message, finish=reply.finish, usage=reply.usage)
+    return Turn(**dict(reply))
 
 
 def _with_earlier_usage(reply: Reply, attempt: Attempt) -> Reply:

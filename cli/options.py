@@ -32,6 +32,9 @@ Services = Annotated[
     str | None,
     typer.Option(metavar="MODULE:NAME", help="A mapping of live objects, for ToolContext.services."),
 ]
+Attach = Annotated[
+    list[str] | None, typer.Option(metavar="FILE", help="An image or a file for the model, or its URL.")
+]
 
 
 def pairs(items: Iterable[str] | None, option: str) -> dict[str, str]:

@@ -106,7 +106,7 @@ def read_step(reply: ModelReply, config: RequestConfig) -> Turn:
     """Parse a reply as an answer, a tool call or a reasoning step. A malformed one sets `Turn.mistake`."""
     written = reply.message.content
     message = Message(role="assistant", native={_NATIVE: {"text": written}})
-    turn = Turn(message=message, finish=reply.finish, usage=reply.usage)
+    turn = Turn(**dict(reply)).replace(message=message)
     try:
         step = json_in(written)
         kind = str(step.get("step", "")).upper() if isinstance(step, dict) else ""

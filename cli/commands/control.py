@@ -8,7 +8,7 @@ import typer
 
 from perdure.cli.connect import client
 from perdure.cli.exits import ExitCode, code_for
-from perdure.cli.options import RunId, Yes, read_text
+from perdure.cli.options import Attach, RunId, Yes, read_text
 from perdure.cli.terminal import asking, output
 from perdure.core.errors import ConfigurationError, PerdureError, UnavailableError, UnreadableError
 
@@ -21,13 +21,18 @@ RunIds = Annotated[list[str], typer.Argument(metavar="RUN", help="Ids, from `per
 def send(
     run_id: RunId,
     words: Annotated[list[str], typer.Argument(metavar="TEXT", help="The message, or - for standard input.")],
+    attach: Attach = None,
     idempotency_key: Annotated[
         str | None, typer.Option(metavar="KEY", help="The same key again sends nothing.")
     ] = None,
 ) -> None:
     """Give a running agent a message for its next turn."""
     text = read_text(" ".join(words))
-    _each([run_id], lambda handle: handle.send(text, idempotency_key=idempotency_key), "Sent to")
+    _each(
+        [run_id],
+        lambda handle: handle.send(text, attachments=attach or (), idempotency_key=idempotency_key),
+        "Sent to",
+    )
 
 
 def pause(run_ids: RunIds) -> None:

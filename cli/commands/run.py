@@ -12,7 +12,7 @@ import typer
 from perdure.cli.connect import is_polled, require_catalog
 from perdure.cli.exits import ExitCode
 from perdure.cli.loader import load_services, load_target, naming
-from perdure.cli.options import Json, Services, Target, TaskQueue, Tools, pairs, read_json, read_text
+from perdure.cli.options import Attach, Json, Services, Target, TaskQueue, Tools, pairs, read_json, read_text
 from perdure.cli.terminal import asking, output
 from perdure.core.errors import DefinitionError
 from perdure.sdk.client.internals import connection_of, run_on
@@ -38,9 +38,7 @@ def run(
         str | None,
         typer.Option("--input", metavar="JSON", help="A value or messages in place of a prompt. Or @FILE."),
     ] = None,
-    attach: Annotated[
-        list[str] | None, typer.Option(metavar="FILE", help="An image or a file for the model, or its URL.")
-    ] = None,
+    attach: Attach = None,
     session: Session = None,
     context: Context = None,
     idempotency_key: Annotated[

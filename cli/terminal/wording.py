@@ -28,7 +28,8 @@ def event_line(event: Event, limit: int | None) -> tuple[str, str]:
         case EventType.MESSAGE if event.content.strip():
             return f"{event.agent}: {event.content.strip()}", ""
         case EventType.USER_MESSAGE:
-            return f"user: {event.content}", "bold"
+            files = "".join(f" [{file.label}]" for file in event.attachments)
+            return f"user: {event.content}{files}", "bold"
         case EventType.TOOL_CALL:
             return f"{event.agent} calls {tool}({cut(exact(event.args or {}))})", "cyan"
         case EventType.TOOL_RESULT:

@@ -101,11 +101,12 @@ def test_a_run_is_paused_given_a_message_and_resumed(cli, runtime, shop, ledger)
     cli("pause", run_id)
     eventually(lambda: handle.get_status().status == "PAUSED")
     cli("approve", run_id)
-    cli("send", run_id, "Be", "brief.")
+    cli("send", run_id, "Be", "brief.", "--attach", "shop.py")
     assert "Status: paused" in cli("show", run_id).stdout
     assert ledger.entries == []
     cli("resume", run_id)
     assert handle.wait().output == "Result: Be brief."
+    assert handle.wait().messages[-2].attachments[0].name == "shop.py"
     assert "has ended" in cli("send", run_id, "Late", code=5).stderr
 
 

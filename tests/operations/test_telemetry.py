@@ -93,6 +93,12 @@ def test_failures_retries_and_a_tools_own_spans_are_filed_with_no_text(provider,
     assert "private" not in exported(spans())
 
 
+def test_a_span_names_the_providers_response(spans, runtime, model_server):
+    runtime.run(Agent("greeter", "openai/gpt-4o"), "Hi")
+    [chat] = [span.attributes for span in spans() if span.name.startswith("chat")]
+    assert (chat["gen_ai.response.model"], chat["gen_ai.response.id"]) == ("gpt-4o", "scripted-0")
+
+
 def test_a_cancelled_run_has_its_span(spans, runtime, shop):
     run = runtime.start(shop.agent(approval=True), "Refund A7")
     pending(run)

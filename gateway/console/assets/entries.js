@@ -51,6 +51,7 @@ export function drawEntry(entry, fork) {
       "person",
       h("div.line", name("Message"), stamp(event)),
       h("div.said", part(event, "content")),
+      event.attachments?.map((file) => h("span.tag", inline(file.name || file.media_type))),
     );
   }
   const [tone, glyph, line] = NOTES[event.type]?.(event) ?? ["quiet", "clock", words(event.type)];
