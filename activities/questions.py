@@ -5,11 +5,11 @@ the answers. One that cannot stop awaits `Dialogue.ask`, and stays on its worker
 """
 
 import asyncio
-import hashlib
+import base64
 import secrets
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from temporalio import activity
 from temporalio.client import WorkflowUpdateRPCTimeoutOrCancelledError
@@ -24,6 +24,9 @@ from perdure.core import names
 from perdure.core.activity_io import Call, CallResult
 from perdure.core.json_values import map_leaves, mended
 from perdure.core.questions import Answer, LiveQuestion, Question, SavedState
+
+if TYPE_CHECKING:
+    from cryptography.fernet import Fernet
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,7 +50,8 @@ class Dialogue:
     @classmethod
     async def of(cls, call: Call, blobs: Blobs, scope: str) -> Self:
         saved = call.continuation.state if call.continuation else None
-        return cls(call, _ciphered(await blobs.get(saved.blob), saved.key) if saved else b"", blobs, scope)
+        state = _cipher(saved.key).decrypt(await blobs.get(saved.blob)) if saved else b""
+        return cls(call, state, blobs, scope)
 
     @property
     def answers(self) -> tuple[Answer, ...]:
@@ -55,10 +59,11 @@ class Dialogue:
 
     async def suspend(self, needed: InputRequired) -> CallResult:
         """Store the call's state under a key that is used for nothing else, and hand its questions back."""
-        key = secrets.token_hex(32)
+        key = base64.urlsafe_b64encode(secrets.token_bytes(32)).decode()
+        sealed = _cipher(key).encrypt(needed.state)
         blob = await current_attempt.get().until_stored(
             f"{self.call.tool_name!r} has a question, which",
-            lambda: self.blobs.put(self.scope, _ciphered(needed.state, key)),
+            lambda: self.blobs.put(self.scope, sealed),
         )
         questions = tuple(map(_recordable, needed.questions))
         return CallResult(status="needs_input", questions=questions, saved=SavedState(blob=blob, key=key))
@@ -91,7 +96,7 @@ def _recordable(question: Question) -> Question:
     return Question(**map_leaves(fields, lambda leaf: scrub(leaf) if isinstance(leaf, str) else leaf))
 
 
-def _ciphered(data: bytes, key: str) -> bytes:
-    """Encrypt or decrypt, with SHAKE-256 as the key stream. The store itself detects any change."""
-    stream = hashlib.shake_256(key.encode()).digest(len(data))
-    return (int.from_bytes(data) ^ int.from_bytes(stream)).to_bytes(len(data))
+def _cipher(key: str) -> "Fernet":
+    from cryptography.fernet import Fernet  # It comes with the `mcp` extra, whose tools alone save state.
+
+    return Fernet(key)

@@ -12,8 +12,7 @@ from perdure.core.messages import Attachment, Message, ToolCall
 from perdure.core.model import ModelRequest, RequestConfig, ToolSpec
 
 THOUGHTS = ("thinking", "redacted_thinking")
-_IMAGE_TYPES = {"iVBORw": "image/png", "/9j/": "image/jpeg", "R0lGOD": "image/gif", "UklGR": "image/webp"}
-"""By how their base64 begins. The API refuses an image whose stated type is not its real one."""
+_READABLE = ("application/pdf", "image/png", "image/jpeg", "image/gif", "image/webp")
 
 
 class MessagesWriter(Writer):
@@ -170,11 +169,10 @@ def _text(text: str) -> list[JsonObject]:
 def _attachment(attachment: Attachment) -> JsonObject:
     if (text := encoding.inline_text(attachment)) is not None:
         return {"type": "text", "text": text}
-    stated = attachment.media_type.partition(";")[0].strip().lower()
-    is_image = stated.startswith("image/")
-    real = (kind for start, kind in _IMAGE_TYPES.items() if is_image and attachment.data.startswith(start))
-    media_type = next(real, stated)
-    if media_type not in ("application/pdf", *_IMAGE_TYPES.values()) and not (is_image and attachment.url):
+    # The API refuses an image whose stated type is not its real one.
+    media_type = attachment.with_true_type().media_type.partition(";")[0].strip().lower()
+    is_image = media_type.startswith("image/")
+    if media_type not in _READABLE and not (is_image and attachment.url):
         raise encoding.unreadable(attachment, "text, a PDF, or a PNG, JPEG, GIF or WebP image")
     source = (
         {"type": "url", "url": attachment.url}
