@@ -124,7 +124,11 @@ class _Walk:
         if kind.__name__ == "LazyFrame":
             return self.plain(value.collect())
         if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):
-            return self._object(value.items() if hasattr(kind, "items") else dict(value).items())
+            if hasattr(kind, "items"):
+                return self._object(value.items())
+            # A database row may have two columns of one name.
+            values = value if isinstance(value, Sequence) else map(value.__getitem__, value.keys())
+            return self._object(zip(value.keys(), values, strict=False))
         for method in filter(None, (getattr(kind, name, None) for name in _CONVERTERS)):
             with suppress(TypeError):  # It takes arguments.
                 return self.plain(method(value))

@@ -29,7 +29,7 @@ class Approval(Frozen):
     calls: tuple[ToolCall, ...] = ()
     """Every call that the decision covers, when it covers a whole turn."""
     prompt: str = ""
-    """The question, or what to know before deciding: a guardrail's objection, a repeat, a refused edit."""
+    """The question, or what to know before deciding: an objection, a repeat, a refused edit, a default."""
     is_repeat: bool = False
     """The same call has already run in this run or conversation, or is also in this turn."""
     edit_error: str = ""

@@ -14,6 +14,7 @@ from datetime import datetime
 
 from perdure.core.base import Json, JsonObject
 from perdure.core.json_values import mended
+from perdure.core.written_values import unique_keys
 
 _YES_OR_NO = {
     **dict.fromkeys(("yes", "y", "true", "ok", "accept", "approve", "done"), True),
@@ -204,5 +205,5 @@ def _parsed(text: str) -> Json:
     # A bound on nesting, since a `RecursionError` would depend on the stack of whoever asks.
     if text.count("[") + text.count("{") < 100:
         with suppress(ValueError):
-            return mended(json.loads(text))
+            return mended(json.loads(text, object_pairs_hook=unique_keys))
     return None

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from perdure.core.base import Json
 from perdure.core.json_values import storable
 from perdure.core.long_integers import jsonable, read_integer
+from perdure.core.written_values import unique_keys
 
-_DECODER = json.JSONDecoder(strict=False, parse_int=read_integer)
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=unique_keys, parse_int=read_integer)
 """It takes a line break inside a string, which can mean only one thing."""
 _FENCE = r"(?P<fence>`{3,}+|~{3,}+)[ \t]*+(?P<language>[A-Za-z][\w+-]*+)?\s*+"
 _START = re.compile(_FENCE + r"|[{\[]")
@@ -18,6 +19,8 @@ _FENCE_END = re.compile(r"\s*+(```+|~~~+|\Z)")
 _ASIDE = re.compile(r'\[[^\W\d][^\[\]{}\n"]{0,500}+\]|[\[{][^\[\]{}\n,"]{0,500}+[\]}]')
 """Brackets as prose uses them: `[see below]`, `[10:30]`, `{name}`."""
 _CITATION = re.compile(r"\[[\d, ]*\]|\{\}")
+_MARK = re.compile(r"\[(\d{1,3}| )\]")
+"""A footnote or a checkbox, unless it is set apart from the prose."""
 _MAX_BLOCKS = 1_000
 
 
@@ -63,7 +66,8 @@ def _values(text: str) -> Iterator[_Found]:
             continue
         try:
             value, at = _DECODER.raw_decode(text, start.start())
-            yield _Found(0 if _CITATION.fullmatch(text, start.start(), at) else 1, value)
+            if not _MARK.fullmatch(text, start.start(), at) or _is_set_apart(text, start.start(), at):
+                yield _Found(0 if _CITATION.fullmatch(text, start.start(), at) else 1, value)
         except json.JSONDecodeError as error:
             if aside := _ASIDE.match(text, start.start()):
                 at = aside.end()
@@ -71,6 +75,12 @@ def _values(text: str) -> Iterator[_Found]:
                 yield _Found(1, problem=f"the reply's JSON is not valid ({error})")
                 at, starts = start.end(), _FENCE_LINE
     raise ValueError("the reply holds more than one JSON value")
+
+
+def _is_set_apart(text: str, start: int, end: int) -> bool:
+    return text[:start].rstrip(" `*").endswith((":", "\n")) and not text[end:].partition("\n")[0].strip(
+        " .`*"
+    )
 
 
 def _fenced(text: str, start: re.Match[str]) -> tuple[list[_Found], int]:

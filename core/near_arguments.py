@@ -21,7 +21,9 @@ from perdure.core.written_values import NO_VALUE, scalars_in, structure_in
 _ENVELOPES = ("arguments", "args", "parameters", "params", "input", "tool_input", "kwargs", "properties", "")
 _DATED = ("date", "date-time", "time", "duration")
 _SEPARATOR = re.compile(r"[,\n]")
-_GROUPED_DIGITS = re.compile(r"[+-]?(\d+,\d+|\d{1,3}(,\d{3})+(\.\d+)?)")
+_GROUPED_DIGITS = re.compile(r"[+-]?(\d+,\d+|\d{1,3}(,\d{3})+(\.\d+)?|\d{1,3}(\.\d{3})+,\d+)")
+_UNIT = re.compile(r"[a-z][A-Z]\w{0,2}|[KMGT][a-z]")
+"""A constant whose case is its meaning, as in mW and Mb."""
 _GIVEN_UP = (TooMuchWork, RecursionError, AttributeError, LookupError, TypeError, ValueError)
 """What a schema that is too involved, or malformed, leads to."""
 
@@ -105,7 +107,7 @@ class _Reader:
         return mended[0] if len(mended) == 1 else value
 
     def _mended(self, shape: Shape, value: Json, path: tuple[str, ...]) -> Json:
-        """A list or an object with each member read, and without the optional ones that say "no value"."""
+        """A list or an object with each member read. An optional one with "no value" gets its default."""
         if isinstance(value, list):
             return [self.read(shape.member(at), item, (*path, str(at))) for at, item in enumerate(value)]
         members = {}
@@ -116,6 +118,10 @@ class _Reader:
             is_unsettled = (*path, key) in self.doubts
             if is_unsettled or not (is_optional and _is_unset(item, part)) or self._shapes.fits(part, item):
                 members[key] = item
+            elif isinstance(part, dict) and part.get("default") is not None:
+                members[key] = part["default"]
+            elif item == "" and any(each.types & {"integer"} for each in self._shapes.choices(part)):
+                members[key] = item  # To a payment API, no amount may mean the whole.
         return members
 
     def _decoded(self, part: Json, value: Json, path: tuple[str, ...], may_wrap: bool) -> Iterator[Json]:
@@ -168,7 +174,9 @@ def _spellings(choices: Sequence[Shape], value: Json) -> Iterator[Json]:
     """The constants that a string differs from only in case and spacing, null among them."""
     if isinstance(value, str):
         wanted = folded(value)
-        yield from (word for shape in choices for word in shape.words.get(wanted, ()))
+        words = [word for shape in choices for word in shape.words.get(wanted, ())]
+        if len(words) > 1 or not any(_UNIT.fullmatch(word) and word != value.strip() for word in words):
+            yield from words
         yield from [None] * (wanted in NO_VALUE)
 
 
@@ -194,5 +202,5 @@ def _contents(wrapper: JsonObject, name: str) -> list[str]:
 def _is_unset(value: Json, part: Json) -> bool:
     """Whether a value asks for the default. Beside a default of "gzip", "none" asks for something else."""
     if isinstance(value, str) and (word := value.strip().lower()) in NO_VALUE:
-        return word != "none" or not (isinstance(part, dict) and part.get("default"))
+        return word != "none" or not (isinstance(part, dict) and isinstance(part.get("default"), str))
     return value is None

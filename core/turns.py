@@ -13,7 +13,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from perdure.core import limits, names
-from perdure.core.base import digest, slug
+from perdure.core.base import JsonObject, digest, slug
 from perdure.core.definitions import AgentDef, FunctionDef, ToolDef
 from perdure.core.messages import Message, NotRun, ToolCall, spoken_by
 from perdure.core.model import RequestConfig, ToolSpec
@@ -269,6 +269,17 @@ def transfer_targets(agent: AgentDef, peers: Iterable[Peer]) -> dict[str, Peer]:
     """The agents that this one's model can hand over to, by the name of the tool that does it."""
     members = map(as_peer, agent.agents) if agent.traits.hands_off else ()
     return {names.transfer_tool(peer.name): peer for peer in (*members, *peers)}
+
+
+def defaults_note(tool: ToolDef, args: JsonObject) -> str:
+    """For an approver: the values that a call will run with, although its arguments do not show them."""
+    properties = tool.input_schema.get("properties")
+    unseen = [
+        f"{name} = {json.dumps(part['default'], ensure_ascii=False)[:200]}"
+        for name, part in (properties.items() if isinstance(properties, dict) else ())
+        if name not in args and isinstance(part, dict) and part.get("default") is not None
+    ]
+    return f"{tool.name} will use these defaults: {', '.join(unseen[:20])}." if unseen else ""
 
 
 _COUNTED_ID = re.compile(r"([_:.-]|^\D{0,8})\d{1,4}$")

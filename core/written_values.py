@@ -17,6 +17,10 @@ NO_VALUE = frozenset(("", "null", "none", "undefined"))
 _TRUTH = dict.fromkeys(("true", "yes", "on", "t", "y", "1"), True)
 _TRUTH |= dict.fromkeys(("false", "no", "off", "f", "n", "0"), False)
 _NUMBER = re.compile(r"[+-]?(\d[\d_]*+(\.[\d_]*+)?|\.\d[\d_]*+)(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)
+THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2}\.\d\d0\s*")
+"""Text such as "5.000", which much of the world reads as five thousand."""
+_JSON_NUMBER = re.compile(r"(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?")
+_WINDOWS_PATH = re.compile(r"\b[A-Za-z]:\\[^\\]")
 _NUMBER_CHARS, _LITERAL_CHARS = 3_000, 100_000
 _FENCED = re.compile(r"```\w*\n(.*)```", re.DOTALL)
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.DOTALL)
@@ -27,9 +31,9 @@ _CONSTANTS = {"true": True, "false": False, "null": None}
 def scalars_in(text: str) -> Iterator[Json]:
     """The number and then the boolean that a text spells, if it does."""
     text = text.strip().lower()
-    if len(text) < _NUMBER_CHARS and _NUMBER.fullmatch(text):
+    if len(text) < _NUMBER_CHARS and _NUMBER.fullmatch(text) and not THOUSANDS.fullmatch(text):
         number = Decimal(text)
-        if number == number.to_integral_value():
+        if number == number.to_integral_value() and number.adjusted() < len(text) + 20:
             yield int(number)
         elif math.isfinite(rounded := float(number)) and not rounded.is_integer():
             yield rounded
@@ -41,6 +45,8 @@ def structure_in(text: str) -> Iterator[Json]:
     """The list, object or quoted string that a whole text spells, if it does."""
     text = text.strip()
     text = fenced[1].strip() if (fenced := _FENCED.fullmatch(text)) else text
+    if _WINDOWS_PATH.search(text):  # Its backslashes may not be meant as escapes.
+        return iter(())
     for parse in (_json, _python) if text.startswith(("[", "{", "(", '"', "'")) else ():
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
             value = storable(parse(text))
@@ -52,7 +58,7 @@ def unique_keys(pairs: list[tuple[str, Json]]) -> JsonObject:
     """A JSON object from its pairs. Python's parser would silently keep the last of two with one key."""
     found: JsonObject = {}
     for key, value in pairs:
-        if key in found:
+        if key in found and (type(found[key]), found[key]) != (type(value), value):
             raise ValueError(f"the key `{key[:100]}` appears twice. Remove one")
         found[key] = value
     return found
@@ -68,6 +74,8 @@ def _python(text: str) -> Json:
         raise ValueError("it is too long")
     if re.search(r'#|"\s*"', _QUOTED.sub('"', text)) or set(_ESCAPE.findall(text)) - set("\\'\"nrtxuU"):
         raise ValueError("it has more than one reading")
+    if not all(map(_JSON_NUMBER.fullmatch, re.findall(r"\b\d[\w.]*(?:[+-]\d+)?", _QUOTED.sub('"', text)))):
+        raise ValueError("a number such as 000, 0x10 or 1_0 may be a part of another, or an id")
     return _literal(ast.parse(text, mode="eval").body)
 
 

@@ -19,7 +19,7 @@ from perdure.core.events import EventType
 from perdure.core.messages import Message, ToolCall, notice, user
 from perdure.core.runs import Status, StopReason, Value
 from perdure.core.task_tools import NAMES as TASK_TOOLS
-from perdure.core.turns import Action, Refuse, Stop, Use, not_run, predecessors, result_for
+from perdure.core.turns import Action, Refuse, Stop, Use, defaults_note, not_run, predecessors, result_for
 from perdure.workflows.approvals import PendingApprovals, refusal
 from perdure.workflows.children import failure_of, run_child
 from perdure.workflows.function_calls import (
@@ -156,6 +156,7 @@ class ToolTurn:
             for each, given in held
             if (len(held) == 1 or self._may_ask(each.tool)) and (warning := self._repeat_warning(each, given))
         ]
+        defaults = [defaults_note(each.tool, given) for each, given in held]
         return await self._approvals.ask(
             timeout_seconds,
             check_edit=lambda edited: self._edit_problem(use.tool, edited),
@@ -163,7 +164,7 @@ class ToolTurn:
             args=args,
             call_id=use.call.id,
             calls=calls,
-            prompt=" ".join(filter(None, dict.fromkeys((*concerns, *warnings)))),
+            prompt=" ".join(filter(None, dict.fromkeys((*concerns, *warnings, *defaults)))),
             is_repeat=bool(warnings),
         )
 

@@ -13,7 +13,7 @@ from perdure.core.long_integers import PLAIN_DIGITS
 from perdure.core.messages import Message, ToolCall
 from perdure.core.model import ModelFailure, ModelReply
 from perdure.core.usage import Usage
-from perdure.core.written_values import structure_in
+from perdure.core.written_values import structure_in, unique_keys
 
 MAX_REPLY_CHARS = 16 * 1024 * 1024
 """Text, reasoning and arguments together: about four million tokens."""
@@ -189,7 +189,12 @@ def _decoded(text: str) -> object:
     """JSON, or else a Python literal or a code block. An integer too long for history is its digits."""
     try:
         # Models often put a real line break inside a string, which can mean only one thing.
-        return json.loads(text, strict=False, parse_int=lambda n: int(n) if len(n) <= PLAIN_DIGITS else n)
+        return json.loads(
+            text,
+            strict=False,
+            object_pairs_hook=unique_keys,
+            parse_int=lambda n: int(n) if len(n) <= PLAIN_DIGITS else n,
+        )
     except json.JSONDecodeError:
         if isinstance(value := next(structure_in(text), None), dict):
             return value

@@ -1,6 +1,10 @@
 """Check values against raw JSON Schemas."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from functools import cache
+from typing import Any
 
 from perdure.core.base import Json, JsonObject
 from perdure.core.errors import DefinitionError
@@ -22,7 +26,7 @@ def schema_checker(schema: JsonObject, owner: str) -> Callable[[Json], str]:
             f"{owner} is not a valid JSON Schema at {error.json_path}: {error.message}."
         ) from None
     # With the default registry, a `$ref` would be fetched from any URL or file.
-    validator = kind(schema, registry=referencing.Registry())
+    validator = _as_meant(kind)(schema, registry=referencing.Registry())
 
     def problems(value: Json) -> str:
         try:
@@ -35,3 +39,21 @@ def schema_checker(schema: JsonObject, owner: str) -> Callable[[Json], str]:
         return "; ".join([*found[:10], *doubts_about(schema, value)]) if found else ""
 
     return problems
+
+
+@cache
+def _as_meant(kind: Any) -> Any:
+    """A validator class that knows OpenAPI's `nullable`, and that 19.99 is a multiple of 0.01."""
+    import jsonschema
+
+    def multiple_of(validator: Any, step: float, value: Json, schema: JsonObject) -> Iterator[Any]:
+        is_exact = (
+            type(value) is float and math.isfinite(value) and not Fraction(repr(value)) % Fraction(repr(step))
+        )
+        yield from () if is_exact else kind.VALIDATORS["multipleOf"](validator, step, value, schema)
+
+    def typed(validator: Any, types: Json, value: Json, schema: JsonObject) -> Iterator[Any]:
+        if value is not None or schema.get("nullable") is not True:
+            yield from kind.VALIDATORS["type"](validator, types, value, schema)
+
+    return jsonschema.validators.extend(kind, {"multipleOf": multiple_of, "type": typed})  # type: ignore[no-untyped-call]

@@ -87,7 +87,7 @@ def details(approval: Approval) -> Iterator[str]:
         yield f"options: {', '.join(map(one_line, approval.options))}"
     if len(approval.calls) > 1:
         yield from (f"{one_line(call.name)}({exact(call.args)})" for call in approval.calls)
-    elif approval.kind in ("tool", "guardrail"):
+    elif approval.kind in ("tool", "guardrail") or approval.form is not None:
         for name, value in approval.args.items():
             yield f"{name if name.isidentifier() else exact(name)} = {exact(value)}"
     if approval.expires_at:

@@ -41,6 +41,7 @@ def pending_tool(approval: Approval) -> JsonObject:
         else None,
         "prompt": approval.prompt,
         "options": list(approval.options),
+        "form": approval.form,
     }
     return shown | {key: value for key, value in extra.items() if value}
 

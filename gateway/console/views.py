@@ -47,7 +47,7 @@ def approval(asked: Approval) -> JsonObject:
                 "fields": [(key, as_text(value), isinstance(value, str)) for key, value in args.items()],
             }
             for name, args in calls
-            if asked.kind == "tool"
+            if asked.kind == "tool" or (asked.form is not None and args)
         ],
     }
 

@@ -41,7 +41,12 @@ def test_the_value_is_found(form):
 
 @pytest.mark.parametrize(
     ("text", "value"),
-    [("```json\n42\n```", 42), ("They are [3, 4].", [3, 4]), ('{"a": "one\ntwo"}', {"a": "one\ntwo"})],
+    [
+        ("```json\n42\n```", 42),
+        ("By [1], they are [3, 4].", [3, 4]),
+        ("Ids: [7]", [7]),
+        ('{"a": "one\ntwo"}', {"a": "one\ntwo"}),
+    ],
 )
 def test_a_number_a_list_and_a_raw_line_break_are_read(text, value):
     assert json_in(text) == value
@@ -59,7 +64,9 @@ def test_a_number_a_list_and_a_raw_line_break_are_read(text, value):
         'Like {"a": 1}:\n```json\n{"a": 2,}\n```',
         'As in [1]: ["a", "b",]',
         '{"a": "```{}```',
-        "By [1], they are [3, 4].",
+        "By [2, 5], they are [3, 4].",
+        "As in [1], none found.",
+        "- [ ] I could not do it",
         "No JSON [at all].",
         "[" * 100_000,
         "{x} " * 100_000,

@@ -11,7 +11,7 @@ from perdure.activities.tools.executor import run_user
 from perdure.activities.tools.function import Function, ToolContext, ToolError
 from perdure.activities.tools.python.callback import Callback
 from perdure.activities.tools.python.fingerprints import PLAIN
-from perdure.activities.tools.python.validation import validated
+from perdure.activities.tools.python.validation import false_numbers, validated
 from perdure.core.activity_io import GuardrailResult
 from perdure.core.base import Json, JsonObject, digest, encodable
 from perdure.core.definitions import FunctionDef, OutputDef
@@ -65,10 +65,12 @@ class OutputCheck(Function):
 
     def _problems(self, value: Any) -> str:
         try:
-            validated(self.adapter, value)
+            typed = validated(self.adapter, value)
         except ValidationError as error:
             return problems_in(error)
-        return ""
+        return next(
+            false_numbers(value, lambda: self.adapter.dump_python(typed, by_alias=True, warnings=False)), ""
+        )
 
 
 def typed_verdict(text: str, problems: Callable[[Any], str]) -> GuardrailResult:

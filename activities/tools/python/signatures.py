@@ -2,15 +2,10 @@
 
 import functools
 import inspect
-import math
-import operator
-import re
 import sys
 import typing
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Number
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
@@ -21,7 +16,7 @@ from perdure.activities.tools.executor import run_user
 from perdure.activities.tools.function import Tool, ToolContext, UnboundTool
 from perdure.activities.tools.python.docstrings import joined, remarks_in, split
 from perdure.activities.tools.python.fingerprints import innermost, layers, namesake
-from perdure.core.base import Json, JsonObject
+from perdure.core.base import JsonObject
 from perdure.core.errors import DefinitionError
 
 UNTYPED = inspect.Parameter.empty
@@ -34,7 +29,6 @@ _FRAMEWORKS = (
     *("agents", "pydantic_ai", "langchain", "langchain_core", "langgraph", "google", "mcp", "fastmcp"),
     *("llama_index", "workflows", "strands", "agno", "semantic_kernel", "conductor", "agentspan"),
 )
-_NOT_FINITE = re.compile(r"\s*[+-]?(nan|inf(inity)?|[\d_.]+e\+?\d{3,})\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -229,27 +223,3 @@ def values_of(signature: Signature, arguments: BaseModel) -> dict[str, Any]:
         for index, parameter in enumerate(signature.parameters)
         if f"p{index}" in arguments.model_fields_set or isinstance(parameter.default, FieldInfo)
     }
-
-
-def false_numbers(given: JsonObject, arguments: BaseModel) -> Iterator[str]:
-    """Report numbers that pydantic made from a boolean, and NaN or infinity, which slip past limits.
-
-    Reading "5" as 5 is allowed, since that is what the model meant.
-    """
-    if suspects := list(_suspects(given, ())):
-        read = arguments.model_dump(by_alias=True, warnings=False)
-        for path, is_flag in suspects:
-            with suppress(LookupError, TypeError):
-                value, where = functools.reduce(operator.getitem, path, read), ".".join(map(str, path))
-                if is_flag and isinstance(value, Number) and not isinstance(value, bool):
-                    yield f"{where}: Input should be a number, not true or false"
-                elif isinstance(value, float) and not math.isfinite(value):
-                    yield f"{where}: Input should be a finite number"
-
-
-def _suspects(value: Json, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], bool]]:
-    if isinstance(value, bool) or (isinstance(value, str | float) and _NOT_FINITE.fullmatch(str(value))):
-        yield path, isinstance(value, bool)
-    elif isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _suspects(item, (*path, key))

@@ -1,6 +1,7 @@
 """Python functions and methods as tools."""
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import (
     TYPE_CHECKING,
@@ -28,12 +29,11 @@ from perdure.activities.tools.python.signatures import (
     arguments_model,
     caller_names,
     docs_of,
-    false_numbers,
     has_validators,
     signature_of,
     values_of,
 )
-from perdure.activities.tools.python.validation import validated
+from perdure.activities.tools.python.validation import false_numbers, validated
 from perdure.activities.tools.schemas import schema_checker
 from perdure.core.base import JsonObject, flatten
 from perdure.core.definitions import Effect, FunctionDef, ToolDef, default_effect
@@ -135,7 +135,8 @@ class FunctionTool(Tool, Generic[P, R]):
             except ValidationError as error:
                 doubts = doubts_about(self.tool.input_schema, args)
                 raise InvalidArguments("; ".join([problems_in(error), *doubts])) from None
-            for problem in chain(false_numbers(args, arguments), unknown_keys(self.tool.input_schema, args)):
+            read = partial(arguments.model_dump, by_alias=True, warnings=False)
+            for problem in chain(false_numbers(args, read), unknown_keys(self.tool.input_schema, args)):
                 raise InvalidArguments(problem)
             return values_of(self.signature, arguments)
         if problems := self._problems(args):

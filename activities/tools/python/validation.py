@@ -1,6 +1,13 @@
 """Read JSON values as a user's Python types."""
 
+import functools
+import math
+import operator
 import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import date
+from numbers import Number
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -9,9 +16,12 @@ from pydantic_core import to_json
 from perdure.core.base import Json
 from perdure.core.json_values import map_leaves
 from perdure.core.long_integers import PLAIN_DIGITS, LongInt, read_integer
+from perdure.core.written_values import THOUSANDS
 
 _LONG = b"0" * (PLAIN_DIGITS + 1)
 _AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_DOUBTFUL = re.compile(r"\s*[+-]?(nan|inf(inity)?|[\d_.]+e\+?\d{3,}|\d{8})\s*", re.IGNORECASE)
+"""Not finite, or a date such as 20300131, which pydantic takes for seconds since 1970."""
 _INTEGER = re.compile(r"-?[0-9]+")
 
 
@@ -32,3 +42,40 @@ def validated(kind: TypeAdapter[Any] | type[BaseModel], value: Json) -> Any:
         numbers = map_leaves(value, lambda leaf: read_integer(leaf) if leaf in long else leaf)
         typed = adapter.validate_python(numbers)
     return LongInt(typed) if type(typed) is int else typed
+
+
+def false_numbers(given: Json, typed: Callable[[], Any]) -> Iterator[str]:
+    """Report what pydantic reads too freely. `typed` dumps the validated value, under its aliases.
+
+    Reading "5" as 5 is allowed, since that is what the model meant. NaN and infinity slip past limits.
+    """
+    suspects = list(_suspects(given, ()))
+    read: Any = typed() if suspects else None
+    for path, written in suspects:
+        with suppress(LookupError, TypeError):
+            value, where = functools.reduce(operator.getitem, path, read), ".".join(map(str, path)) or "value"
+            if isinstance(written, bool):
+                if isinstance(value, Number) and not isinstance(value, bool):
+                    yield f"{where}: Input should be a number, not true or false"
+            elif isinstance(value, float) and not math.isfinite(value):
+                yield f"{where}: Input should be a finite number"
+            elif isinstance(value, date):
+                if value.year < 1974:
+                    yield f"{where}: Input should be a date such as 2030-01-31, not a number"
+            elif type(value) in (int, float) and isinstance(written, str) and THOUSANDS.fullmatch(written):
+                yield f"{where}: {written!r} could mean {value} or {written.replace('.', '')}. Send a number"
+
+
+def _suspects(value: Json, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Json]]:
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _suspects(item, (*path, key))
+    elif (
+        isinstance(value, bool)
+        or (isinstance(value, int) and (abs(value) > 1e308 or 1e7 < value < 1e8))
+        or (
+            isinstance(value, str | float)
+            and (_DOUBTFUL.fullmatch(text := str(value)) or THOUSANDS.fullmatch(text))
+        )
+    ):
+        yield path, value
