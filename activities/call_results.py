@@ -15,7 +15,7 @@ from perdure.activities.tools.function import (
 )
 from perdure.core import limits
 from perdure.core.activity_io import Call, CallResult
-from perdure.core.attachments import Attached, Attachment, as_attachment
+from perdure.core.attachments import Attached, Attachment, as_attachment, with_inline
 from perdure.core.base import Frozen, Json, encodable
 from perdure.core.call_log import MASK
 from perdure.core.json_values import map_leaves
@@ -80,7 +80,7 @@ def _written(result: Any, files: Attached | None) -> tuple[str, bool]:
     if isinstance(result, Value):
         return result.text, result.is_json
     if files is None:
-        return json_of(result), True
+        return with_inline(json_of(result), lambda file: _masked_file(file).model_dump_json()), True
     parts = [as_attachment(part) or part for part in (result if type(result) in (list, tuple) else [result])]
     kinds = {Attachment if isinstance(part, Attachment) else type(part) for part in parts}
     if Attachment in kinds and kinds <= {Attachment, str}:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import math
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -83,7 +84,8 @@ class ModelCalls:
             await attempt.begin()
             with view.asking():
                 task = range(task.start + upto, task.stop + upto)
-                return await compact(model, view.messages, summary, task, attempt.run_id, store)
+                compacted = await compact(model, view.messages, summary, task, attempt.run_id, store)
+            return compacted.replace(left_out=view.newly_left_out)
 
     async def _turn(self, call: ModelCall, *, own: bool) -> Turn:
         async with self._attempt(call) as (attempt, model):
@@ -182,7 +184,17 @@ class _UsersModel:
             reply: ModelReply = await executor.run_user(
                 lambda: self._model.complete(request, pass_on), is_async=True
             )
-            return reply
+            return _recordable(reply, self.name)
+
+
+def _recordable(reply: ModelReply, name: str) -> ModelReply:
+    """A custom model's reply as history can hold it. One with no price has an unknown cost."""
+    usage, message = reply.usage, reply.message
+    if not 0 <= usage.priced_usd < math.inf:
+        raise failure(f"{name} reported a cost of {usage.priced_usd} dollars.", StopReason.ERROR)
+    if not usage.model_fields_set & {"priced_usd", "unpriced_requests"}:
+        usage = usage.replace(requests=usage.requests or 1, unpriced_requests=usage.requests or 1)
+    return reply.replace(usage=usage, message=message.replace(content=encodable(message.content)))
 
 
 async def _reply(

@@ -7,6 +7,7 @@ from perdure.activities.attempts import Attempt
 from perdure.activities.model_retries import TryWithout
 from perdure.core import context_window, refusals
 from perdure.core.activity_io import ModelCall, Turn
+from perdure.core.base import digest
 from perdure.core.messages import Message, Summary
 from perdure.core.model import ModelFailure
 from perdure.core.usage import Usage
@@ -50,13 +51,20 @@ class ModelView:
         """Raise `TryWithout`, unless every suspect has been tried."""
         details = self._attempt.details
         stages = refusals.suspects(self._whole, self._task, cause, is_last_model=not self._call.has_fallback)
-        stages = [keys - self._known for keys in stages]
-        for number, keys in enumerate(stages):
-            if keys and number >= details.next_suspects and stages.index(keys) == number:
-                self._attempt.update(
-                    left_out=tuple(sorted(keys)), next_suspects=number + 1, is_addressed=True
-                )
+        untried = [keys for keys in (each - self._known for each in stages) if keys]
+        if untried and cause == "bad_request" and any(f.url for m in self._whole for f in m.attachments):
+            untried.insert(0, set())  # The provider may only have failed to fetch a URL this once.
+        for keys in untried:
+            if (name := digest(*sorted(keys), length=6)) not in details.tried_without:
+                tried = (*details.tried_without, name)
+                self._attempt.update(left_out=tuple(sorted(keys)), tried_without=tried, is_addressed=True)
                 raise TryWithout("bad_request", why, usage=usage)
+
+    @property
+    def newly_left_out(self) -> str:
+        """What this attempt leaves out that no earlier turn did, for a person."""
+        keys = self._attempt.details.left_out
+        return refusals.described(self._whole, keys) if keys else ""
 
     def noted(self, turn: Turn) -> Turn:
         """The turn, with a record of what had to be left out, so that later turns need not find it again."""
@@ -66,4 +74,4 @@ class ModelView:
         if not keys:
             return turn
         message = turn.message.replace(left_out={self._call.model.name: keys})
-        return turn.replace(message=message, left_out=refusals.described(self._whole, keys))
+        return turn.replace(message=message, left_out=self.newly_left_out)

@@ -5,6 +5,7 @@ serialisers and lazy rows, so it belongs on a thread.
 """
 
 import dataclasses
+import io
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence, Set
@@ -115,6 +116,8 @@ class _Walk:
             return self._model(value)
         if dataclasses.is_dataclass(kind):
             return self._object((f.name, getattr(value, f.name, None)) for f in dataclasses.fields(kind))
+        if isinstance(value, io.BytesIO):
+            return self.plain(value.getvalue())
         if attachment := as_attachment(value):
             return self._model(attachment)
         if isinstance(value, bytes | bytearray | memoryview):

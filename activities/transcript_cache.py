@@ -15,6 +15,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from perdure.activities.storage.transcripts import TranscriptStore, sized_cache
 from perdure.core import context_window, limits, names
 from perdure.core.activity_io import MessagePage, ModelCall, TranscriptDelta
+from perdure.core.attachments import Attached, with_inline
 from perdure.core.messages import Message, Summary
 from perdure.core.model import RequestConfig
 from perdure.core.runs import Value
@@ -135,6 +136,10 @@ class TranscriptCache:
         for message in messages:
             cached.call_ids.update(call.id for call in message.calls)
             stored, message = message.stored, await self._transcripts.whole_message(message)
+            if message.role in ("user", "tool"):
+                files = Attached(message.attachments)
+                if (content := with_inline(message.content, files.mention)) is not message.content:
+                    message = message.replace(content=content, attachments=tuple(files))
             if message.role == "tool" and message.attachments:
                 content, others = context_window.with_text_files(message.content, message.attachments)
                 message = message.replace(content=content, attachments=others)

@@ -88,6 +88,8 @@ class Compacted(Frozen):
 
     summary: Summary | None = None
     """None when nothing is left to shrink."""
+    left_out: str = ""
+    """As on a `Turn`."""
     usage: Usage = Usage()
 
 
@@ -251,8 +253,8 @@ class HeartbeatDetails(Frozen):
     mistakes: int = 0
     left_out: tuple[str, ...] = ()
     """Keys of the content that the next attempt leaves out, since the provider refused the request."""
-    next_suspects: int = 0
-    """The first stage of `refusals.suspects` that has not been tried."""
+    tried_without: tuple[str, ...] = ()
+    """A digest of each `left_out` so far."""
     usage: Usage | None = None
     """What a model call's failed attempts have used so far."""
     is_addressed: bool = False

@@ -6,12 +6,13 @@ import json
 import mimetypes
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from email.message import EmailMessage
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import SerializationInfo, SerializerFunctionWrapHandler, model_serializer
+from pydantic import SerializationInfo, SerializerFunctionWrapHandler, ValidationError, model_serializer
 
 from perdure.core.base import Frozen
 
@@ -25,6 +26,10 @@ _SIGNATURES = {
     "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
     "application/pdf": re.compile(rb"%PDF-\d"),
 }
+_INLINE = re.compile(
+    r'\{"media_type": ?"[^"\\]{1,200}+", ?"url": ?"", ?"data": ?"[A-Za-z0-9+/=]++",'
+    r' ?"name": ?"(?:[^"\\]|\\.){0,1000}+"\}'
+)
 _UNKNOWN = "application/octet-stream"
 _SAMPLE_BYTES = 8_192
 
@@ -75,7 +80,15 @@ class Attachment(Frozen):
     def label(self) -> str:
         """Its name and type, as a model or a person is told of it."""
         kind = self.media_type.partition(";")[0][:100]
-        return f"{self.name[:200]} ({kind})" if self.name else kind
+        name = self.name or self.url.partition("?")[0].rpartition("/")[2].rpartition("@")[2]
+        return f"{name[:200]} ({kind})" if name else kind
+
+    @property
+    def is_text(self) -> bool:
+        """Whether a model is given it as text."""
+        with suppress(ValueError):
+            return self.text is not None
+        return False
 
     @property
     def text(self) -> str | None:
@@ -92,7 +105,7 @@ class Attachment(Frozen):
         (header := EmailMessage())["Content-Type"] = " ".join(self.media_type.split())
         charset = header.get_content_charset()
         try:
-            return data.decode(charset or json.detect_encoding(data)).removeprefix("\ufeff")
+            text = data.decode(charset or json.detect_encoding(data)).removeprefix("\ufeff")
         except LookupError:
             raise ValueError(f"{self.label} names the unknown encoding {charset!r}.") from None
         except UnicodeDecodeError as error:
@@ -101,6 +114,11 @@ class Attachment(Frozen):
                 f"{self.label} is not {charset or 'UTF-8'} at line {line}. Save it as UTF-8, or name its "
                 'encoding, as in Attachment.from_path(path, encoding="cp1252").'
             ) from None
+        if not charset and 4 * len(_BINARY.findall(text, 0, _SAMPLE_BYTES)) > len(text[:_SAMPLE_BYTES]):
+            raise ValueError(
+                f'{self.label} is not UTF-8 text. Name its encoding, such as encoding="utf-16-le".'
+            )
+        return text
 
     def with_true_type(self) -> Self:
         """A copy whose type is what its first bytes say. Providers refuse a PNG that is called a JPEG."""
@@ -137,7 +155,21 @@ def as_attachment(value: Any) -> Attachment | None:
         return value
     # Pillow's images, among others, draw themselves for notebooks in this way.
     drawn = value._repr_png_() if hasattr(type(value), "_repr_png_") else None
+    if drawn is None and hasattr(type(value), "_repr_png_") and hasattr(value, "convert"):
+        drawn = value.convert("RGB")._repr_png_()  # PNG has no CMYK.
     return Attachment.from_bytes(drawn) if isinstance(drawn, bytes) else None
+
+
+def with_inline(text: str, change: Callable[[Attachment], str]) -> str:
+    """The text with each attachment that is written in it as JSON changed. Steps pass files on that way."""
+
+    def changed(found: re.Match[str]) -> str:
+        try:
+            return change(Attachment.model_validate_json(found[0]))
+        except ValidationError:
+            return found[0]
+
+    return _INLINE.sub(changed, text) if '{"media_type":' in text else text
 
 
 def _signed_type(data: bytes) -> str:

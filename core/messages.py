@@ -52,7 +52,7 @@ class Message(Frozen):
     is_filtered: bool = False
     """On an assistant message: the provider's content filter stopped it."""
     left_out: dict[str, tuple[str, ...]] = {}
-    """On an assistant message: by model, keys of earlier content that it refused and is not sent again."""
+    """By model, keys of earlier content that it refused and is not sent again."""
 
     call_id: str = ""
     """On a tool message: the call it answers."""

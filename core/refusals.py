@@ -4,7 +4,8 @@ Providers seldom say which part they refuse. So the request is tried again witho
 in turn, the likeliest first. The task itself is never left out: if that is refused, the run fails.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Literal
 
 from perdure.core.base import digest
@@ -14,6 +15,7 @@ from perdure.core.messages import Message
 Part = Literal["files", "whole", "reasoning"]
 Cause = Literal["bad_request", "content_filter", "context_overflow", "filtered_reply"]
 
+_SINGLES = 4
 _WHY = "left out, because the model's provider refused the request with it"
 
 
@@ -38,66 +40,85 @@ def without(messages: Sequence[Message], task: range, keys: Collection[str]) -> 
 
 def suspects(
     messages: Sequence[Message], task: range, cause: Cause, *, is_last_model: bool
-) -> list[set[str]]:
-    """The keys to leave out at each further try. A stage that does not apply is empty.
+) -> Iterator[set[str]]:
+    """The keys to leave out at each further try: single messages first, then their whole group.
 
     While there is a fallback model, which may take it, only content that has failed before is left out.
     """
     answered = max((i for i, message in enumerate(messages) if _is_answer(message)), default=-1)
     others = [i for i, message in enumerate(messages) if i not in task and message.role != "system"]
     earlier = [i for i in others if i < task.start]
-    unanswered = [i for i in earlier if i > answered]
-    # A team's transcript does not hold its members' replies, which remember what was left out.
-    ever_unanswered = [i for i in earlier if i > answered or _went_unanswered(messages, i)]
+    unanswered = [i for i in earlier if i > answered and not messages[i].is_notice]
+    # A run that failed between two others, in a team whose members had it left out.
+    ever_unanswered = [i for i in earlier if i in unanswered or _went_unanswered(messages, i)]
     last_resort = others if is_last_model else []
 
     def keys(indexes: Iterable[int], part: Part) -> set[str]:
-        applies = {
-            "files": cause in ("bad_request", "content_filter"),
-            "whole": cause != "context_overflow" or is_mostly_unanswered,
-            "reasoning": cause == "bad_request",
-        }
-        return {key_of(messages[i], part) for i in indexes if applies[part] and _has(messages[i], part)}
+        return {key_of(messages[i], part) for i in indexes if _has(messages[i], part)}
 
-    too_long = sum(weight(messages[i]) for i in ever_unanswered if messages[i].role == "user")
-    is_mostly_unanswered = 2 * too_long > sum(map(weight, messages))
-    by_any_model = {key for message in messages for each in message.left_out.values() for key in each}
-    reasoning, all_files = keys(earlier, "reasoning"), keys(last_resort, "files")
-    return [
-        by_any_model if cause != "context_overflow" else set(),
-        keys(unanswered, "files"),
-        keys(unanswered, "whole"),
-        keys(ever_unanswered, "files"),
-        keys(ever_unanswered, "whole"),
-        reasoning,
-        # At a limit on images, leaving out the newest would succeed too, and blind the model from then on.
-        keys((i for i in last_resort if i < answered), "files"),
-        keys((i for i in last_resort if i > answered), "files"),
-        all_files,
-        all_files | reasoning | keys(ever_unanswered, "whole"),
-    ]
+    def narrowly(indexes: Iterable[int], part: Part) -> Iterator[set[str]]:
+        found = [i for i in indexes if _has(messages[i], part)]
+        yield from (keys([i], part) for i in reversed(found[-_SINGLES:]))
+        yield keys(found, part)
+
+    if cause == "context_overflow":
+        asked = [i for i in ever_unanswered if messages[i].role == "user"]
+        if 2 * sum(weight(messages[i]) for i in asked) > sum(map(weight, messages)):
+            yield keys([max(asked, key=lambda i: weight(messages[i]))], "whole")
+            yield keys(asked, "whole")
+        return
+    yield {key for message in messages for each in message.left_out.values() for key in each}
+    if cause == "filtered_reply":  # Each of these tries is paid for.
+        yield from (keys(group, "whole") for group in (unanswered, ever_unanswered))
+        return
+    for group in (unanswered, ever_unanswered):
+        yield from narrowly(group, "files")
+        yield from narrowly(group, "whole")
+    yield (reasoning := keys(earlier if cause == "bad_request" else (), "reasoning"))
+    # At a limit on images, leaving out the newest would succeed too, and blind the model from then on.
+    yield from (
+        keys([i], "files")
+        for i in [i for i in last_resort if i < answered and _has(messages[i], "files")][:_SINGLES]
+    )
+    yield keys((i for i in last_resort if i < answered), "files")
+    yield from narrowly((i for i in last_resort if i > answered), "files")
+    yield keys(last_resort, "files")
+    yield keys(last_resort, "files") | reasoning | keys(ever_unanswered, "whole")
+    # When two runs in a row are filtered, the cause may be what a model wrote, or what once passed.
+    if cause == "content_filter" and unanswered and is_last_model:
+        passed = [i for i in earlier if i <= answered]
+        yield from (keys([i], "whole") for i in reversed(passed[-_SINGLES:]))
+        yield keys(earlier[max(0, len(passed) - 1) :], "whole")
+        yield from (keys(part, "whole") for part in (earlier[:1], earlier[len(earlier) // 2 :], earlier))
 
 
 def described(messages: Sequence[Message], keys: Collection[str]) -> str:
     """What `keys` leaves out, for a person. Empty if it is only the model's own reasoning."""
     labels: list[str] = []
     for message in messages:
-        if message.role != "assistant" and key_of(message, "whole") in keys:
-            labels.append(
-                f"a result of {message.name[:64]}" if message.role == "tool" else "an earlier message"
+        if key_of(message, "whole") in keys and not message.is_filtered:
+            said = (
+                "a result of " + message.name[:64]
+                if message.role == "tool"
+                else f"an earlier {message.role} message"
             )
+            labels.append(said)
         elif message.attachments and key_of(message, "files") in keys:
-            labels += (file.label for file in message.attachments)
-    return ", ".join(list(dict.fromkeys(labels))[:5])
+            labels += (file.label for file in message.attachments if not file.is_text)
+    return ", ".join(
+        label + f" ({count} times)" * (count > 1) for label, count in Counter(labels).most_common(5)
+    )
 
 
 def _is_answer(message: Message) -> bool:
-    return message.role == "assistant" and not message.is_filtered and bool(message.content or message.calls)
+    is_a_models = message.role == "assistant" or bool(message.agent and not message.is_notice)
+    return is_a_models and not message.is_filtered and bool(message.content or message.calls)
 
 
 def _went_unanswered(messages: Sequence[Message], index: int) -> bool:
     """Whether it is a user's message that only another followed, or part of a filtered exchange."""
-    message, following = messages[index], messages[index + 1 : index + 2]
+    message = messages[index]
+    following = [each for each in messages[index + 1 : index + 50] if not each.is_notice][:1]
     return message.is_filtered or (
         message.is_from_user and any(each.is_from_user or each.is_filtered for each in following)
     )
@@ -106,18 +127,24 @@ def _went_unanswered(messages: Sequence[Message], index: int) -> bool:
 def _has(message: Message, part: Part) -> bool:
     if part == "reasoning":
         return bool(message.native) or any(call.native for call in message.calls)
-    return bool(message.attachments) or (part == "whole" and bool(message.content) and not message.is_notice)
+    if part == "files":
+        return not all(file.is_text for file in message.attachments)
+    return bool(message.content or message.attachments or message.calls)
 
 
 def _without(message: Message, keys: Collection[str]) -> Message:
     if key_of(message, "whole") in keys:
         what = "The call was made, but its result" if message.role == "tool" else "A message"
         note = f"[{what} was {_WHY}.]"
-        return message.replace(content=note, attachments=(), native={}, is_json=False, is_notice=True)
-    if message.attachments and key_of(message, "files") in keys:
-        notes = (f"[{file.label} was {_WHY}. You cannot see it.]" for file in message.attachments)
+        calls = tuple(call.replace(args={}, native={}) for call in message.calls)
         return message.replace(
-            content="\n".join((message.content, *notes)).lstrip(), attachments=(), is_json=False
+            content=note, attachments=(), calls=calls, native={}, is_json=False, is_notice=True
+        )
+    if message.attachments and key_of(message, "files") in keys:
+        kept = tuple(file for file in message.attachments if file.is_text)
+        notes = (f"[{f.label} was {_WHY}. You cannot see it.]" for f in message.attachments if f not in kept)
+        return message.replace(
+            content="\n".join((message.content, *notes)).lstrip(), attachments=kept, is_json=False
         )
     if _has(message, "reasoning") and key_of(message, "reasoning") in keys:
         return message.replace(native={}, calls=tuple(call.replace(native={}) for call in message.calls))

@@ -245,6 +245,8 @@ class RunOutcome(Frozen):
     """Messages that were sent to the run too late for any model to read."""
     summary: Summary | None = None
     """A sub-agent's summary of the conversation that it was handed, for its team to keep."""
+    left_out: dict[str, tuple[str, ...]] = {}
+    """The content that a sub-agent's model refused, likewise. See `Message.left_out`."""
     guarded: bool = False
     """The agent has an output guardrail. Only `output` has passed it, not the transcript."""
     refused: bool = False
@@ -386,7 +388,8 @@ class RunInput(Frozen):
         """Whether the run has format 2 or later. Histories of format 1 replay without these rules.
 
         A turn's effects run in order, an approver's edit is checked before it counts, input guardrails
-        read text attachments, and problems show in the memo and can fail a supervisor.
+        read text attachments, problems show in the memo and can fail a supervisor, and a throttled model is
+        asked again when its fallbacks fail.
         """
         return self.format >= 2
 

@@ -255,6 +255,7 @@ class AgentWorkflow:
             results=state.results,
             unread=unread,
             summary=summary if summary and not run.is_root and summary.upto <= state.start else None,
+            left_out={} if run.is_root else run.transcript.left_out,
             guarded=run.input.is_guarded,
             refused=state.refused,
             problems=state.problems,

@@ -124,6 +124,7 @@ async def _collect(run: Run, child_id: str, agent: AgentDef) -> RunOutcome:
     if not (outcome.is_success or was_asked_to):
         run.note_problem("lost_member", f"{agent.name} did not finish ({outcome.stop_reason}).")
     run.log_calls(outcome.call_log)
+    run.transcript.remember(outcome.left_out)
     watched = (result for result in outcome.results if result.name in run.input.watched)
     run.update(
         children=(*run.state.children, outcome.replace(results=(), call_log=CallLog())),

@@ -24,8 +24,10 @@ _COMPACTIONS_IN_A_ROW = 3
 class NoReply(Exception):
     """No model gave a reply. `stop` is how the run ends if the caller has no alternative."""
 
-    def __init__(self, stop: Stop) -> None:
+    def __init__(self, stop: Stop, passed_over: ModelDef | None = None) -> None:
         self.stop = stop
+        self.passed_over = passed_over
+        """The first model that gave way to a fallback, although waiting for it might have helped."""
 
 
 async def take_turn(run: Run) -> Turn:
@@ -65,7 +67,7 @@ async def take_turn(run: Run) -> Turn:
                     and await _compact(run, call)
                 ):
                     continue
-                raise
+                turn = await _last_try(run, failure, names.MODEL_ACTIVITY, call, Turn)
             size = turn.usage.total_tokens - turn.discarded_tokens
             run.update(turns=run.state.turns + 1, context_tokens=size)
             return turn
@@ -102,13 +104,40 @@ async def ask_model(
         )
 
     async with run.calls.holding(delta):
-        return await _first_reply(run, names.ASK_MODEL_ACTIVITY, models, call, Turn)
+        return await _any_reply(run, names.ASK_MODEL_ACTIVITY, models, call, Turn)
 
 
 async def _compact(run: Run, call: Callable[[ModelDef, bool], ModelCall]) -> bool:
-    compacted = await _first_reply(run, names.COMPACT_ACTIVITY, run.agent.models, call, Compacted)
+    compacted = await _any_reply(run, names.COMPACT_ACTIVITY, run.agent.models, call, Compacted)
     run.transcript.summary = compacted.summary or run.transcript.summary
     return compacted.summary is not None
+
+
+async def _any_reply(
+    run: Run,
+    activity: str,
+    models: Sequence[ModelDef],
+    call: Callable[[ModelDef, bool], ModelCall],
+    result: type[Reply],
+) -> Reply:
+    try:
+        return await _first_reply(run, activity, models, call, result)
+    except NoReply as failure:
+        return await _last_try(run, failure, activity, call, result)
+
+
+async def _last_try(
+    run: Run,
+    failure: NoReply,
+    activity: str,
+    call: Callable[[ModelDef, bool], ModelCall],
+    result: type[Reply],
+) -> Reply:
+    """Go back to a model that was passed over, and wait for it. Having a fallback must not fail a run."""
+    if not (failure.passed_over and run.input.is_strict):
+        raise failure
+    run.emit_event(EventType.FALLBACK, name=failure.passed_over.name, content=failure.stop.error)
+    return await _first_reply(run, activity, [failure.passed_over], call, result, failure)
 
 
 async def _first_reply(
@@ -117,9 +146,9 @@ async def _first_reply(
     models: Sequence[ModelDef],
     call: Callable[[ModelDef, bool], ModelCall],
     result: type[Reply],
-    earlier: str = "",
+    earlier: NoReply | None = None,
 ) -> Reply:
-    """Try the models in order, and return the first reply. `earlier` holds the errors so far."""
+    """Try the models in order, and return the first reply. `earlier` is the failure so far."""
     model, *fallbacks = models
     run.check()
     try:
@@ -134,13 +163,16 @@ async def _first_reply(
             run.spend(Usage.model_validate(error.cause.details[0]))
         run.check()
         stop = _stop_for(error, model)
-        errors = f"{stop.error}\nBefore that, {earlier}" if earlier else stop.error
+        errors = f"{stop.error}\nBefore that, {earlier.stop.error}" if earlier else stop.error
+        may_pass = fallbacks and stop.reason in (StopReason.RATE_LIMIT, StopReason.UNAVAILABLE)
+        passed_over = (earlier and earlier.passed_over) or (model if may_pass else None)
+        failure = NoReply(Stop(stop.reason, errors), passed_over)
         if not fallbacks or stop.reason is StopReason.CONTEXT_OVERFLOW:
-            raise NoReply(Stop(stop.reason, errors)) from None
+            raise failure from None
         run.emit_event(EventType.FALLBACK, name=fallbacks[0].name, content=stop.error)
-        return await _first_reply(run, activity, fallbacks, call, result, errors)
+        return await _first_reply(run, activity, fallbacks, call, result, failure)
     run.spend(reply.usage)
-    if isinstance(reply, Turn) and reply.left_out:
+    if reply.left_out:
         run.note_problem(
             "left_out", f"{model.name} refused the request until this was left out: {reply.left_out}."
         )

@@ -17,13 +17,28 @@ class TranscriptBuffer:
         """The latest stored segment. It advances each time the transcript is stored; `base` does not."""
         self.summary, self.task = transcript.summary, transcript.task
         self.messages = list(transcript.tail)
+        self.left_out: dict[str, tuple[str, ...]] = {}
+        """All that this run and its members have had to leave out. See `Message.left_out`."""
+        self._is_news = False
         self._sent = 0
 
     def __len__(self) -> int:
         return _length(self.base) + len(self.messages)
 
     def add(self, messages: Iterable[Message]) -> None:
-        self.messages.extend(messages)
+        for message in messages:
+            self._learn(message.left_out)
+            self.messages.append(message.replace(left_out=self.left_out) if self._is_news else message)
+            self._is_news = False
+
+    def remember(self, left_out: dict[str, tuple[str, ...]]) -> None:
+        """Have the next message carry what a member left out, since the member's own replies are not kept."""
+        self._is_news |= bool(left_out)
+        self._learn(left_out)
+
+    def _learn(self, left_out: dict[str, tuple[str, ...]]) -> None:
+        for model, keys in left_out.items():
+            self.left_out = self.left_out | {model: tuple(sorted({*self.left_out.get(model, ()), *keys}))}
 
     def since(self, index: int) -> tuple[Message, ...]:
         """The messages in memory from `index` on, counting from the start of the whole transcript."""

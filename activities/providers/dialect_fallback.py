@@ -25,6 +25,8 @@ _THOUGHTS = re.compile(
     r"signature|(redacted_)?thinking`? (block|or)|cannot contain .?thinking|invalid .?data"
 )
 _LARGEST_CAP = re.compile(r"(?:max_tokens: \d+ > |model limit of |max_tokens.{0,40}(?:1\.\.|\[1, ?))(\d+)")
+_NO_ROOM = re.compile(r"context limit: (\d{1,9}) \+ \d+ > (\d{1,9})")
+_SMALLEST_CAP = 8_192
 _UNKNOWN = re.compile(r"support|unknown|unrecogni[sz]ed|unexpected|not permitted|not allowed|extra.forbidden")
 
 
@@ -39,6 +41,9 @@ def reworded(
     # llama.cpp reports a chat template's error as a server error.
     if failure.kind in ("bad_request", "unavailable") and dialect.order != "strict" and _ORDER.search(words):
         return replace(dialect, order="strict", prefills=True)
+    sizes = config.max_tokens is None and dialect.api == "messages" and _NO_ROOM.search(words)
+    if sizes and (room := int(sizes[2]) - int(sizes[1])) >= _SMALLEST_CAP:
+        return replace(dialect, default_cap=room)
     if failure.kind != "bad_request":
         return None
     if dialect.caches and re.search(r"cache.control|prompt caching", words) and _UNKNOWN.search(words):
@@ -106,6 +111,8 @@ def lasting(used: Dialect, before: Dialect, refusals: list[ModelFailure]) -> Dia
     if before.api == "messages" and any(isinstance(each, Rejection) and each.retryable for each in refusals):
         return before  # That may have been a passing fault, and no reason to give up caching for good.
     words = " ".join(map(str, refusals)).lower()
+    if _NO_ROOM.search(words):
+        used = replace(used, default_cap=before.default_cap)
     is_this_schema = re.search(r"invalid.(json.)?schema|grammar|format\.schema|circular|recursive", words)
     if is_this_schema or not _UNKNOWN.search(words):
         used = replace(used, schema=before.schema)

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import SimpleNamespace
 
 from pydantic import ConfigDict, Field
@@ -169,8 +169,8 @@ class Endpoint:
             try:
                 async with pacer.turn(target.name, limits.requests_per_minute, limits.max_concurrency):
                     reply = await _send(target, self._extra, request, on_text)
-                truncation.check(target, request, reply)
-                return reply
+                    probe = partial(_send, target, self._extra, on_text=lambda piece: None)
+                    return await truncation.checked(target, request, reply, probe)
             except Deferred:
                 raise
             except ModelFailure as error:
@@ -305,7 +305,7 @@ async def _ask(
     writer = _writer(target.provider, target.model, target.owner, dialect, extra)
     if not target.client:
         await transport.loaded(writer.package)
-    builder = ReplyBuilder(on_text, target.owner)
+    builder = ReplyBuilder(on_text, target.owner, request)
     if dialect.api == "messages" and not dialect.encrypted_reasoning:
         builder.native["afresh"] = True
     parser = APIS[dialect.api][1](builder, request.frame.tools, dialect.keeps)

@@ -42,6 +42,7 @@ _FULL = _any_of(
     rf"(total (number of )?tokens|token count|tokens in){_IS_OVER}", r"\b(prompt|input|conversation) exceeds",
     r"exceed\w* (the )?(model.?s? )?(max(imum)? )?(number of )?token",
     r"inputs\W+(tokens \+|must have less than)", "input tokens and the model supports",
+    r"token count is \d+ but",
     r"(messages|input)\W+array too long", r"(\.content|\.output|\.text|input)\W+string too long",
     "(上下文|输入|prompt).{0,12}(超|过长)|超.{0,12}(上下文|最大长度)",
 )
@@ -76,6 +77,12 @@ _SIGNS: tuple[tuple[FailureKind, re.Pattern[str]], ...] = (
     ("authentication", _any_of(
         "(invalid|incorrect|missing|expired) (x-)?api.?key", "api key (not valid|invalid|expired)",
         "authentication (error|fail)", "unauthori[sz]ed", "unauthenticated", "permission (denied|error)",
+    )),
+    # llama.cpp and Ollama give these as server errors.
+    ("bad_request", _any_of(
+        "(image|audio|multimodal) input is not supported", "does not support (image|multimodal|vision)",
+        "failed to (load|decode|process) (the )?(image|audio)", "image: unknown format",
+        "missing data required for image",
     )),
     ("unavailable", _any_of("overloaded", "temporarily unavailable", "loading model", "at capacity")),
 )
@@ -124,7 +131,9 @@ def from_error(error: Json, *, status: int | None = None, retry_after: float | N
     stated = status or next((int(code) for code in codes if re.fullmatch(r"[45]\d\d", code)), None)
     # Codes come first: a message may quote the request, and so say anything.
     kind = _kind(" ".join(codes), stated) or _kind(message, stated) or _fallback(stated, " ".join(codes))
-    if kind in ("rate_limit", "context_overflow"):
+    if kind == "billing" and "#token-limit" in message:  # DashScope's limit for a minute, by its help link.
+        kind = "rate_limit"
+    elif kind in ("rate_limit", "context_overflow"):
         kind = _remedy(kind, _words(message), _words(fields.get("param", "")))
     if retry_after is None:
         retry_after = _wait_in(message)

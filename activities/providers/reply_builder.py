@@ -11,7 +11,7 @@ from perdure.core.json_values import storable
 from perdure.core.limits import MAX_JSON_DEPTH
 from perdure.core.long_integers import PLAIN_DIGITS
 from perdure.core.messages import Message, ToolCall
-from perdure.core.model import ModelFailure, ModelReply
+from perdure.core.model import ModelFailure, ModelReply, ModelRequest
 from perdure.core.usage import Usage
 from perdure.core.written_values import structure_in, unique_keys
 
@@ -60,13 +60,16 @@ class PartialCall:
 class ReplyBuilder:
     """Collects text, calls, opaque state and usage, whichever API they came through."""
 
-    def __init__(self, on_text: Callable[[str], None], owner: str = "") -> None:
+    def __init__(
+        self, on_text: Callable[[str], None], owner: str = "", request: ModelRequest | None = None
+    ) -> None:
         self.calls: list[PartialCall] = []
         self.native: JsonObject = {}
         self.finish: Finish | None = None
         self.ended = False
         """The server said that nothing more will come."""
         self.refused = False
+        self.is_out_of_context = False
         self.usage: JsonObject = {}
         self.model = ""
         self.id = ""
@@ -76,7 +79,7 @@ class ReplyBuilder:
         self._owner = owner
         self._text: list[str] = []
         self._half = ""
-        self._inline = ThinkingFilter()
+        self._inline = ThinkingFilter(lambda tag: request is not None and _names(request, tag))
 
     @property
     def is_whole(self) -> bool:
@@ -142,6 +145,8 @@ class ReplyBuilder:
             self._pass_on(self._inline.unclosed())
         if not self.is_whole:
             raise ModelFailure("unavailable", "The stream ended before the reply was complete.")
+        if self.is_out_of_context:
+            raise ModelFailure("context_overflow", "The context filled up before the reply was complete.")
         if self._half:
             self._half = ""
             self._pass_on("\ufffd")
@@ -174,6 +179,11 @@ class ReplyBuilder:
             return {self._owner: storable(state)} if state else {}
         except ValueError as error:
             raise ModelFailure("unavailable", f"The reply's reasoning state is unusable: {error}.") from None
+
+
+def _names(request: ModelRequest, tag: str) -> bool:
+    said = (message.content for message in request.messages if message.role in ("system", "user"))
+    return any(tag in text for text in (request.frame.system, *said))
 
 
 def token_count(usage: JsonObject, *names: str) -> int:

@@ -6,6 +6,7 @@ is cut from the finished reply.
 """
 
 import re
+from collections.abc import Callable
 from itertools import islice
 
 _NAMES = ("think", "thinking", "reasoning", "thought", "seed:think", "mm:think")
@@ -34,7 +35,9 @@ _MOST_MENTIONS = 20
 class ThinkingFilter:
     """Passes on a reply's text piece by piece, less the thinking blocks at its very start."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_asked_for: Callable[[str], bool] = lambda tag: False) -> None:
+        """A block whose opening tag `is_asked_for` is part of the answer. `<think>` never is."""
+        self._is_asked_for = is_asked_for
         self._pieces: list[str] = []
         self._held: list[str] = []
         """All that has come since the last block ended."""
@@ -58,7 +61,9 @@ class ThinkingFilter:
                     break
                 at = ended = found + len(self._closing)
                 self._closing, self._has_thought = "", True
-            elif opening := _OPENS.match(text, at := _after_space(text, at)):
+            elif (opening := _OPENS.match(text, at := _after_space(text, at))) and (
+                opening[0] == "<think>" or not self._is_asked_for(opening[0])
+            ):
                 at, self._closing = opening.end(), _CLOSING[opening[0]]
             else:
                 break

@@ -235,10 +235,13 @@ def _identity(client: Any) -> tuple[tuple[str, ...], str]:
             remember(value)
     extras = {**http.headers, **held["_custom_headers"], **held["_custom_query"]}
     _mask(extras, remember)
+    remember(str(held["_custom_query"].get("code", "")))  # The key of an Azure Function.
     literals |= {
         name: value for name, value in extras.items() if isinstance(value, str) and not is_harmless(name)
     }
-    signers = [value for name, value in held.items() if value and _SIGN_IN.search(name)] + [http.auth]
+    signers = [value for name, value in held.items() if value and _SIGN_IN.search(name)]
+    hooks = [hook for hook in http.event_hooks["request"] if hook not in (_on_request, _on_request_async)]
+    signers += [http.auth, *hooks]
     credentials = (
         str(client.base_url),
         *(f"{name}: {value}" for name, value in literals.items()),

@@ -60,11 +60,15 @@ def read_prompt(
 def read_message(text: str, attachments: Sequence[Attachable]) -> Sent:
     """What `send` was given, as the run takes it."""
     files = tuple(map(attach, flatten(attachments or ())))
-    if isinstance(text, str) and (text.strip() or files):
-        message = user(encodable(text)).replace(attachments=files)
-        if _size(message) <= limits.MAX_INPUT_BYTES:
-            return message if files else message.content
-    raise DefinitionError(f"A message must be text, not empty, and under {limits.MAX_INPUT_BYTES >> 20} MB.")
+    if not (isinstance(text, str) and (text.strip() or files)):
+        raise DefinitionError("A message must be text, and not empty unless it has attachments.")
+    message = user(encodable(text)).replace(attachments=files)
+    if _size(message) > limits.MAX_INPUT_BYTES:
+        raise DefinitionError(
+            f"The message is over the limit of {limits.MAX_INPUT_BYTES >> 20} MB, "
+            "with its attachments as base64."
+        )
+    return message if files else message.content
 
 
 def attach(source: Attachable) -> Attachment:

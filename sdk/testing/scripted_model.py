@@ -218,7 +218,7 @@ class ScriptedModel:
         turn = await self.turn_at(authors.count(request.agent), lambda: request)
         if turn.delay:
             await asyncio.sleep(turn.delay)
-        builder = ReplyBuilder(on_text, "scripted")
+        builder = ReplyBuilder(on_text, "scripted", request)
         if turn.chunks is not None:
             parser = ChatParser(builder, request.frame.tools)
             for chunk in turn.chunks:

@@ -131,6 +131,8 @@ def with_model(api_key):
         lambda key: with_headers({"Authorization": f"Bearer ${{{key}}}"}),
         lambda key: with_headers(lambda context: {"Authorization": key}),
         lambda key: with_model(lambda context: key),
+        lambda key: with_model(eval(f"lambda context: {key}.get_token()")),
+        lambda key: with_model(eval(f"lambda context: tokens[{key!r}]")),
         lambda key: mcp_tool(command="desk", env={"TOKEN": f"${{{key}}}"}).definition,
     ],
 )

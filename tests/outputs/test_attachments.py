@@ -1,12 +1,22 @@
 """Images and files: in a prompt, in a sent message and in a tool's result."""
 
 import base64
+import io
 import random
 
 import pytest
 from pydantic import BaseModel
 
-from perdure import Agent, AgentRuntime, Attachment, DefinitionError, RegexGuardrail, ToolContext, tool
+from perdure import (
+    Agent,
+    AgentRuntime,
+    Attachment,
+    DefinitionError,
+    Pipeline,
+    RegexGuardrail,
+    ToolContext,
+    tool,
+)
 from perdure.testing import calls, rerun, scripted
 from support.processes import pending
 
@@ -201,3 +211,30 @@ def test_what_cannot_be_attached_is_refused_with_the_cause(runtime):
         Attachment(media_type="image/png", data=base64.b64encode(bytes([n])).decode()) for n in range(101)
     ]
     assert "over 100 attachments" in runtime.run(returning(many), "Draw").tool_calls[0].result
+
+
+def test_a_steps_file_is_masked_and_reaches_functions_and_models_as_a_file(runtime):
+    def export(context: ToolContext) -> dict[str, Attachment]:
+        settings = f"token={context.secret('tok-8be1c04d77a2')}".encode()
+        return {"chart": CHART, "settings": Attachment.from_bytes(settings, name="a.env")}
+
+    def check(files: dict[str, Attachment]) -> dict[str, Attachment]:
+        assert files["chart"] == CHART
+        return files
+
+    reader = Agent("reader", scripted("Seen"))
+    assert runtime.run(Pipeline("report", steps=[export, check, reader]), "Go").output == "Seen"
+    chart, settings = last_read(reader).attachments
+    assert (chart, settings.text) == (CHART, "token=[secret]") and len(last_read(reader).content) < 200
+
+
+def test_a_buffer_is_a_file_whether_or_not_it_was_rewound(runtime):
+    (buffer := io.BytesIO()).write(PNG)
+    for value in (buffer, {"chart": buffer}):
+        assert runtime.run(returning(value), "Draw").tool_calls[0].attachments[0].content == PNG
+
+
+def test_utf_16_with_no_mark_is_right_or_refused():
+    assert Attachment.from_bytes("name,Zoë".encode("utf-16-le"), name="a.csv").text == "name,Zoë"
+    with pytest.raises(ValueError, match="utf-16-le"):
+        assert Attachment.from_bytes("привет мир".encode("utf-16-le"), name="a.csv").text

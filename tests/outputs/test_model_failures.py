@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from perdure import Agent, Budget, ConfigurationError, tool
+from perdure import Agent, Budget, ConfigurationError, Endpoint, tool
 from perdure.activities.providers.config import IDLE_VARIABLE
 from perdure.testing import calls, fails, raw, says, scripted, stalls
 from support.answers import of_type, shown
@@ -155,8 +155,10 @@ def test_a_model_that_asked_for_a_wait_is_passed_over_until_then(runtime, server
 
 def test_when_every_model_fails_the_error_names_each(runtime, server, clerk):
     server.script = {"first": fails(503, message="Down."), "second": fails(401, message="Who?")}
-    result = runtime.run(clerk("openai/first", fallback_models=["groq/second"]), "Hi")
-    assert result.stop_reason == "authentication"
+    result = runtime.run(
+        clerk(Endpoint("openai/first", retry_seconds=1), fallback_models=["groq/second"]), "Hi"
+    )
+    assert result.stop_reason == "unavailable"
     assert "GROQ_API_KEY" in result.error and "Down. (gave up after 2 attempts)" in result.error
 
 

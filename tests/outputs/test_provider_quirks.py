@@ -7,9 +7,9 @@ import httpx2
 import pytest
 from pydantic import BaseModel, Field
 
-from perdure import Agent, http_tool, tool
+from perdure import Agent, Budget, Message, ModelReply, Usage, http_tool, tool
 from perdure.activities.providers.config import REDIRECT_VARIABLE
-from perdure.testing import calls, fails, says, scripted
+from perdure.testing import calls, fails, raw, says, scripted
 from support.answers import shown
 from support.schema_rules import RULES, refusal
 from support.web import Site, reply
@@ -124,3 +124,49 @@ def test_large_json_stays_a_value_and_its_secrets_are_masked_however_escaped(run
     site.routes["/"] = reply(f"[{','.join([row] * 5_000)}]".encode(), content_type="application/json")
     agent = Agent("viewer", scripted(calls("rows"), "Done"), tools=[http_tool("rows", url=site.url)])
     assert runtime.run(agent, "Look").tool_calls[0].result == [json.loads(row) | {"key": "[secret]"}] * 5_000
+
+
+@pytest.mark.parametrize("lasting", [fails(401), fails(402), fails(400, code="context_length_exceeded")])
+def test_a_throttled_model_is_asked_again_when_its_fallback_fails(runtime, lasting):
+    agent = Agent("desk", scripted(fails(429), fails(429), "Done"), fallback_models=[scripted(lasting)])
+    assert runtime.run(agent, "Go").output == "Done"
+
+
+@pytest.mark.parametrize(
+    ("instructions", "is_kept"), [("Explain in <reasoning> tags.", True), ("Judge.", False)]
+)
+def test_a_tag_that_was_asked_for_stays_in_the_answer(runtime, server, instructions, is_kept):
+    server.script = scripted("<reasoning>Clause 4 is void.</reasoning>No")
+    output = runtime.run(
+        Agent("judge", "anthropic/claude-sonnet-4-5", instructions=instructions), "Go"
+    ).output
+    assert output == "<reasoning>Clause 4 is void.</reasoning>" * is_kept + "No"
+
+
+def test_a_context_that_fills_during_the_reply_is_compacted(runtime, server):
+    full = raw(
+        {"choices": [{"delta": {"content": "Half"}, "finish_reason": "model_context_window_exceeded"}]}
+    )
+    server.script = scripted(lambda request: full if len(request.messages) > 2 else "Whole")
+    assert (
+        runtime.run(Agent("desk", "groq/m"), ["Hi", {"role": "assistant", "content": "Hello"}, "Go"]).output
+        == "Whole"
+    )
+
+
+@pytest.mark.parametrize(
+    ("usage", "reason"),
+    [
+        (Usage(), "cost_unmeasurable"),
+        (Usage(priced_usd=float("nan")), "error"),
+        (Usage(priced_usd=0), "end_turn"),
+    ],
+)
+def test_a_custom_model_cannot_slip_past_a_cost_budget(runtime, usage, reason):
+    class Own:
+        name = "own/model"
+
+        async def complete(self, request, on_text):
+            return ModelReply(message=Message(role="assistant", content="Hi \ud800"), usage=usage)
+
+    assert runtime.run(Agent("desk", Own()), "Go", budget=Budget(cost_usd=1)).stop_reason == reason

@@ -33,7 +33,7 @@ def provider(request):
     return "Answered"
 
 
-@pytest.mark.parametrize("strategy", [None, "sequential", "parallel"])
+@pytest.mark.parametrize("strategy", [None, "sequential", "round_robin"])
 @pytest.mark.parametrize(
     ("prompt", "files", "reason"),
     [
@@ -47,7 +47,7 @@ def provider(request):
 def test_later_messages_are_answered(runtime, server, strategy, prompt, files, reason):
     server.script, agent = scripted(provider), Agent(unique("chat"), "ollama/m", compaction=False)
     if strategy:
-        agent = Agent(unique("team"), agents=[agent], strategy=strategy)
+        agent = Agent(unique("team"), agents=[agent], strategy=strategy, max_turns=1)
     runtime.run(agent, "First", attachments=[GOOD], session_id="s")
     refused = runtime.run(agent, prompt, attachments=files, session_id="s")
     assert not refused.is_success and (strategy or refused.stop_reason == reason)
@@ -59,9 +59,8 @@ def test_later_messages_are_answered(runtime, server, strategy, prompt, files, r
     last = server.received[-1].request
     assert third.is_success and files_in(last) == [GOOD.content] and "Hello?" in text_in(last)
     assert "left out" in text_in(last) and prompt in [message.content for message in third.messages]
-    if not strategy:
-        assert (len(server.received) - asked, third.problems) == (1, [])
-        assert second.usage.requests == 1 + ("taboo" in prompt)
+    assert (len(server.received) - asked, third.problems) == (1, [])
+    assert second.usage.requests == 1 + ("taboo" in prompt)
 
 
 def test_the_request_itself_is_never_answered_without_its_attachment(runtime):
@@ -125,7 +124,7 @@ def test_an_answered_image_whose_address_has_expired_is_left_out(runtime):
     agent = Agent(unique("chat"), model)
     runtime.run(agent, "Look", attachments=["https://example.com/a.png"], session_id="s")
     assert runtime.run(agent, "Thanks", session_id="s").output == "Answered"
-    assert model.requests[-1].messages[0].content.startswith("Look\n[image/png was left out")
+    assert model.requests[-1].messages[0].content.startswith("Look\n[a.png (image/png) was left out")
 
 
 def test_reasoning_that_the_provider_no_longer_takes_is_dropped_with_no_problem(runtime):
@@ -154,3 +153,57 @@ def test_refused_text_does_not_stop_a_summary(runtime):
     assert [runtime.run(agent, prompt, session_id="s").output for prompt in ("One", "Two", "Three")] == [
         "Answered"
     ] * 3
+
+
+def test_only_the_culprit_is_left_out(runtime):
+    @tool
+    def photo(is_whole: bool) -> Attachment:
+        return GOOD if is_whole else BROKEN
+
+    def reply(request):
+        if (verdict := provider(request)) != "Answered" or request.messages[-1].content != "Go":
+            return fails(402) if request.messages[-1].content == "My order is A7" else verdict
+        return calls("photo", is_whole=False) + calls("photo", is_whole=True)
+
+    agent = Agent(unique("chat"), scripted(reply), tools=[photo])
+    note = Attachment.from_bytes(b"Size 9", name="size.txt")
+    runtime.run(agent, "My order is A7", session_id="s")
+    runtime.run(agent, "Look", attachments=[BROKEN, note], session_id="s")
+    assert runtime.run(agent, "Go", session_id="s").is_success
+    last = agent.model.requests[-1]
+    assert "My order is A7" in text_in(last) and files_in(last) == [note.content, GOOD.content]
+
+
+@pytest.mark.parametrize(
+    "first", [says("That is forbidden"), calls("search", query="forbidden")], ids=["reply", "call"]
+)
+def test_what_the_model_itself_wrote_can_be_left_out(runtime, first):
+    def reply(request):
+        if any("forbidden" in str(call.args) for message in request.messages for call in message.calls):
+            return fails(400, code="content_filter")
+        return provider(request)
+
+    @tool
+    def search(query: str) -> str:
+        return "Nothing"
+
+    agent = Agent(unique("chat"), scripted(first, reply), tools=[search])
+    results = [
+        runtime.run(agent, prompt, session_id="s") for prompt in ("My order is A7", "Hi", "Hello", "Well?")
+    ]
+    assert [result.is_success for result in results].count(False) == 1 and results[-1].is_success
+    assert "My order is A7" in text_in(agent.model.requests[-1])
+
+
+def test_a_url_that_could_not_be_fetched_once_costs_no_attachment(runtime):
+    agent = Agent(unique("chat"), scripted("Seen", fails(400, message="Timeout while downloading"), "Fine"))
+    runtime.run(agent, "Look", attachments=["https://example.com/a.png"], session_id="s")
+    assert runtime.run(agent, "Thanks", session_id="s").problems == [] and files_in(agent.model.requests[-1])
+
+
+def test_an_image_that_a_text_only_server_answers_with_500_is_left_out(runtime, server):
+    blind = fails(500, message="image input is not supported - hint: you may need to provide the mmproj")
+    server.script = scripted(lambda request: blind if files_in(request) else "Answered")
+    agent = Agent(unique("chat"), "llamacpp/m")
+    assert runtime.run(agent, "Look", attachments=[GOOD], session_id="s").stop_reason == "bad_request"
+    assert runtime.run(agent, "Hello", session_id="s").output == "Answered"

@@ -46,11 +46,8 @@ def test_a_question_that_was_cut_is_a_named_stop(runtime, server, model, context
     endpoint = Endpoint(model, base_url=server.url)
     result = runtime.run(Agent("reader", endpoint, instructions="Answer in French."), SENTENCE * sentences)
 
-    assert (result.stop_reason, result.output, result.usage.input_tokens) == (
-        "context_overflow",
-        None,
-        context,
-    )
+    assert (result.stop_reason, result.output) == ("context_overflow", None)
+    assert result.usage.input_tokens == context * len(server.received)
     assert f"read {context} tokens" in result.error and ("OLLAMA_" in result.error) == ("ollama" in model)
 
 
@@ -94,3 +91,9 @@ def test_a_made_up_count_and_a_proxy_that_omits_cached_tokens_are_not_judged(run
         runtime.run(Agent("reader", Endpoint(model, base_url=server.url), tools=[read]), "Go").output
         == "Done"
     )
+
+
+def test_a_count_that_is_a_power_of_two_by_chance_is_no_cut(runtime, server):
+    server.script = cutting(10**6)
+    result = runtime.run(Agent("reader", "ollama/m"), "word " * 1_016)
+    assert (result.output, result.usage.requests, result.usage.input_tokens) == ("Whole", 2, 2 * 1_024 + 30)

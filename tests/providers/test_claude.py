@@ -175,7 +175,7 @@ async def test_thinking_goes_to_no_other_provider_and_survives_an_edit_of_the_te
 
 @pytest.mark.parametrize(
     ("stop", "finish"),
-    [("max_tokens", "length"), ("model_context_window_exceeded", "length"), ("refusal", "content_filter")],
+    [("max_tokens", "length"), ("refusal", "content_filter")],
 )
 async def test_a_reply_that_was_stopped_says_so_and_keeps_no_unsigned_thought(server, stop, finish):
     server.script = streamed(thought("Half a", ""), stop=stop)

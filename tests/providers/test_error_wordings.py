@@ -25,6 +25,7 @@ FULL = {
     "Gemini": "The input token count (9100) exceeds the maximum number of tokens allowed (9000).",
     "Gemini, bytes": "Request payload size exceeds the limit: 9000 bytes.",
     "Vertex": "Unable to submit request because it has 9100 input tokens and the model supports up to 9000",
+    "Vertex, count": "the input token count is 9100 but model only supports up to 9000.",
     "Kimi": "Your request exceeded model token limit: 9000 (requested: 9100)",
     "Kimi, bytes": "total message size 9100 exceeds limit 9000",
     "LiteLLM": "litellm.ContextWindowExceededError: BedrockError",
@@ -153,3 +154,8 @@ def test_no_recorded_error_is_taken_for_a_full_context():
     errors = [reply for reply in map(json.loads, path.read_text().splitlines()) if reply["status"] != 200]
     found = {(e["status"], from_response(e["status"], {}, e["body"].encode()).kind) for e in errors}
     assert found == {(400, "bad_request"), (400, "model_mistake"), (404, "bad_request"), (429, "rate_limit")}
+
+
+def test_dashscopes_limit_for_a_minute_is_no_empty_account():
+    message = "You exceeded your current quota. See https://example.com/error-code#token-limit"
+    assert from_error({"code": "insufficient_quota", "message": message}, status=429).kind == "rate_limit"

@@ -113,6 +113,11 @@ def fallback_and_compaction(runtime):
     return runtime.start(desk(fails(401), fallback_models=[scripted(second)]), "Go")
 
 
+@scenario("end_turn")
+def back_from_fallback(runtime):
+    return runtime.start(desk(fails(429), fails(429), "Done.", fallback_models=[scripted(fails(401))]), "Go")
+
+
 @scenario("stopped")
 def steering(runtime):
     handle = runtime.start(desk(calls("refund", order_id="A7")), "Go")

@@ -25,7 +25,8 @@ _CLOSING = "Write the final answer to the user's request, from the discussion ab
 
 def introductions(team: AgentDef) -> list[Message]:
     """The messages with which a team and its members introduce themselves."""
-    return [spoken_by(agent.name, agent.introduction) for agent in (team, *team.agents) if agent.introduction]
+    speakers = (agent for agent in (team, *team.agents) if agent.introduction)
+    return [spoken_by(agent.name, agent.introduction).replace(is_notice=True) for agent in speakers]
 
 
 def _allowed(team: AgentDef, after: str, speakers: list[str]) -> list[str]:

@@ -19,7 +19,6 @@ from perdure.core.model import ModelFailure
 
 _STOPPED: dict[str, Finish] = {
     **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "max_completion_tokens"), "length"),
-    **dict.fromkeys(("model_length", "model_context_window_exceeded"), "length"),
     **dict.fromkeys(("content_filter", "safety", "recitation", "refusal", "blocklist"), "content_filter"),
     **dict.fromkeys(("prohibited_content", "spii", "sensitive", "guardrail_intervened"), "content_filter"),
 }
@@ -88,6 +87,7 @@ class ChatParser(ReplyParser):
             raise ModelFailure("unavailable", errors.safe(f"The server gave up on the reply ({reason})."))
         if reason not in ("null", "none") and self.draft.finish in (None, "stop"):
             self.draft.finish = _STOPPED.get(reason.partition(":")[0], "stop")
+            self.draft.is_out_of_context = reason in ("model_length", "model_context_window_exceeded")
 
     def _delta(self, delta: JsonObject, *, is_whole: bool) -> None:
         builder = self.draft

@@ -19,7 +19,6 @@ from perdure.core.base import Json, JsonObject
 
 _STOPPED: dict[str, Finish] = {
     "max_tokens": "length",
-    "model_context_window_exceeded": "length",
     "refusal": "content_filter",
 }
 _PROMPT_PARTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
@@ -98,6 +97,7 @@ class MessagesParser(ReplyParser):
             self._open(block, str(index))
         if reason := as_text(message.get("stop_reason")):
             builder.finish = _STOPPED.get(reason, "stop")
+            builder.is_out_of_context = reason == "model_context_window_exceeded"
 
     def _usage(self, usage: Json) -> None:
         # Totals are running ones. This API's `input_tokens` leaves out what the cache read and wrote.

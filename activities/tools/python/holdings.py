@@ -61,7 +61,15 @@ def lookup_credentials(lookup: object) -> str:
     if _reads_context(lookup):
         return ""
     own = (text for _, text in _values(lookup, 1, set()))
-    return credentials_of([*own, holdings_of(lookup)["credentials"]])
+    return credentials_of([*own, *_sources(lookup), holdings_of(lookup)["credentials"]])
+
+
+def _sources(lookup: object) -> Iterator[str]:
+    """The names and literals by which a function finds its key, as in `lambda: tokens["north"]`."""
+    for layer in filter(inspect.isfunction, layers(lookup)):
+        code = layer.__code__
+        yield from code.co_names
+        yield from (text for text in code.co_consts if isinstance(text, str) and text != layer.__doc__)
 
 
 def with_function(definition: FunctionDef, function: object) -> FunctionDef:

@@ -1,5 +1,6 @@
 """Python functions and methods as tools."""
 
+import io
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
@@ -196,6 +197,8 @@ def _missing_from(schema: JsonObject, notes: dict[str, str]) -> Iterator[str]:
 
 def _consumed(result: Any) -> Any:
     """Read a lazy result, such as a cursor, so that its work runs on the tool's thread and timeout."""
+    if isinstance(result, io.BufferedIOBase):
+        return result.getvalue() if isinstance(result, io.BytesIO) else result.read()
     return list(result) if isinstance(result, Iterator) else result
 
 
