@@ -54,6 +54,13 @@ class Dialect:
     encrypted_reasoning: bool = True
     """On the Responses and Messages APIs: sealed or signed reasoning is sent back."""
 
+    def _fingerprinted(self) -> list[object]:
+        """What an `Endpoint`'s fingerprint takes in. Runs in flight hold that, so it must never change."""
+        fields = vars(over_chat(self) if self.api == "messages" else self)
+        return [
+            value for name, value in fields.items() if name not in ("no_thinking", "default_cap", "caches")
+        ]
+
 
 @dataclass(frozen=True)
 class Profile:

@@ -144,4 +144,5 @@ def test_errors_that_a_caller_handles_differently_are_of_different_kinds():
 
 def test_models_keep_the_fingerprints_that_runs_in_flight_hold():
     assert variant_of(perdure.Endpoint("openai/gpt-4o", base_url="http://127.0.0.1:1/v1")) == "637a31b393"
+    assert variant_of(perdure.Endpoint("anthropic/m", base_url="http://127.0.0.1:1/v1")) == "484e2dde2a"
     assert variant_of(scripted(calls("pay", cents=1), says("Paid."))) == "97e3e1a9b1"

@@ -203,7 +203,7 @@ def test_only_calls_that_ran_are_reported_whatever_their_errors_say(wire, runtim
     def ship(order: str) -> str:
         raise ToolError("Not run: the courier is on strike.")
 
-    name, turn = unique("shipper"), calls("ship", order="A7") + calls("ship", order=7) + calls("fly")
+    name, turn = unique("shipper"), calls("ship", order="A7") + calls("ship", order=7.5) + calls("fly")
     runtime.register(Agent(name, scripted(turn, "Done."), tools=[ship]))
     run = wire.start(None, name=name)
 

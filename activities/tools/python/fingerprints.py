@@ -100,5 +100,7 @@ def _parts(thing: Any) -> list[Any]:
         return list(thing[:_FACTS])
     if isinstance(thing, dict):
         return [part for item in islice(thing.copy().items(), _FACTS) for part in item]
+    if hasattr(type(thing), "_fingerprinted"):
+        return list(thing._fingerprinted())
     slots = (getattr(thing, name, None) for name in getattr(type(thing), "__slots__", ()) if name[:2] != "__")
     return [*getattr(thing, "__dict__", {}).values(), *slots]
