@@ -54,7 +54,7 @@ def test_an_overflow_in_a_tool_loop_is_compacted_and_never_sent_again(runtime):
 
 
 @pytest.mark.parametrize("task", ["Read on", "Never pay. " * 200 + "Read on"], ids=["short", "stored"])
-@pytest.mark.parametrize("in_team", [False, True])
+@pytest.mark.parametrize("in_team", [False, pytest.param(True, marks=pytest.mark.soak)])
 def test_the_task_stays_word_for_word_through_every_summary(perdure_env, task, in_team):
     model, image = small_model(9_000, turns=24), Attachment.from_bytes(b"\x89PNG\r\n" + bytes(50_000))
     agent = Agent("reader", model, tools=[fetch])
@@ -71,6 +71,7 @@ def test_the_task_stays_word_for_word_through_every_summary(perdure_env, task, i
         assert task in request.messages[0].content and request.messages[0].attachments == (image,)
 
 
+@pytest.mark.soak
 def test_the_first_and_the_newest_messages_of_a_conversation_stay_word_for_word(runtime):
     agent = Agent(unique("chat"), model := scripted(chatty))
     for prompt in ("Answer in French", *(f"question {n}." for n in range(24))):

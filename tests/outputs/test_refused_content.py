@@ -33,7 +33,9 @@ def provider(request):
     return "Answered"
 
 
-@pytest.mark.parametrize("strategy", [None, "sequential", "round_robin"])
+@pytest.mark.parametrize(
+    "strategy", [None, pytest.param("sequential", marks=pytest.mark.soak), "round_robin"]
+)
 @pytest.mark.parametrize(
     ("prompt", "files", "reason"),
     [
