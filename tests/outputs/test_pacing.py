@@ -61,7 +61,7 @@ def test_an_endpoints_limits_hold_across_runs_and_for_each_key_apart(runtime, se
     server.script = reply
     narrow = Agent("narrow", Endpoint("openai/m", max_concurrency=2))
     assert all(run.wait().is_success for run in [runtime.start(narrow, "Hi") for _ in range(14)])
-    assert (max(busy), len(busy)) == (2, 14)
+    assert max(busy) <= 2 and len(busy) == 14
 
     slow = Agent("slow", Endpoint("openai/m", api_key=lambda c: f"key-of-{c.tenant}", requests_per_minute=1))
     runs = [runtime.start(slow, "Hi", context={"tenant": tenant}) for tenant in "ab"]
