@@ -19,6 +19,8 @@ demo: .venv/.installed ## Watch a refund survive the death of its worker
 
 test: .venv/.installed-dev ## Run the tests, and a sample under production conditions; ARGS goes to pytest
 	$(BIN)/python -c 'from perdure.worker.embedded.command import temporal_binary; temporal_binary()'
+	@# Hundreds of test processes would each compile the source where Python writes no bytecode.
+	$(BIN)/python -m compileall -q -j 0 $(addsuffix /,$(shell find src/perdure -type l)) chaos tests/support
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 	$(if $(ARGS),,$(BIN)/pytest -n $(WORKERS) --dist loadgroup --condition all --sample 2 --stall-seconds 7)
 

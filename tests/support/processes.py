@@ -103,7 +103,7 @@ class Process:
             assert lines, self.output
             return lines
 
-        return eventually(found)[0].removeprefix(prefix).strip()
+        return eventually(found, seconds=110)[0].removeprefix(prefix).strip()
 
     def wait(self, seconds=60):
         return self.popen.wait(seconds)
